@@ -1,0 +1,63 @@
+// What the weights' and the input's backward share: their arguments, tiling and scratch memory.
+//
+// With M the mask of active neurons, both are products with the hidden gradient (g A) * M. For
+// one output it is never formed: the products are masked sums.
+#pragma once
+
+#include "masked_sum.h"
+#include "saved.h"
+
+namespace pathnet {
+
+struct Batch {
+  const float* x;       // (n, d)
+  const float* grad_y;  // (n, k)
+  Saved saved;
+  Index n;
+};
+
+constexpr Index kMostColumns = 256;
+constexpr Index kDenseTerms = 128;
+
+// A grid of blocks over a (rows, columns) result, with enough of them to occupy the threads.
+struct Grid {
+  Grid(Index row_count, Index column_count, int threads)
+      : columns(Blocks(column_count, kMostColumns, kSlice)
+                    .at_least(ceil_div(threads, ceil_div(row_count, kMostRows)))),
+        rows(Blocks(row_count, kMostRows, kWord)
+                 .at_least(ceil_div(threads, std::max<Index>(columns.count(), 1)))) {}
+
+  Index count() const { return rows.count() * columns.count(); }
+
+  const Blocks columns, rows;
+};
+
+struct alignas(64) BackwardWorkspace {
+  // An odd number of cache lines between rows spreads a slice over all the cache's sets.
+  static Index stride_for(Index columns) { return round_up(columns, 2 * kLine) + kLine; }
+
+  Block sums(Index columns) { return {sums_, stride_for(columns)}; }
+
+  // (g A) * M as (neurons, samples), for several outputs.
+  Block hidden_gradient(const Layer& layer, const Batch& batch, Range neurons, Range samples) {
+    const Block out{hidden_, stride_for(samples.size)};
+    pack_transposed(batch.grad_y + samples.begin * layer.k, samples.size, layer.k, packed);
+    multiply({layer.output_weight + neurons.begin, 1, layer.m}, neurons.size,
+             Right::packed(packed, layer.k), samples.size, layer.k, out, false);
+    for (Index i = 0; i < samples.size; i += kLanes) {
+      const float* activations = batch.saved.activations(samples.begin + i, neurons.begin);
+      for (Index r = 0; r < neurons.size; ++r)
+        store(out[r] + i, where_active(load(activations + r * kWord), load(out[r] + i)));
+    }
+    return out;
+  }
+
+  MaskedSum masked;
+  float packed[kDenseTerms * kMostColumns];
+
+ private:
+  float sums_[kMostRows * (kMostColumns + kLine)];
+  float hidden_[(kMostRows + kLine) * (kDenseTerms + kLine)];
+};
+
+}  // namespace pathnet

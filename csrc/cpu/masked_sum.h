@@ -1,0 +1,115 @@
+// out[r][c] (+)= sum over t of bit[r][t] * scale[t] * source[t][c], with no multiplication.
+//
+// The terms come in groups of four. A table holds the 16 subset sums of each group, for one
+// slice of columns, and stays in L1. A row then takes one look-up and one add for each group,
+// where a plain product takes four multiply-adds.
+#pragma once
+
+#include "product.h"
+
+namespace pathnet {
+
+constexpr int kSlice = std::max(2 * kLanes, kLine);
+constexpr int kSliceVecs = kSlice / kLanes;
+constexpr int kGroup = 4;
+constexpr int kSubsets = 1 << kGroup;
+constexpr int kTableGroups = 26 * 1024 / (kSubsets * kSlice * sizeof(float));
+constexpr int kTableTerms = kTableGroups * kGroup;
+constexpr int kLookUpRows = 8 / kSliceVecs;  // eight sums in flight hide the latency of an add
+constexpr int kMostRows = 384;
+
+// Cache lines to fetch for later, a few at each turn of a loop that leaves memory idle.
+class Prefetcher {
+ public:
+  // Adds `rows` runs of `count` floats, `stride` apart. Every array has the same geometry.
+  void add(const float* first, Index rows, Index count, Index stride) {
+    arrays_[array_count_++] = first;
+    rows_ = rows, count_ = count, stride_ = stride;
+  }
+
+  PATHNET_INLINE void advance(int lines) {
+    for (int i = 0; i < lines && rows_ > 0; ++i) {
+      for (int a = 0; a < array_count_; ++a) __builtin_prefetch(arrays_[a] + row_ + column_, 0, 1);
+      if ((column_ += kLine) >= count_) column_ = 0, row_ += stride_, --rows_;
+    }
+  }
+
+ private:
+  const float* arrays_[3] = {};
+  int array_count_ = 0;
+  Index rows_ = 0, count_ = 0, stride_ = 0, row_ = 0, column_ = 0;
+};
+
+class alignas(64) MaskedSum {
+ public:
+  // Which subset of `group` row r takes is subsets(group)[r] = encode(its four bits). Fill it
+  // for all rows up to a multiple of kLookUpRows.
+  std::uint8_t* subsets(Index group) { return subsets_[group]; }
+
+  // The entry's offset in units of 8 bytes, which an x86 address can scale for free.
+  static constexpr int kEncode = kSlice * sizeof(float) / 8;
+
+  void run(Source source, const float* scale, Range terms, Range columns, Index rows, Block out,
+           bool accumulate, Prefetcher& prefetcher) {
+    const Index groups = ceil_div(terms.size, kGroup);
+    for (Index c = 0; c < columns.size; c += kSlice) {
+      fill_table(source, scale, terms, columns.begin + c);
+      for (Index r = 0; r < rows; r += kLookUpRows) {
+        prefetcher.advance(kLookUpRows * kSlice / kLine);
+        look_up(groups, r, {out[r] + c, out.stride}, accumulate);
+      }
+    }
+  }
+
+ private:
+  void fill_table(Source source, const float* scale, Range terms, Index column) {
+    for (Index group = 0; group * kGroup < terms.size; ++group) {
+      const Index first = terms.begin + group * kGroup;
+      for (Index t = first; t < std::min(first + kGroup, terms.end()); ++t)
+        if (column + 2 * kSlice < source.d)
+          __builtin_prefetch(source.data + t * source.d + column + 2 * kSlice);
+      for (int v = 0; v < kSliceVecs; ++v) {
+        Vec term[kGroup];
+#pragma GCC unroll 4
+        for (int i = 0; i < kGroup; ++i)
+          term[i] = first + i < terms.end()
+                        ? scale[first + i] * source.at(first + i, column + v * kLanes)
+                        : Vec{};
+        // The empty sum is 0 * each term, so that inf and NaN spread as in a plain product.
+        const Vec none = term[0] * 0 + term[1] * 0 + term[2] * 0 + term[3] * 0;
+        const Vec low[4] = {none, none + term[0], none + term[1], none + term[0] + term[1]};
+        const Vec high[4] = {Vec{}, term[2], term[3], term[2] + term[3]};
+#pragma GCC unroll 16
+        for (int subset = 0; subset < kSubsets; ++subset)
+          store(table_[group][subset] + v * kLanes,
+                subset < 4 ? low[subset] : low[subset % 4] + high[subset / 4]);
+      }
+    }
+  }
+
+  PATHNET_INLINE void look_up(Index groups, Index row, Block out, bool accumulate) const {
+    Vec sum[kLookUpRows][kSliceVecs] = {};
+    for (Index group = 0; group < groups; ++group) {
+      const float* entries = table_[group][0];
+#pragma GCC unroll 4
+      for (int r = 0; r < kLookUpRows; ++r) {
+        const Index offset = subsets_[group][row + r];
+#pragma GCC unroll 4
+        for (int v = 0; v < kSliceVecs; ++v) sum[r][v] += load(entries + 2 * offset + v * kLanes);
+      }
+    }
+#pragma GCC unroll 4
+    for (int r = 0; r < kLookUpRows; ++r) {
+#pragma GCC unroll 4
+      for (int v = 0; v < kSliceVecs; ++v) {
+        float* to = out[r] + v * kLanes;
+        store(to, accumulate ? load(to) + sum[r][v] : sum[r][v]);
+      }
+    }
+  }
+
+  float table_[kTableGroups][kSubsets][kSlice];
+  std::uint8_t subsets_[kTableGroups][kMostRows];
+};
+
+}  // namespace pathnet

@@ -1,0 +1,148 @@
+// The vector type of this build. All that depends on the instruction set is in this file.
+//
+// Each instruction set is compiled into a shared library of its own, so the linker can never
+// hand an AVX-512 copy of an inline function to the portable build.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
+#include "../abi.h"
+
+#if defined(__SSE2__)
+#include <immintrin.h>
+#endif
+
+#define PATHNET_INLINE inline __attribute__((always_inline))
+
+namespace pathnet {
+
+// PATHNET_LANES=16 runs the AVX-512 tiling on a CPU that lacks the instructions.
+#if defined(PATHNET_LANES)
+constexpr int kLanes = PATHNET_LANES;
+#elif defined(__AVX512F__)
+#define PATHNET_AVX512
+constexpr int kLanes = 16;
+#elif defined(__AVX2__)
+#define PATHNET_AVX2
+constexpr int kLanes = 8;
+#elif defined(__SSE2__)
+#define PATHNET_SSE2
+constexpr int kLanes = 4;
+#else
+constexpr int kLanes = 4;
+#endif
+
+constexpr int kLine = 16;  // floats in a cache line
+
+using Vec = float __attribute__((vector_size(4 * kLanes)));
+using IntVec = std::int32_t __attribute__((vector_size(4 * kLanes)));
+
+constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
+constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
+
+PATHNET_INLINE Vec splat(float value) { return value - Vec{}; }
+
+PATHNET_INLINE Vec load(const float* from) {
+  Vec v;
+  std::memcpy(&v, from, sizeof v);
+  return v;
+}
+
+PATHNET_INLINE void store(float* to, Vec v) { std::memcpy(to, &v, sizeof v); }
+
+// All ones in the first `count` lanes.
+PATHNET_INLINE IntVec first_lanes(Index count) {
+  IntVec lane;
+  for (int i = 0; i < kLanes; ++i) lane[i] = i;
+  return lane < static_cast<std::int32_t>(count);
+}
+
+// Reads at most `count` > 0 floats, and zeros the other lanes.
+PATHNET_INLINE Vec load(const float* from, Index count) {
+  if (count >= kLanes) return load(from);
+#if defined(PATHNET_AVX512)
+  return _mm512_maskz_loadu_ps((1u << count) - 1, from);
+#elif defined(PATHNET_AVX2)
+  return _mm256_maskload_ps(from, (__m256i)first_lanes(count));
+#else
+  Vec v{};
+  for (Index i = 0; i < count; ++i) v[i] = from[i];
+  return v;
+#endif
+}
+
+// Writes at most `count` > 0 floats.
+PATHNET_INLINE void store(float* to, Vec v, Index count) {
+  if (count >= kLanes) return store(to, v);
+#if defined(PATHNET_AVX512)
+  _mm512_mask_storeu_ps(to, (1u << count) - 1, v);
+#elif defined(PATHNET_AVX2)
+  _mm256_maskstore_ps(to, (__m256i)first_lanes(count), v);
+#else
+  for (Index i = 0; i < count; ++i) to[i] = v[i];
+#endif
+}
+
+// One bit for each lane that ReLU lets through. As in PyTorch, that includes NaN.
+PATHNET_INLINE unsigned active_bits(Vec z) {
+#if defined(PATHNET_AVX512)
+  return _mm512_cmp_ps_mask(z, Vec{}, _CMP_NLE_UQ);
+#elif defined(PATHNET_AVX2)
+  return _mm256_movemask_ps(_mm256_cmp_ps(z, Vec{}, _CMP_NLE_UQ));
+#elif defined(PATHNET_SSE2)
+  return _mm_movemask_ps(_mm_cmpnle_ps(z, Vec{}));
+#else
+  unsigned bits = 0;
+  for (int i = 0; i < kLanes; ++i) bits |= unsigned{!(z[i] <= 0)} << i;
+  return bits;
+#endif
+}
+
+// `value` in the lanes where z is active, and zero in the others.
+PATHNET_INLINE Vec where_active(Vec z, Vec value) { return (Vec)((IntVec)value & ~(z <= 0)); }
+
+PATHNET_INLINE Vec magnitude(Vec v) { return (Vec)((IntVec)v & INT32_MAX); }
+
+// scale * sign(v), with sign(0) = 0. It reads the bits, so a denormal keeps its sign.
+PATHNET_INLINE Vec times_sign(Vec scale, Vec v) {
+  const IntVec one = ((IntVec)v & INT32_MIN) | (IntVec)splat(1);
+  return scale * (Vec)(one & ((IntVec)magnitude(v) > 0));
+}
+
+PATHNET_INLINE Vec root(Vec v) {
+#if defined(PATHNET_AVX512)
+  return _mm512_maskz_sqrt_ps(0xffff, v);
+#elif defined(PATHNET_AVX2)
+  return _mm256_sqrt_ps(v);
+#elif defined(PATHNET_SSE2)
+  return _mm_sqrt_ps(v);
+#else
+  for (int i = 0; i < kLanes; ++i) v[i] = std::sqrt(v[i]);
+  return v;
+#endif
+}
+
+PATHNET_INLINE float sum_lanes(Vec v) {
+  using Quad = float __attribute__((vector_size(16)));
+  Quad quads[kLanes / 4];
+  std::memcpy(quads, &v, sizeof v);
+  Quad q = quads[0];
+  for (int i = 1; i < kLanes / 4; ++i) q += quads[i];
+  return (q[0] + q[2]) + (q[1] + q[3]);
+}
+
+// Dead weights and Adam's moments decay into denormals, which cost up to 150 cycles apiece.
+class FlushDenormals {
+#if defined(__SSE2__)
+ public:
+  FlushDenormals() { _mm_setcsr(saved_ | _MM_FLUSH_ZERO_ON | _MM_DENORMALS_ZERO_ON); }
+  ~FlushDenormals() { _mm_setcsr(saved_); }
+
+ private:
+  unsigned saved_ = _mm_getcsr();
+#endif
+};
+
+}  // namespace pathnet

@@ -1,0 +1,92 @@
+"""The specification: each operation in plain, differentiable PyTorch, for any device and dtype."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from pathnet.kernels.contract import Gradients, Weights, norm_dtype
+
+
+def output(x: Tensor, weights: Weights) -> Tensor:
+    hidden = F.linear(x, weights.hidden_weight, weights.hidden_bias).relu()
+    return F.linear(hidden, weights.output_weight, weights.output_bias)
+
+
+def neuron_norms(weights: Weights) -> tuple[Tensor, Tensor]:
+    """Each neuron's ‖b‖₁ + |c| and ‖a‖₁. Their product is its mass."""
+    dtype = norm_dtype(weights.hidden_weight.dtype)
+    incoming = weights.hidden_weight.abs().sum(1, dtype=dtype)
+    if weights.hidden_bias is not None:
+        incoming = incoming + weights.hidden_bias.abs()
+    return incoming, weights.output_weight.abs().sum(0, dtype=dtype)
+
+
+def path_norm(weights: Weights) -> Tensor:
+    incoming, outgoing = neuron_norms(weights)
+    return (incoming * outgoing).sum()
+
+
+def path_norm_backward(
+    weights: Weights, grad_norm: Tensor, out: Gradients, accumulate: bool
+) -> None:
+    incoming, outgoing = neuron_norms(weights)
+    for weight, pull, gradient in zip(
+        weights, (outgoing[:, None], outgoing, incoming), out, strict=False
+    ):
+        if weight is not None and gradient is not None:
+            (gradient if accumulate else gradient.zero_()).addcmul_(weight.sign(), grad_norm * pull)
+
+
+def prox_(weights: Weights, step: float) -> None:
+    """For each neuron, minimise ½‖v − x‖² + ½‖w − y‖² + step·‖v‖₁‖w‖₁, by sorting."""
+    hidden_weight, hidden_bias, output_weight, _ = weights
+    m, d = hidden_weight.shape
+    dtype = torch.float32 if hidden_weight.is_mps else torch.float64
+    chunk = max(1, 2**21 // (d + len(output_weight)))
+    for first in range(0, m, chunk):
+        rows = slice(first, first + chunk)
+        x, y = output_weight[:, rows].T.to(dtype), hidden_weight[rows].to(dtype)
+        if hidden_bias is not None:
+            y = torch.cat([y, hidden_bias[rows, None].to(dtype)], 1)
+        finite = x.isfinite().all(1, keepdim=True) & y.isfinite().all(1, keepdim=True)
+        x_cut, y_cut = _thresholds(x.abs(), y.abs(), step)
+        output_weight[:, rows] = _soft_threshold(x, x_cut.where(finite, 0)).T
+        y = _soft_threshold(y, y_cut.where(finite, 0))
+        hidden_weight[rows] = y[:, :d]
+        if hidden_bias is not None:
+            hidden_bias[rows] = y[:, d]
+
+
+def _soft_threshold(values: Tensor, cut: Tensor) -> Tensor:
+    return values - values.clamp(-cut, cut)
+
+
+def _thresholds(x: Tensor, y: Tensor, t: float) -> tuple[Tensor, Tensor]:
+    """What the proximal step takes off each size in x and in y.
+
+    Given V = ‖v‖₁, the best w is soft(y, tV), and the best v is soft(x, θ) with ‖v‖₁ = V. The cost
+    is then quadratic in V wherever the numbers p and q of survivors in x and y are constant. Each
+    such interval offers one candidate, and V = 0 is another.
+    """
+    x, y = x.sort(descending=True).values, y.sort(descending=True).values
+    x_sums, y_sums = F.pad(x.cumsum(1), (1, 0)), F.pad(y.cumsum(1), (1, 0))
+    x_squares, y_squares = F.pad(x.square().cumsum(1), (1, 0)), F.pad(y.square().cumsum(1), (1, 0))
+    k, total = x.shape[1], x_sums[:, -1:]
+
+    # An output joins the survivors, or an input leaves them, at each of these values of V.
+    joins = (x_sums[:, 1:] - torch.arange(1, k + 1, device=x.device) * x).clamp(min=0)
+    leaves = (y / t).minimum(total) if t else total.expand_as(y)
+    low, source = torch.cat([joins, leaves], 1).sort(stable=True)
+    high = torch.cat([low[:, 1:], total], 1)
+    p, q = (source < k).cumsum(1), y.shape[1] - (source >= k).cumsum(1)
+    x_sum, y_sum = x_sums.gather(1, p), y_sums.gather(1, q)
+    x_square, y_rest = x_squares.gather(1, p), y_squares[:, -1:] - y_squares.gather(1, q)
+    p, q = p.to(x.dtype), q.to(x.dtype)
+
+    curvature = 1 - p * q * t * t
+    v = ((x_sum - t * p * y_sum) / curvature).where(curvature > 0, high).clamp(low, high)
+    theta, cut = (x_sum - v) / p, t * v
+    cost = (p * theta.square() - x_square + y_rest) / 2 + cut * (y_sum - q * cut / 2)
+    cost, best = cost.where(high > low, torch.inf).min(1, keepdim=True)
+    survives = cost < 0
+    return theta.gather(1, best).where(survives, x[:, :1]), cut.gather(1, best).where(survives, 0)

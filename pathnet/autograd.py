@@ -1,0 +1,94 @@
+"""The kernels as autograd functions, for eager mode. They only save, call and return."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pathnet.checks import are_plain, dense, dense_weights, is_transformed
+from pathnet.kernels import passes, reference
+from pathnet.kernels.contract import Backend, Weights, cast
+
+
+class Layer(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, backend: Backend, with_norm: bool, x: Tensor, *tensors: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        y, norm, saved = passes.forward(backend, x, Weights._make(tensors), with_norm)
+        ctx.backend = backend  # the backward may run on another thread, outside use_backend
+        ctx.save_for_backward(saved, x, *tensors)
+        ctx.set_materialize_grads(False)
+        if norm is not None and not any(ctx.needs_input_grad[3:6]):
+            ctx.mark_non_differentiable(norm)
+        return y, norm
+
+    @staticmethod
+    def backward(
+        ctx: Any, grad_y: Tensor | None, grad_norm: Tensor | None
+    ) -> tuple[Tensor | None, ...]:
+        saved, x, *tensors = ctx.saved_tensors
+        weights, wanted = Weights._make(tensors), ctx.needs_input_grad[2:]
+        if grad_y is None and grad_norm is None:
+            return (None,) * 7
+        if _needs_formula(grad_y, grad_norm):
+            return None, None, *_formula_backward(x, weights, grad_y, grad_norm, wanted)
+        # A saved-tensor hook may hand back another layout than the forward saw.
+        weights, grad_norm = dense_weights(weights), None if grad_norm is None else dense(grad_norm)
+        if grad_y is not None:
+            batch = dense(x), weights, dense(saved), dense(grad_y)
+            return None, None, *passes.backward(ctx.backend, *batch, grad_norm, wanted)
+        assert grad_norm is not None
+        return None, None, None, *passes.norm_backward(ctx.backend, weights, grad_norm, wanted[1:])
+
+
+class PathNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, backend: Backend, *tensors: Tensor | None) -> Tensor:
+        ctx.backend = backend
+        ctx.save_for_backward(*tensors)
+        return backend.neurons.path_norm(Weights._make(tensors))
+
+    @staticmethod
+    def backward(ctx: Any, grad_norm: Tensor) -> tuple[Tensor | None, ...]:
+        weights, wanted = Weights._make(ctx.saved_tensors), ctx.needs_input_grad[1:]
+        if _needs_formula(grad_norm):
+            return _formula_backward(None, weights, None, grad_norm, [False, *wanted])
+        weights = dense_weights(weights)
+        return None, *passes.norm_backward(ctx.backend, weights, dense(grad_norm), wanted)
+
+
+def _needs_formula(*gradients: Tensor | None) -> bool:
+    """Whether this backward is itself differentiated, batched or traced."""
+    return (
+        torch.is_grad_enabled()
+        or is_transformed()
+        or not are_plain(*gradients)
+        or not all(g is None or (torch._C._has_storage(g) and g.data_ptr()) for g in gradients)
+    )
+
+
+def _formula_backward(
+    x: Tensor | None,
+    weights: Weights,
+    grad_y: Tensor | None,
+    grad_norm: Tensor | None,
+    wanted: Sequence[bool],
+) -> tuple[Tensor | None, ...]:
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Aliases keep the derivatives partial when one argument depends on, or is, another.
+        x, *tensors = (t if t is None else t.view_as(t) for t in (x, *weights))
+        weights = Weights._make(tensors)
+        roots = []
+        if x is not None and grad_y is not None:
+            roots.append((reference.output(x, cast(weights, x.dtype)), grad_y))
+        if grad_norm is not None:
+            roots.append((reference.path_norm(weights), grad_norm))
+    outputs, seeds = zip(*roots, strict=True)
+    inputs = [t for t, want in zip((x, *weights), wanted, strict=True) if want and t is not None]
+    found = iter(
+        torch.autograd.grad(outputs, inputs, seeds, create_graph=create_graph, allow_unused=True)
+    )
+    return tuple(next(found) if want else None for want in wanted)

@@ -1,0 +1,122 @@
+"""The checks that stand between a user's tensors and raw pointers."""
+
+import math
+from numbers import Integral
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+
+from pathnet.kernels.contract import Weights
+
+MAX_SIZE = 2**30
+"""The most samples, inputs, neurons or outputs. Their products are not limited."""
+
+FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+
+
+def check_weights(weights: Weights, mixed_dtypes: bool = False) -> None:
+    hidden_weight, hidden_bias, output_weight, output_bias = weights
+    if not isinstance(hidden_weight, Tensor) or hidden_weight.dim() != 2:
+        raise _mismatch("hidden_weight", hidden_weight, "(width, in_features)")
+    m, d = hidden_weight.shape
+    if not isinstance(output_weight, Tensor) or output_weight.shape[1:] != (m,):
+        raise _mismatch("output_weight", output_weight, f"(out_features, {m})")
+    k = output_weight.shape[0]
+    for name, bias, size in (("hidden_bias", hidden_bias, m), ("output_bias", output_bias, k)):
+        if bias is not None and (not isinstance(bias, Tensor) or bias.shape != (size,)):
+            raise _mismatch(name, bias, f"({size},)")
+    if d > MAX_SIZE or m > MAX_SIZE or k > MAX_SIZE:
+        raise ValueError(f"a layer of sizes {d}, {m} and {k} is past the limit of {MAX_SIZE} each")
+    if hidden_weight.dtype not in FLOAT_DTYPES:
+        raise TypeError(f"hidden_weight is {hidden_weight.dtype}, which is not floating-point")
+    _check_matches("hidden_bias", hidden_bias, hidden_weight, mixed_dtypes)
+    _check_matches("output_weight", output_weight, hidden_weight, mixed_dtypes)
+    _check_matches("output_bias", output_bias, hidden_weight, mixed_dtypes)
+
+
+def check_input(x: Tensor, weights: Weights, mixed_dtypes: bool = False) -> None:
+    d = weights.hidden_weight.shape[1]
+    if not isinstance(x, Tensor) or x.dim() == 0 or x.shape[-1] != d:
+        raise _mismatch("x", x, f"(..., {d})")
+    _check_matches("x", x, weights.hidden_weight, mixed_dtypes)
+
+
+def check_rows(n: int) -> None:
+    if n > MAX_SIZE:
+        raise ValueError(f"x has {n} samples, past the limit of {MAX_SIZE}; split the batch")
+
+
+def _mismatch(name: str, value: object, shape: str) -> Exception:
+    if isinstance(value, Tensor):
+        return ValueError(f"{name} has shape {tuple(value.shape)}; expected {shape}")
+    return TypeError(f"{name} is a {type(value).__name__}; expected a tensor of shape {shape}")
+
+
+def _check_matches(name: str, tensor: Tensor | None, weight: Tensor, mixed_dtypes: bool) -> None:
+    if tensor is None:
+        return
+    if tensor.device != weight.device:
+        raise ValueError(
+            f"{name} is on {tensor.device} and hidden_weight on {weight.device}; "
+            "move them to one device"
+        )
+    if tensor.dtype == weight.dtype:
+        return
+    # Autocast converts among these three, and leaves float64 alone.
+    if not (mixed_dtypes and tensor.dtype in FLOAT_DTYPES[:3] and weight.dtype in FLOAT_DTYPES[:3]):
+        raise TypeError(
+            f"{name} is {tensor.dtype} and hidden_weight is {weight.dtype}; convert one with .to()"
+        )
+
+
+def autocast_dtype(x: Tensor) -> torch.dtype | None:
+    """The dtype that autocast would give a Linear's input, if it is on."""
+    if not torch._C._is_any_autocast_enabled() or x.dtype == torch.float64 or x.is_meta:
+        return None
+    device = x.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+
+
+def are_plain(*tensors: Tensor | None) -> bool:
+    """Whether these are ordinary dense tensors: no subclass (DTensor, FakeTensor), none sparse."""
+    for tensor in tensors:
+        if tensor is None:
+            continue
+        if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided:
+            return False
+    return True
+
+
+def is_transformed() -> bool:
+    """Whether torch.func, forward-mode AD, a tracer or a dispatch mode must see each operation."""
+    return (
+        torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._is_tracing()
+    )
+
+
+def dense(tensor: Tensor) -> Tensor:
+    """The same values, lying in memory in row-major order."""
+    return tensor.resolve_neg().contiguous() if tensor.is_neg() else tensor.contiguous()
+
+
+def dense_weights(weights: Weights) -> Weights:
+    return Weights._make(None if w is None else dense(w) for w in weights)
+
+
+def check_count(name: str, value: int, least: int = 1) -> None:
+    if not isinstance(value, Integral) or not least <= value <= MAX_SIZE:
+        raise ValueError(f"{name} is {value!r}; expected a whole number from {least} to {MAX_SIZE}")
+
+
+def check_nonnegative(name: str, value: float) -> None:
+    if not (math.isfinite(value) and value >= 0):
+        raise ValueError(f"{name} is {value}; expected a finite number that is not negative")
+
+
+def check_positive(name: str, value: float) -> None:
+    if not (math.isfinite(value) and value > 0):
+        raise ValueError(f"{name} is {value}; expected a finite, positive number")
