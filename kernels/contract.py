@@ -14,9 +14,6 @@ from torch import Tensor
 FUSED_OUTPUTS = 16
 """The fused kernels serve k up to this. Past it, library products are the right tool."""
 
-SAVED_ROWS = 16
-"""Saved activations are padded to a multiple of this many samples."""
-
 
 class Weights(NamedTuple):
     hidden_weight: Tensor  # (m, d)

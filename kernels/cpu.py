@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pathnet.kernels import native
-from pathnet.kernels.contract import SAVED_ROWS, AdamStep, Gradients, Weights, cast, padded
+from pathnet.kernels.contract import AdamStep, Gradients, Weights, cast, padded
 from pathnet.kernels.native import address, as_float32, gradients_struct, layer_struct
 
 INSTRUCTION_SETS = ("portable", "avx2", "avx512")
@@ -21,6 +21,7 @@ _SIGNATURES = {
     "pathnet_prox": "pdi",
 }
 _ADAM_STEP = struct.Struct("12P6d")
+_WORD = 16  # samples, as in csrc/cpu/saved.h
 
 
 def best_instruction_set() -> str:
@@ -47,9 +48,9 @@ class CpuKernels:
         return weights.output_weight.shape[0] == 1
 
     def empty_saved(self, x: Tensor, rows: int, weights: Weights) -> Tensor:
-        m, rows = weights.hidden_weight.shape[0], padded(rows, SAVED_ROWS)
+        m, rows = weights.hidden_weight.shape[0], padded(rows, _WORD)
         if self.saves_mask(weights):
-            return x.new_empty(rows // 16, m, dtype=torch.int16)
+            return x.new_empty(rows // _WORD, m, dtype=torch.int16)
         return x.new_empty(rows, m, dtype=torch.float32)
 
     def forward(

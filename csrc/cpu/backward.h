@@ -16,13 +16,15 @@ struct Batch {
   Index n;
 };
 
-constexpr Index kMostColumns = 256;
+// Long blocks suit a task that streams over the weights, since memory likes long runs. Short
+// ones keep the sums, or a packed operand, in L2.
+constexpr Index kLongColumns = 1024, kShortColumns = 320;
 constexpr Index kDenseTerms = 128;
 
 // A grid of blocks over a (rows, columns) result, with enough of them to occupy the threads.
 struct Grid {
-  Grid(Index row_count, Index column_count, int threads)
-      : columns(Blocks(column_count, kMostColumns, kSlice)
+  Grid(Index row_count, Index column_count, Index most_columns, int threads)
+      : columns(Blocks(column_count, most_columns, kSlice)
                     .at_least(ceil_div(threads, ceil_div(row_count, kMostRows)))),
         rows(Blocks(row_count, kMostRows, kWord)
                  .at_least(ceil_div(threads, std::max<Index>(columns.count(), 1)))) {}
@@ -53,10 +55,10 @@ struct alignas(64) BackwardWorkspace {
   }
 
   MaskedSum masked;
-  float packed[kDenseTerms * kMostColumns];
+  float packed[kDenseTerms * kShortColumns];
 
  private:
-  float sums_[kMostRows * (kMostColumns + kLine)];
+  float sums_[kMostRows * (kLongColumns + kLine)];
   float hidden_[(kMostRows + kLine) * (kDenseTerms + kLine)];
 };
 

@@ -13,7 +13,7 @@ class InputBackward {
       : layer_(layer),
         batch_(batch),
         threads_(threads_for(1.0 * (batch.n + 32) * layer.m * (layer.d + kSlice), threads)),
-        grid_(batch.n, layer.d, threads_),
+        grid_(batch.n, layer.d, kShortColumns, threads_),
         work_(threads_) {}
 
   void run(float* grad_x) {
@@ -39,9 +39,11 @@ class InputBackward {
     const Blocks chunks(layer_.m, kTableTerms, kGroup);
     for (Index chunk = 0; chunk < chunks.count(); ++chunk) {
       const Range neurons = chunks[chunk];
-      for (Index first = neurons.begin; first < neurons.end(); first += kGroup)
-        transpose_mask(samples, {first, std::min<Index>(kGroup, neurons.end() - first)},
-                       work.masked.subsets((first - neurons.begin) / kGroup));
+      for (Index first = neurons.begin; first < neurons.end(); first += kGroup) {
+        std::uint8_t codes[kMostRows];
+        transpose_mask(samples, {first, std::min<Index>(kGroup, neurons.end() - first)}, codes);
+        work.masked.choose((first - neurons.begin) / kGroup, codes, samples.size);
+      }
       Prefetcher prefetcher;
       if (chunk + 1 < chunks.count())
         prefetcher.add(layer_.hidden_weight + neurons.end() * layer_.d + columns.begin,

@@ -17,6 +17,7 @@ constexpr int kTableGroups = 26 * 1024 / (kSubsets * kSlice * sizeof(float));
 constexpr int kTableTerms = kTableGroups * kGroup;
 constexpr int kLookUpRows = 8 / kSliceVecs;  // eight sums in flight hide the latency of an add
 constexpr int kMostRows = 384;
+static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__);
 
 // Cache lines to fetch for later, a few at each turn of a loop that leaves memory idle.
 class Prefetcher {
@@ -42,12 +43,15 @@ class Prefetcher {
 
 class alignas(64) MaskedSum {
  public:
-  // Which subset of `group` row r takes is subsets(group)[r] = encode(its four bits). Fill it
-  // for all rows up to a multiple of kLookUpRows.
-  std::uint8_t* subsets(Index group) { return subsets_[group]; }
-
-  // The entry's offset in units of 8 bytes, which an x86 address can scale for free.
+  // A subset is coded as its four bits times this: its entry's offset in units of 8 bytes, which
+  // an x86 address scales for free.
   static constexpr int kEncode = kSlice * sizeof(float) / 8;
+
+  // Says which subset of `group` each row takes. `codes` is filled to a multiple of kLookUpRows.
+  void choose(Index group, const std::uint8_t* codes, Index rows) {
+    for (Index r = 0; r < rows; r += kLookUpRows)
+      std::memcpy(subsets_[r / kLookUpRows][group], codes + r, kLookUpRows);
+  }
 
   void run(Source source, const float* scale, Range terms, Range columns, Index rows, Block out,
            bool accumulate, Prefetcher& prefetcher) {
@@ -89,11 +93,15 @@ class alignas(64) MaskedSum {
 
   PATHNET_INLINE void look_up(Index groups, Index row, Block out, bool accumulate) const {
     Vec sum[kLookUpRows][kSliceVecs] = {};
+    const auto* subsets = subsets_[row / kLookUpRows];
+#pragma GCC unroll 2
     for (Index group = 0; group < groups; ++group) {
       const float* entries = table_[group][0];
+      std::uint32_t codes = 0;  // one load for all the rows leaves the load ports to the table
+      std::memcpy(&codes, subsets[group], kLookUpRows);
 #pragma GCC unroll 4
       for (int r = 0; r < kLookUpRows; ++r) {
-        const Index offset = subsets_[group][row + r];
+        const Index offset = (codes >> 8 * r) & 0xff;
 #pragma GCC unroll 4
         for (int v = 0; v < kSliceVecs; ++v) sum[r][v] += load(entries + 2 * offset + v * kLanes);
       }
@@ -109,7 +117,7 @@ class alignas(64) MaskedSum {
   }
 
   float table_[kTableGroups][kSubsets][kSlice];
-  std::uint8_t subsets_[kTableGroups][kMostRows];
+  std::uint8_t subsets_[kMostRows / kLookUpRows][kTableGroups][kLookUpRows];
 };
 
 }  // namespace pathnet

@@ -31,7 +31,8 @@ class WeightBackward {
         needs_rows_(needs_product_ || (penalised_ && targets.output_weight.wanted())),
         threads_(threads_for(1.0 * (batch.n + 32) * layer.m * (layer.d + kSlice), threads)),
         first_column_(needs_rows_ ? 0 : layer.d),
-        grid_(layer.m, layer.d + 1 - first_column_, threads_),
+        grid_(layer.m, layer.d + 1 - first_column_, layer.k == 1 ? kLongColumns : kShortColumns,
+              threads_),
         work_(threads_),
         dots_(grid_.columns.count() * layer.m),
         row_norms_(grid_.columns.count() * layer.m),
@@ -80,12 +81,12 @@ class WeightBackward {
     for (Index chunk = 0; chunk < chunks.count(); ++chunk) {
       const Range samples = chunks[chunk];
       for (Index i = samples.begin; i < samples.end(); i += kGroup) {
-        const std::uint16_t* __restrict words = batch_.saved.mask(i, neurons.begin);
-        std::uint8_t* __restrict subsets = work.masked.subsets((i - samples.begin) / kGroup);
+        const std::uint16_t* words = batch_.saved.mask(i, neurons.begin);
+        std::uint8_t codes[kMostRows] = {};
         const int shift = i % kWord;
         for (Index r = 0; r < neurons.size; ++r)
-          subsets[r] = (words[r] >> shift) % kSubsets * MaskedSum::kEncode;
-        std::fill(subsets + neurons.size, subsets + round_up(neurons.size, kLookUpRows), 0);
+          codes[r] = (words[r] >> shift) % kSubsets * MaskedSum::kEncode;
+        work.masked.choose((i - samples.begin) / kGroup, codes, neurons.size);
       }
       if (chunk + 1 == chunks.count() && weights.size > 0) {
         const auto fetch = [&](const float* array) {

@@ -1,0 +1,51 @@
+"""out = the sum of partial results, in a fixed order: no atomics, so the same bits every time.
+
+partial is (parts, n * k), with one more column for the norm if there is one, and out is (n, k).
+A program owns a run of columns.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from pathnet.kernels.triton import arithmetic as ar
+from pathnet.kernels.triton import launch
+
+TILES = launch.Tiles(16, 128, 1, 4, 1)
+
+
+@triton.jit(do_not_specialize=["parts", "n", "k"])
+def reduce_kernel(
+    partial: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    norm: tl.tensor,
+    parts: int,
+    n: tl.tensor,
+    k: int,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    size = n.to(tl.int64) * k
+    stride = size
+    if norm is not None:
+        stride += 1
+    columns = tl.program_id(0).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
+    totals = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for first in range(0, parts, ROWS):
+        rows = first + tl.arange(0, ROWS)
+        mask = (rows < parts)[:, None] & (columns < stride)[None, :]
+        totals += ar.load(partial + ar.offsets(rows, stride, columns), mask)
+    total = tl.sum(totals, 0)
+    if norm is not None:
+        tl.store(norm + (columns - size), total, columns == size)
+    if bias is not None:
+        total += ar.load(bias + columns % k, columns < size)
+    ar.store(out + columns, total, columns < size)
+
+
+def reduce(partial: Tensor, bias: Tensor | None, out: Tensor, norm: Tensor | None) -> None:
+    parts, stride = partial.shape
+    arguments = partial, bias, out, norm, parts, *out.shape
+    programs = launch.blocks(stride, TILES.columns)
+    launch.launch(reduce_kernel, programs, TILES, *arguments, ROWS=TILES.rows, COLUMNS=TILES.columns)
