@@ -39,11 +39,7 @@ __device__ Index own_neuron() {
 
 __global__ void __launch_bounds__(kBlockSize) masses_kernel(Layer layer, float* masses) {
   const Index index = own_neuron();
-  if (index >= layer.m) return;
-  const DeviceWarp warp;
-  const Neuron neuron(layer, index);
-  const float mass = outgoing_norm(warp, neuron) * incoming_norm(warp, neuron);
-  warp.for_each(1, [=](Index) { masses[index] = mass; });
+  if (index < layer.m) put_mass(DeviceWarp{}, layer, index, masses);
 }
 
 __global__ void __launch_bounds__(kBlockSize)
@@ -54,10 +50,7 @@ __global__ void __launch_bounds__(kBlockSize)
 
 __global__ void __launch_bounds__(kBlockSize) prox_kernel(Layer layer, double step) {
   const Index index = own_neuron();
-  if (index >= layer.m) return;
-  layer.k = 1;  // as the caller checked; the constant keeps `size` in a register
-  const float size = fabsf(layer.output_weight[index]);
-  prox(DeviceWarp{}, layer, index, &size, step);
+  if (index < layer.m) prox_one_output(DeviceWarp{}, layer, index, step);
 }
 
 // The caller has made `device` current in PyTorch; this library's own runtime follows it.

@@ -1,7 +1,4 @@
 // A neuron's mass |a|_1 (|b|_1 + |c|), and its subgradient with sign(0) = 0.
-//
-// These take |a|_1 as an argument. It is a sum down a column of the output weights, which is
-// faster to take for many neurons at once.
 #pragma once
 
 #include "neuron.h"
@@ -20,6 +17,13 @@ PATHNET_BODY float incoming_norm(const Warp& warp, const Neuron& neuron) {
 template <class Warp>
 PATHNET_BODY float outgoing_norm(const Warp& warp, const Neuron& neuron) {
   return warp.template sum<float>(neuron.k, [=](Index j) { return fabsf(neuron.output(j)); });
+}
+
+template <class Warp>
+PATHNET_BODY void put_mass(const Warp& warp, const Layer& layer, Index index, float* masses) {
+  const Neuron neuron(layer, index);
+  const float mass = outgoing_norm(warp, neuron) * incoming_norm(warp, neuron);
+  warp.for_each(1, [=](Index) { masses[index] = mass; });
 }
 
 // *to (+)= scale * sign(weight)

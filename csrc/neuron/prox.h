@@ -91,4 +91,11 @@ PATHNET_BODY void prox(const Warp& warp, const Layer& layer, Index index, const 
   });
 }
 
+template <class Warp>
+PATHNET_BODY void prox_one_output(const Warp& warp, Layer layer, Index index, double t) {
+  layer.k = 1;  // as a constant, it keeps `size` in a register
+  const float size = fabsf(layer.output_weight[index]);
+  prox(warp, layer, index, &size, t);
+}
+
 }  // namespace pathnet

@@ -13,7 +13,7 @@ from pathnet.kernels.contract import Weights
 from pathnet.kernels.triton import arithmetic as ar
 from pathnet.kernels.triton import launch
 
-TILES = launch.Tiles(64, 32, 1, 4, 3)  # samples by neurons
+TILES = launch.Tiles(32, 16, 1, 2, 3)  # samples by neurons
 
 
 @triton.jit(do_not_specialize=["n"])

@@ -29,10 +29,18 @@ def _roomy(x: Tensor) -> bool:
     return card(x.device).architecture == 90
 
 
+def _ragged(d: int) -> bool:
+    """Rows that are not aligned move one element at a time, each with an address in a register."""
+    return d % 16 != 0
+
+
 def forward(x: Tensor, hidden_weight: Tensor, k: int) -> Tiles:
     """Neurons by samples, summed over inputs."""
+    m, d = hidden_weight.shape
     depth = 64 if hidden_weight.element_size() == 2 else 32
-    if len(hidden_weight) <= NARROW or k > 1:
+    if _ragged(d):
+        return Tiles(64, 64, 16, 4, 4)
+    if m <= NARROW or k > 1:
         return Tiles(64, 64, depth, 4, 3)
     if _roomy(x):
         return Tiles(128, 128, depth, 8, 3)
@@ -40,19 +48,19 @@ def forward(x: Tensor, hidden_weight: Tensor, k: int) -> Tiles:
 
 
 def weight_backward(x: Tensor, m: int, k: int, adam: bool) -> Tiles:
-    """Neurons by inputs, summed over samples."""
-    # Adam's epilogue holds the weights and both moments beside the sums.
+    """Neurons by inputs, summed over samples, one word of the mask at a time."""
+    # Adam is bound by memory, and small programs keep more of its loads in flight.
     if adam or m <= NARROW or k > 1:
         return Tiles(64, 64, 32, 4, 3)
     if _roomy(x):
-        return Tiles(128, 128, 64 if precision(x) == "half" else 32, 8, 3)
+        return Tiles(128, 128, 32, 8, 4)
     return Tiles(128, 64, 32, 8, 3)
 
 
 def input_backward(x: Tensor, k: int) -> Tiles:
     """Samples by inputs, summed over neurons."""
-    if k > 1:
+    if k > 1 or _ragged(x.shape[1]):
         return Tiles(64, 64, 32, 4, 3)
     if _roomy(x):
-        return Tiles(128, 128, 64 if precision(x) == "half" else 32, 8, 3)
+        return Tiles(128, 128, 32, 8, 4)
     return Tiles(128, 64, 32, 8, 3)

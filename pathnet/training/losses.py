@@ -1,0 +1,202 @@
+"""The built-in losses, and the scales of the paper's λ.
+
+A built-in loss knows its own slope, which spares a narrow layer's step the cost of autograd.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from pathnet.checks import check_count, check_nonnegative, check_positive
+
+LossFunction = Callable[[Tensor, Tensor], Tensor]
+
+
+class Loss:
+    """The mean of some terms. Calling it gives that mean, differentiably."""
+
+    def terms(self, y: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        """The (n, 1) or (n, k) terms, and their (n, k) derivatives in y."""
+        raise NotImplementedError
+
+    def check_targets(self, target: Tensor, outputs: int) -> None:
+        """Refuse targets that this loss would misread."""
+
+    def __call__(self, y: Tensor, target: Tensor) -> Tensor:
+        return self.terms(y, match_target(target, y.shape, y.dtype, self))[0].mean()
+
+
+@dataclass(frozen=True)
+class Squared(Loss):
+    """(y − target)²"""
+
+    def terms(self, y: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        error = y - target
+        return error * error, error + error
+
+
+@dataclass(frozen=True)
+class TruncatedSquared(Loss):
+    """min((y − target)², truncation²): the loss of the paper's equation 6."""
+
+    truncation: float = 2.0
+
+    def __post_init__(self) -> None:
+        check_positive("truncation", self.truncation)
+
+    def terms(self, y: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        error = y - target
+        slope = 2 * error * (error.abs() <= self.truncation)
+        return error.square().clamp(max=self.truncation**2), slope
+
+
+class BinaryLoss(Loss):
+    """A loss of the margin ±y, for labels 0/1 or ±1. The decision threshold is 0."""
+
+    def check_targets(self, target: Tensor, outputs: int) -> None:
+        negative_label(target)
+
+    @staticmethod
+    def signs(target: Tensor) -> Tensor:
+        return (target > 0).to(target.dtype) * 2 - 1
+
+
+@dataclass(frozen=True)
+class Logistic(BinaryLoss):
+    """ln(1 + exp(∓y))"""
+
+    def terms(self, y: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        flip = -self.signs(target)
+        return F.softplus(flip * y), flip * torch.sigmoid(flip * y)
+
+
+@dataclass(frozen=True)
+class Hinge(BinaryLoss):
+    """max(margin ∓ y, 0)"""
+
+    margin: float = 1.0
+
+    def __post_init__(self) -> None:
+        check_positive("margin", self.margin)
+
+    def terms(self, y: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        flip = -self.signs(target)
+        short = (self.margin + flip * y).relu()
+        return short, flip * (short > 0)
+
+
+@dataclass(frozen=True)
+class CrossEntropy(Loss):
+    """−ln softmax(y)[target], for class indices or for (n, k) probabilities."""
+
+    def terms(self, y: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        logs = y.log_softmax(-1)
+        if target.shape != y.shape:
+            target = torch.zeros_like(y).scatter_(-1, target[..., None], 1.0)
+        slope = logs.exp() * target.sum(-1, keepdim=True) - target
+        return -(logs * target).sum(-1, keepdim=True), slope
+
+    def check_targets(self, target: Tensor, outputs: int) -> None:
+        if outputs == 1:
+            raise ValueError('cross-entropy needs several outputs; with one, use loss="logistic"')
+        if target.dim() == 1 and not 0 <= target.min() <= target.max() < outputs:
+            raise ValueError(
+                f"labels run from {target.min()} to {target.max()}; expected 0 to {outputs - 1}"
+            )
+
+
+LOSSES: dict[str, Loss] = {
+    "squared": Squared(),
+    "truncated_squared": TruncatedSquared(),
+    "logistic": Logistic(),
+    "hinge": Hinge(),
+    "cross_entropy": CrossEntropy(),
+}
+
+
+def resolve(loss: str | LossFunction) -> LossFunction:
+    if loss is F.mse_loss:
+        return LOSSES["squared"]
+    if callable(loss):
+        return loss
+    if loss not in LOSSES:
+        raise ValueError(f"unknown loss {loss!r}; give a callable or one of {', '.join(LOSSES)}")
+    return LOSSES[loss]
+
+
+def negative_label(labels: Tensor) -> float:
+    """0 for labels 0/1, and −1 for labels ±1."""
+    for negative in (0.0, -1.0):
+        if ((labels == 1) | (labels.float() == negative)).all():
+            return negative
+    raise ValueError(f"binary labels must be 0/1 or ±1; found {labels.unique()[:5].tolist()}")
+
+
+def match_target(target: Tensor, shape: torch.Size, dtype: torch.dtype, loss: LossFunction) -> Tensor:
+    """The target in the output's shape, or as class indices. Nothing is left to broadcast."""
+    if target.shape == shape:
+        return target if target.dtype == dtype else target.to(dtype)
+    if target.shape == shape[:-1]:
+        if shape[-1] == 1:
+            return target.unsqueeze(-1).to(dtype)
+        elementwise = isinstance(loss, Loss | nn.MSELoss) and not isinstance(loss, CrossEntropy)
+        if not target.is_floating_point() and not elementwise:
+            return target.long()
+    raise ValueError(
+        f"the target is {tuple(target.shape)} of {target.dtype} and the output is {tuple(shape)}; "
+        "expected the output's shape, or integer classes with a loss that takes them"
+    )
+
+
+def _mean(terms: Tensor, sample_weight: Tensor | None) -> Tensor:
+    if sample_weight is None:
+        return terms.mean()
+    if terms.dim() == 0 or len(terms) != len(sample_weight):
+        raise ValueError("with sample weights, a callable loss must return each sample's loss")
+    return (terms.reshape(len(terms), -1) * sample_weight[:, None]).mean()
+
+
+def value(loss: LossFunction, y: Tensor, target: Tensor, sample_weight: Tensor | None) -> Tensor:
+    terms = loss.terms(y, target)[0] if isinstance(loss, Loss) else loss(y, target)
+    return _mean(terms, sample_weight)
+
+
+def value_and_gradient(
+    loss: LossFunction, y: Tensor, target: Tensor, sample_weight: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    if isinstance(loss, Loss):
+        terms, slopes = loss.terms(y, target)
+        if sample_weight is not None:
+            slopes = slopes * sample_weight[:, None]
+        return _mean(terms, sample_weight), slopes.div_(terms.numel())
+    with torch.enable_grad():
+        y = y.detach().requires_grad_()
+        mean = value(loss, y, target, sample_weight)
+    return mean.detach(), torch.autograd.grad(mean, y)[0]
+
+
+def experiment_penalty(lam: float, n: int, in_features: int) -> float:
+    """λ √(log₁₀(d) / n): the penalty behind the paper's Table 2.
+
+    >>> round(experiment_penalty(0.1, 60_000, 784), 6)
+    0.000695
+    """
+    _check_scale(lam, n, in_features)
+    return lam * math.sqrt(math.log10(in_features) / n)
+
+
+def theorem_penalty(lam: float, n: int, in_features: int, truncation: float = 2.0) -> float:
+    """λ B √(2 ln(2d) / n): the penalty of equation 6. Theorem 5 needs λ ≥ 4."""
+    _check_scale(lam, n, in_features)
+    check_positive("truncation", truncation)
+    return lam * truncation * math.sqrt(2 * math.log(2 * in_features) / n)
+
+
+def _check_scale(lam: float, n: int, in_features: int) -> None:
+    check_nonnegative("λ", lam)
+    check_count("n", n)
+    check_count("in_features", in_features)

@@ -1,0 +1,193 @@
+"""The CPU library: each instruction set, any thread count, and how it fails."""
+
+import ctypes
+import itertools
+import os
+import subprocess
+import sys
+import threading
+from contextlib import contextmanager
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import pathnet
+from pathnet.kernels import cpu, cuda, dispatch, native
+from pathnet.kernels.contract import Backend
+from tests.kernels.test_adam import assert_matches_adam
+from tests.kernels.test_layer import offset, sliced, transposed
+from tests.kernels.test_prox import assert_optimal
+from tests.oracle import (
+    assert_equal,
+    assert_matches_eager,
+    eager,
+    fused,
+    integer_problem,
+    layer_of,
+    problem,
+    run,
+)
+
+ROOT = Path(__file__).parents[2]
+SANITIZED = "libasan" in os.environ.get("LD_PRELOAD", "")
+
+
+@pytest.fixture(scope="module", params=[*cpu.INSTRUCTION_SETS, "sixteen-lanes"])
+def build(request, tmp_path_factory):
+    """Puts one build in the CPU back end's place. "sixteen-lanes" has AVX-512's tiling anywhere."""
+    environment = {"PATHNET_CPU_ISA": request.param}
+    if request.param == "sixteen-lanes":
+        folder = tmp_path_factory.mktemp("build")
+        flags = f"--flags=-DPATHNET_LANES=16 {os.environ.get('SANITIZE', '')}"
+        command = [sys.executable, ROOT / "csrc/build.py", "--out", folder, "--only", "portable"]
+        subprocess.run([*command, flags], check=True)
+        environment = {"PATHNET_CPU_ISA": "portable", "PATHNET_LIBRARY_DIR": str(folder)}
+    with mock.patch.dict(os.environ, environment):
+        kernels = cpu.CpuKernels()
+    if kernels.instruction_set != environment["PATHNET_CPU_ISA"]:
+        pytest.skip(f"this CPU lacks {request.param}")
+    backend = Backend("cpu", kernels, kernels)
+    with mock.patch.object(dispatch, "select", lambda *_: backend), pathnet.use_backend("cpu"):
+        yield
+
+
+@contextmanager
+def threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def sizes(*edges):
+    """Small sizes, and those around the kernels' block boundaries."""
+    return st.integers(1, 40) | st.builds(int.__add__, st.sampled_from(edges), st.integers(-2, 17))
+
+
+shapes = st.tuples(
+    sizes(48, 104, 128, 192, 384, 520),
+    sizes(64, 256, 320, 1024),
+    sizes(48, 96, 104, 126, 384, 768),
+    st.sampled_from([1, 1, 1, 2, 7, 16]),
+)
+
+
+@settings(max_examples=150)
+@given(
+    shapes,
+    st.sampled_from([1, 2, 3, 7]),
+    st.lists(st.sampled_from([torch.clone, transposed, sliced, offset]), min_size=5, max_size=5),
+    st.sampled_from([(True,) * 5] * 16 + list(itertools.product([False, True], repeat=5))),
+    st.sampled_from([0.25, None]),
+)
+def test_any_shape_is_exact_on_integers(build, shape, count, layouts, wanted, grad_norm):
+    tensors, grad_y = integer_problem(*shape)
+    moved = [layout(tensor) for layout, tensor in zip(layouts, tensors, strict=True)]
+    with threads(count):
+        ours = run(fused, moved, grad_y, grad_norm, wanted)
+    theirs = run(eager, [t.double() for t in tensors], grad_y, grad_norm, wanted)
+    assert_equal(ours, [t if t is None else t.float() for t in theirs])
+
+
+@pytest.mark.parametrize("count", [1, 3])
+@pytest.mark.parametrize("shape", [(203, 1031, 397, 1), (1100, 331, 403, 10)], ids=str)
+def test_accuracy_over_many_blocks(build, shape, count):
+    with threads(count):
+        assert_matches_eager(*problem(*shape))
+
+
+@pytest.mark.parametrize("shape", [(7, 1031, 23, 1), (9, 331, 21, 10)], ids=str)
+def test_adam_and_prox_over_many_blocks(build, shape):
+    tensors, target = problem(*shape)
+    with threads(3):
+        assert_matches_adam(layer_of(tensors), tensors[0], target)
+        assert_optimal(layer_of(tensors), 0.01)
+
+
+def test_nan_passes_relu(build):
+    tensors, _ = problem(40, 5, 9)
+    tensors[0][33, 1] = torch.nan
+    assert fused(*tensors)[0].isnan().flatten().nonzero().tolist() == [[33]]
+
+
+def test_both_libraries_were_built():
+    """An optional extension fails silently, so this is where CI notices."""
+    assert dispatch.load("cpu").name == "cpu"
+    for name in cpu.INSTRUCTION_SETS if os.uname().machine == "x86_64" else ["portable"]:
+        assert Path(native.__file__).with_name(f"libpathnet_{name}.so").exists()
+    try:
+        cuda.CudaKernels()
+    except native.Unavailable as error:
+        if "`nvcc` was not found" not in str(error):
+            raise
+        pytest.skip("there is no nvcc")
+
+
+def test_a_stale_library_is_refused(monkeypatch):
+    monkeypatch.setattr(native, "ABI_VERSION", native.ABI_VERSION + 1)
+    with pytest.raises(native.Unavailable, match="stale"):
+        cpu.CpuKernels()
+
+
+def test_an_unknown_instruction_set_is_refused(monkeypatch):
+    monkeypatch.setenv("PATHNET_CPU_ISA", "sse9")
+    with pytest.raises(ValueError, match="PATHNET_CPU_ISA is 'sse9'"):
+        cpu.CpuKernels()
+
+
+def test_the_denormal_mode_is_restored():
+    fused(*problem(100, 100, 1000)[0])
+    assert (torch.full((200_000,), 1e-30) * 1e-10).count_nonzero() == 200_000
+
+
+def test_python_threads_may_call_at_once():
+    tensors, grad_y = problem(64, 100, 500)
+    results = []
+    workers = [
+        threading.Thread(target=lambda: results.append(run(fused, tensors, grad_y))) for _ in "abc"
+    ]
+    for worker in workers:
+        worker.start()
+    for worker in workers:
+        worker.join()
+    assert len(results) == 3
+    for result in results:
+        assert_equal(result, run(fused, tensors, grad_y))
+
+
+@pytest.mark.skipif(SANITIZED, reason="ASan aborts where malloc would fail")
+def test_a_failed_allocation_raises():
+    """The scratch for 2⁴⁰ inputs is past any address space, and is asked for before any read."""
+    kernels, room = cpu.CpuKernels(), (ctypes.c_float * 64)()
+    pointer = ctypes.addressof(room)
+    layer = native._LAYER.pack(pointer, 0, pointer, 0, 2**40, 1, 1)
+    with mock.patch.object(cpu, "layer_struct", lambda _: layer), pytest.raises(MemoryError):
+        kernels.forward(torch.ones(192, 1), layer_of(problem(1, 1, 1)[0]).weights, None, True)
+
+
+def test_a_freed_weight_raises():
+    tensors, _ = problem(8, 5, 9)
+    tensors[1].untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="no storage"):
+        fused(*tensors)
+
+
+def assert_serves_more_than_two_to_the_31_activations(device, k):
+    """220 copies of 1,000 samples, so that the oracle needs only one copy."""
+    tensors, grad_y = integer_problem(1000, 2, 10_000, k, device=device)
+    ours = run(fused, [tensors[0].repeat(220, 1), *tensors[1:]], grad_y.repeat(220, 1), None)
+    y, norm, grad_x, *gradients = run(eager, tensors, grad_y, None)
+    assert_equal(
+        ours, [y.repeat(220, 1), norm, grad_x.repeat(220, 1), *(220 * g for g in gradients)]
+    )
+
+
+@pytest.mark.parametrize("k", [1, pytest.param(2, marks=pytest.mark.full)])
+def test_more_than_two_to_the_31_activations(k):
+    assert_serves_more_than_two_to_the_31_activations("cpu", k)

@@ -1,0 +1,97 @@
+"""The proximal step of every back end, against searches that know nothing of its method."""
+
+import itertools
+import math
+
+import pytest
+import torch
+
+import pathnet
+from tests.oracle import assert_equal, integer_problem, layer_of, problem
+
+STEPS = [1e-6, 0.01, 0.1, 0.25, 0.5, 1.0, 3.0]
+
+
+def sides(layer):
+    """Each neuron's output weights, and its input weights with the bias."""
+    incoming = layer.hidden_weight
+    if layer.hidden_bias is not None:
+        incoming = torch.cat([incoming, layer.hidden_bias[:, None]], 1)
+    return layer.output_weight.T.detach().double().cpu(), incoming.detach().double().cpu()
+
+
+def cost(v, w, x, y, t):
+    distance = (v - x).square().sum(-1) + (w - y).square().sum(-1)
+    return distance / 2 + t * v.abs().sum(-1) * w.abs().sum(-1)
+
+
+def soft(values, cut):
+    return values.sign() * (values.abs() - cut).relu()
+
+
+def best_by_scan(x, y, t):
+    """v is some soft threshold of x, and the best w follows from it. Try 2001 thresholds."""
+    v = soft(x, torch.linspace(0, 1, 2001).double()[:, None, None] * x.abs().amax(1, keepdim=True))
+    return cost(v, soft(y, t * v.abs().sum(-1, keepdim=True)), x, y, t).amin(0)
+
+
+def assert_optimal(layer, t, search=best_by_scan):
+    x, y = sides(layer)
+    pathnet.prox_(layer, t)
+    assert (cost(*sides(layer), x, y, t) <= search(x, y, t) * (1 + 1e-6) + 1e-12).all()
+
+
+@pytest.mark.parametrize("t", STEPS)
+@pytest.mark.parametrize(("d", "k"), [(1, 1), (5, 1), (70, 1), (4, 3), (37, 20)])
+@pytest.mark.parametrize("bias", [True, False])
+def test_no_scan_does_better(device, d, k, t, bias):
+    tensors, _ = problem(1, d, 40, k, device=device, biases=(bias, True))
+    tensors[3] *= torch.logspace(-1, 2, 40, device=device)
+    layer = layer_of(tensors)
+    assert_optimal(layer, t)
+    assert torch.equal(layer.output_bias, tensors[4])
+
+
+@pytest.mark.parametrize("t", STEPS)
+@pytest.mark.parametrize(("d", "k"), [(1, 1), (3, 1), (3, 4)])
+def test_ties_and_zeros(device, d, k, t):
+    assert_optimal(layer_of(integer_problem(1, d, 200, k, device=device)[0]), t)
+
+
+@pytest.mark.parametrize("t", [0.1, 0.7, 2.0])
+def test_no_point_of_a_full_grid_does_better(device, t):
+    def best_on_grid(x, y, t):
+        shares = torch.tensor(list(itertools.product(torch.linspace(0, 1, 13).tolist(), repeat=4)))
+        return cost(x * shares[:, None, :2], y * shares[:, None, 2:], x, y, t).amin(0)
+
+    tensors, _ = problem(1, 1, 12, 2, device=device)
+    tensors[3] *= 4
+    assert_optimal(layer_of(tensors), t, best_on_grid)
+
+
+def test_a_known_value(device):
+    # v = (3 - 0.25 * 4) / (1 - 0.25²), and only the weight 4 outlasts the threshold 0.25 v.
+    tensors = [torch.tensor(t, device=device) for t in ([[-4.0, 0.5]], [0.25], [[3.0]])]
+    layer = pathnet.prox_(pathnet.TwoLayerReLU.from_weights(*tensors), 0.25)
+    assert layer.output_weight.item() == pytest.approx(32 / 15)
+    assert layer.hidden_weight.tolist() == [[pytest.approx(-4 + 8 / 15), 0]]
+    assert layer.hidden_bias.item() == 0
+
+
+@pytest.mark.parametrize("k", [1, 3])
+@pytest.mark.parametrize("bad", [math.nan, math.inf])
+def test_a_neuron_that_is_not_finite_stays(device, bad, k):
+    tensors, _ = problem(1, 5, 4, k, device=device)
+    tensors[1][0, 2] = tensors[3][0, 1] = bad
+    layer = layer_of(tensors)
+    before = sides(layer)
+    for old, new in zip(before, sides(pathnet.prox_(layer, 0.05)), strict=True):
+        torch.testing.assert_close(new[:2], old[:2], rtol=0, atol=0, equal_nan=True)
+        assert not torch.equal(new[2:], old[2:])
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_sixteen_bits_round_the_exact_step(device, dtype):
+    tensors, _ = problem(1, 9, 20, dtype=dtype, device=device)
+    wide = pathnet.prox_(layer_of(tensors).float(), 0.05)
+    assert_equal(pathnet.prox_(layer_of(tensors), 0.05).weights, wide.to(dtype).weights)

@@ -1,0 +1,102 @@
+"""Test problems, the PyTorch oracle, and the one tolerance that all accuracy tests share."""
+
+import torch
+import torch.nn.functional as F
+
+import pathnet
+
+NAMES = ("y", "norm", "x", "hidden_weight", "hidden_bias", "output_weight", "output_bias")
+DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+
+def eager(x, hidden_weight, hidden_bias, output_weight, output_bias=None):
+    """The layer as a user would write it. It shares no code with pathnet."""
+    y = F.linear(F.relu(F.linear(x, hidden_weight, hidden_bias)), output_weight, output_bias)
+    wide = torch.promote_types(hidden_weight.dtype, torch.float32)
+    incoming = hidden_weight.to(wide).abs().sum(1)
+    if hidden_bias is not None:
+        incoming = incoming + hidden_bias.to(wide).abs()
+    return y, (output_weight.to(wide).abs().sum(0) * incoming).sum()
+
+
+fused = pathnet.functional.two_layer_relu
+
+
+def problem(n, d, m, k=1, *, dtype=torch.float32, device="cpu", biases=(True, True), seed=0):
+    """[x, four weights] and an output gradient, with no pre-activation near ReLU's kink."""
+    generator = torch.Generator().manual_seed(seed)
+
+    def normal(*shape, scale=1.0):
+        return (torch.randn(shape, generator=generator) * scale).to(dtype)
+
+    x, weight = normal(n, d), normal(m, d, scale=d**-0.5)
+    bias = normal(m) if biases[0] else None
+    while True:
+        z = F.linear(x.double(), weight.double(), None if bias is None else bias.double())
+        close = (z.abs() < 1e-5).any(1)
+        if not close.any():
+            break
+        x[close] = normal(int(close.sum()), d) * 10
+    tensors = [x, weight, bias, normal(k, m, scale=m**-0.5), normal(k) if biases[1] else None]
+    return to(tensors, device), normal(n, k).to(device)
+
+
+def integer_problem(n, d, m, k=1, *, device="cpu", seed=0):
+    """Small integers, zeros among them: every product and sum is exact in float32."""
+    generator = torch.Generator().manual_seed(seed)
+    shapes = (n, d), (m, d), (m,), (k, m), (k,), (n, k)
+    *tensors, grad_y = (torch.randint(-2, 3, s, generator=generator).float() for s in shapes)
+    return to(tensors, device), grad_y.to(device)
+
+
+def to(tensors, *where):
+    return [None if tensor is None else tensor.to(*where) for tensor in tensors]
+
+
+def run(function, tensors, grad_y, grad_norm=0.25, wanted=(True,) * 5):
+    """y, the norm and five gradients. A seed of None leaves that result unused."""
+    leaves = [
+        None if tensor is None else tensor.detach().requires_grad_(want)
+        for tensor, want in zip(tensors, wanted, strict=True)
+    ]
+    y, norm = function(*leaves)
+    roots = [] if grad_y is None else [(y, grad_y.to(y.dtype))]
+    if grad_norm is not None:
+        roots.append((norm, torch.full_like(norm, grad_norm)))
+    if roots := [root for root in roots if root[0].requires_grad]:
+        torch.autograd.backward(*zip(*roots, strict=True))
+    return [y.detach(), norm.detach(), *(None if leaf is None else leaf.grad for leaf in leaves)]
+
+
+def assert_as_accurate(ours, theirs, exact, name="", scale=0.0):
+    """Our error is at most 3 times PyTorch's, plus 4 units in the last place.
+
+    The units are those of the largest element, or of `scale` for a sum that may cancel.
+    """
+    assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype), name
+    if exact.numel():
+        unit = torch.finfo(ours.dtype).eps * max(exact.abs().max().item(), scale)
+        error, their_error = ((t.double() - exact).abs().max().item() for t in (ours, theirs))
+        assert error <= 3 * their_error + 4 * unit, f"{name}: {error:.3g} against {their_error:.3g}"
+
+
+def assert_matches_eager(tensors, grad_y, *options, function=fused, **keywords):
+    ours = run(function, tensors, grad_y, *options, **keywords)
+    theirs = run(eager, tensors, grad_y, *options, **keywords)
+    exact = run(eager, to(tensors, torch.float64), grad_y, *options, **keywords)
+    for name, *results in zip(NAMES, ours, theirs, exact, strict=True):
+        if results[1] is None:
+            assert results[0] is None, name
+        else:
+            # With a few elements, both PyTorch's error and the value can be small by luck. The
+            # terms of each sum are of order one.
+            assert_as_accurate(*results, name, scale=1.0 if results[2].numel() < 32 else 0.0)
+
+
+def assert_equal(ours, theirs):
+    for index, (left, right) in enumerate(zip(ours, theirs, strict=True)):
+        assert left is right is None or torch.equal(left, right), index
+
+
+def layer_of(tensors):
+    return pathnet.TwoLayerReLU.from_weights(*(t if t is None else t.clone() for t in tensors[1:]))
