@@ -6,6 +6,7 @@ that dtype too, except under autocast. Each gradient has its parameter's dtype.
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import torch
@@ -67,7 +68,10 @@ class LayerKernels(Protocol):
         """Whether the forward saves one bit for each activation, and not the activation."""
 
     def empty_saved(self, x: Tensor, rows: int, weights: Weights) -> Tensor:
-        """Room for what the forward saves about `rows` samples, in a layout of its own."""
+        """Room for what the forward saves about `rows` samples, in a layout of its own.
+
+        A mask is flat: torch.compile would recompile when a leading size of 1 became 2.
+        """
 
     def forward(
         self, x: Tensor, weights: Weights, saved: Tensor | None, with_norm: bool
@@ -99,7 +103,8 @@ class LayerKernels(Protocol):
         """Update in place, unless x, grad_y, the loss or the norm is not finite."""
 
 
-class Backend(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Backend:
     name: str
     layer: LayerKernels
     neurons: NeuronKernels

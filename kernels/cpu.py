@@ -41,7 +41,9 @@ class CpuKernels:
     def _call(self, function: str, weights: Weights, *arguments: bytes | float) -> None:
         # The thread count is explicit, since OpenMP's own is wrong in a new Python thread.
         wide = cast(weights, torch.float32)
-        if getattr(self._library, function)(layer_struct(wide), *arguments, torch.get_num_threads()):
+        if getattr(self._library, function)(
+            layer_struct(wide), *arguments, torch.get_num_threads()
+        ):
             raise MemoryError(f"{function} could not allocate its scratch memory")
 
     def saves_mask(self, weights: Weights) -> bool:
@@ -50,7 +52,7 @@ class CpuKernels:
     def empty_saved(self, x: Tensor, rows: int, weights: Weights) -> Tensor:
         m, rows = weights.hidden_weight.shape[0], padded(rows, _WORD)
         if self.saves_mask(weights):
-            return x.new_empty(rows // _WORD, m, dtype=torch.int16)
+            return x.new_empty(rows // _WORD * m, dtype=torch.int16)
         return x.new_empty(rows, m, dtype=torch.float32)
 
     def forward(

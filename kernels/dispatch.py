@@ -158,7 +158,7 @@ def for_prox(weights: Weights) -> Backend:
 
 @functools.cache
 def _on_library_products(backend: Backend) -> Backend:
-    return backend._replace(layer=LibraryProducts(backend.neurons))
+    return Backend(backend.name, LibraryProducts(backend.neurons), backend.neurons)
 
 
 def for_any_batch(x: Tensor, weights: Weights, name: str | None) -> Backend:

@@ -4,6 +4,7 @@ A mask is always kept whole. Activations are kept up to a budget, and those of t
 samples are recomputed by chunks in the backward.
 """
 
+import typing
 from collections.abc import Sequence
 
 import torch
@@ -20,7 +21,7 @@ def kept_rows(backend: Backend, n: int, weights: Weights) -> int:
     if backend.layer.saves_mask(weights):
         return n
     most = torch.sym_max(KEPT_ACTIVATIONS // weights.hidden_weight.shape[0], 1)
-    return torch.sym_min(n, most)
+    return typing.cast(int, torch.sym_min(n, most))  # symbolic under torch.compile
 
 
 def empty_saved(backend: Backend, x: Tensor, weights: Weights) -> Tensor:

@@ -48,12 +48,11 @@ def path_norm(hidden_weight: Tensor, hidden_bias: Tensor | None, output_weight: 
     """
     weights = Weights(hidden_weight, hidden_bias, output_weight, None)
     checks.check_weights(weights, mixed_dtypes=True)
-    if _needs_formula(hidden_weight, weights):
-        # DTensor has no sharding rule for a product of differently sharded vectors.
-        incoming, outgoing = map(_whole, reference.neuron_norms(weights))
-        return (incoming * outgoing).sum()
+    weights = Weights._make(map(_gathered, weights))
+    if _needs_formula(weights.hidden_weight, weights):
+        return reference.path_norm(weights)
     if torch.compiler.is_compiling():
-        return ops.path_norm(hidden_weight, hidden_bias, output_weight, dispatch.forced.name)
+        return ops.path_norm(*weights[:3], dispatch.forced.name)
     backend = dispatch.for_weights(weights, dispatch.forced.name)
     if backend.name == "reference":
         return reference.path_norm(weights)
@@ -97,7 +96,7 @@ def _needs_gradients(*tensors: Tensor | None) -> bool:
 
 
 def _needs_formula(x: Tensor, weights: Weights) -> bool:
-    """Whether the kernels must stand aside, for PyTorch to see each operation or for lack of work."""
+    """Whether PyTorch must see each operation, or there is no work for a kernel."""
     if torch.compiler.is_exporting() or not checks.are_plain(x, *weights) or x.is_nested:
         return True
     if x.numel() == 0 or weights.output_weight.numel() == 0:
@@ -113,5 +112,6 @@ def _needs_formula(x: Tensor, weights: Weights) -> bool:
     return checks.is_transformed()
 
 
-def _whole(tensor: Tensor) -> Tensor:
-    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+def _gathered(weight: Tensor | None) -> Tensor | None:
+    """A DTensor made whole. Its gradient then comes back sharded as FSDP expects."""
+    return weight.full_tensor() if weight is not None and hasattr(weight, "full_tensor") else weight

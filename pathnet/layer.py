@@ -10,7 +10,9 @@ from pathnet import checks, functional
 from pathnet.kernels import dispatch
 from pathnet.kernels.contract import Weights
 
-SEQUENTIAL_KEYS = dict(zip(("0.weight", "0.bias", "2.weight", "2.bias"), Weights._fields, strict=True))
+SEQUENTIAL_KEYS = dict(
+    zip(("0.weight", "0.bias", "2.weight", "2.bias"), Weights._fields, strict=True)
+)
 
 
 class TwoLayerReLU(nn.Module):

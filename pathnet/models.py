@@ -28,7 +28,7 @@ def convert(model: nn.Module) -> nn.Module:
     Sequential, two `nn.Identity` keep the other modules' positions. Blocks with hooks or
     subclassed modules stay as they are.
 
-    >>> model = convert(nn.Sequential(nn.Flatten(), nn.Linear(784, 512), nn.ReLU(), nn.Linear(512, 10)))
+    >>> model = convert(nn.Sequential(nn.Flatten(), nn.Linear(64, 9), nn.ReLU(), nn.Linear(9, 2)))
     """
     return _convert(model, {})
 

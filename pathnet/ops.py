@@ -28,7 +28,10 @@ def layer(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The (n, k) output, the norm, and what the backward needs."""
     check_rows(len(x))
-    x, weights = dense(x), dense_weights(Weights(hidden_weight, hidden_bias, output_weight, output_bias))
+    x, weights = (
+        dense(x),
+        dense_weights(Weights(hidden_weight, hidden_bias, output_weight, output_bias)),
+    )
     chosen = dispatch.for_any_batch(x, weights, backend)
     if save:
         y, norm, saved = passes.forward(chosen, x, weights, with_norm)
@@ -62,7 +65,10 @@ def layer_backward(
     backend: str | None,
 ) -> list[Tensor]:
     """The wanted gradients among those of x and the four weights."""
-    x, weights = dense(x), dense_weights(Weights(hidden_weight, hidden_bias, output_weight, output_bias))
+    x, weights = (
+        dense(x),
+        dense_weights(Weights(hidden_weight, hidden_bias, output_weight, output_bias)),
+    )
     chosen = dispatch.for_any_batch(x, weights, backend)
     return _present(passes.backward(chosen, x, weights, saved, dense(grad_y), grad_norm, wanted))
 

@@ -6,7 +6,6 @@ reach float32's last place. A 0/1 mask has one part, so its products take three.
 
 import triton
 import triton.language as tl
-
 from pathnet.kernels import contract
 
 # The interpreter multiplies bfloat16 wrongly, and truncates where a GPU rounds.
@@ -71,7 +70,7 @@ def add_product(
     SPLIT: tl.constexpr,
     LEFT_IS_MASK: tl.constexpr,
 ) -> tl.tensor:
-    """total + left @ load(right), in `dtype`. With SPLIT, `right` points at the first of 3 parts."""
+    """total + left @ load(right), in `dtype`. With SPLIT, `right` is the first of 3 parts."""
     if SPLIT:
         high = tl.load(right, right_mask, 0.0)
         middle = tl.load(right + part_stride, right_mask, 0.0)

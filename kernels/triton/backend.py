@@ -32,7 +32,7 @@ def saves_mask(weights: Weights) -> bool:
 def empty_saved(x: Tensor, rows: int, weights: Weights) -> Tensor:
     m = weights.hidden_weight.shape[0]
     if saves_mask(weights):
-        return x.new_empty(padded(rows, 32) // 32, m, dtype=torch.int32)
+        return x.new_empty(padded(rows, 32) // 32 * m, dtype=torch.int32)
     return x.new_empty(rows, m)
 
 

@@ -7,10 +7,10 @@ neurons' share of the norm.
 """
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
+import triton
+import triton.language as tl
 from pathnet.kernels.contract import Weights
 from pathnet.kernels.triton import arithmetic as ar
 from pathnet.kernels.triton import launch, tiles

@@ -5,10 +5,10 @@ the activations, and then the hidden gradient summed over samples.
 """
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
+import triton
+import triton.language as tl
 from pathnet.kernels.contract import Weights
 from pathnet.kernels.triton import arithmetic as ar
 from pathnet.kernels.triton import launch

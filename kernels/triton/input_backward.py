@@ -5,10 +5,10 @@ card, so the neurons are then cut into ranges, whose results `reduce` adds.
 """
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
+import triton
+import triton.language as tl
 from pathnet.kernels.contract import Weights
 from pathnet.kernels.triton import arithmetic as ar
 from pathnet.kernels.triton import launch, tiles

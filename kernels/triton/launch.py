@@ -7,7 +7,7 @@ import torch
 
 
 class Tiles(NamedTuple):
-    """A program's block of the result, how much of the sum it takes at a time, and its resources."""
+    """A program's block of the result, the terms that it sums at a time, and its resources."""
 
     rows: int
     columns: int

@@ -6,10 +6,10 @@ W·G and ‖W‖₁ and needs the old output weights. A program owns a block of 
 also owns the output bias.
 """
 
-import triton
-import triton.language as tl
 from torch import Tensor
 
+import triton
+import triton.language as tl
 from pathnet.kernels.contract import Weights
 from pathnet.kernels.triton import arithmetic as ar
 from pathnet.kernels.triton import launch
@@ -94,9 +94,29 @@ def neuron_backward_kernel(
             grad_c = ar.load(data + tl.cast(k, tl.int64) * m + neurons, live)
         if scalars is not None:
             grad_c += tl.load(scalars) * tl.sum(tl.abs(a), 0) * ar.sign(bias)
-        put(hidden_bias, hidden_bias_first, hidden_bias_second, scalars, 1, neurons, live, bias, grad_c)
+        put(
+            hidden_bias,
+            hidden_bias_first,
+            hidden_bias_second,
+            scalars,
+            1,
+            neurons,
+            live,
+            bias,
+            grad_c,
+        )
     if output_weight_first is not None:
-        put(output_weight, output_weight_first, output_weight_second, scalars, 2, where, real, a, grad_a)
+        put(
+            output_weight,
+            output_weight_first,
+            output_weight_second,
+            scalars,
+            2,
+            where,
+            real,
+            a,
+            grad_a,
+        )
 
     if output_bias_first is not None:
         if tl.program_id(0) == 0:
@@ -106,8 +126,22 @@ def neuron_backward_kernel(
                 samples = first + tl.arange(0, ROWS)
                 mask = (samples < n)[:, None] & (outputs < k)[None, :]
                 totals += ar.load(grad_y + ar.offsets(samples, k, outputs), mask)
-            old, total, kept = ar.load(output_bias + outputs, outputs < k), tl.sum(totals, 0), outputs < k
-            put(output_bias, output_bias_first, output_bias_second, scalars, 3, outputs, kept, old, total)
+            old, total, kept = (
+                ar.load(output_bias + outputs, outputs < k),
+                tl.sum(totals, 0),
+                outputs < k,
+            )
+            put(
+                output_bias,
+                output_bias_first,
+                output_bias_second,
+                scalars,
+                3,
+                outputs,
+                kept,
+                old,
+                total,
+            )
 
 
 def neuron_backward(

@@ -4,10 +4,10 @@ A program owns a few neurons.
 """
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
+import triton
+import triton.language as tl
 from pathnet.kernels.contract import Gradients, Weights
 from pathnet.kernels.triton import arithmetic as ar
 from pathnet.kernels.triton import launch

@@ -4,10 +4,10 @@ partial is (parts, n * k), with one more column for the norm if there is one, an
 A program owns a run of columns.
 """
 
-import triton
-import triton.language as tl
 from torch import Tensor
 
+import triton
+import triton.language as tl
 from pathnet.kernels.triton import arithmetic as ar
 from pathnet.kernels.triton import launch
 
@@ -48,4 +48,6 @@ def reduce(partial: Tensor, bias: Tensor | None, out: Tensor, norm: Tensor | Non
     parts, stride = partial.shape
     arguments = partial, bias, out, norm, parts, *out.shape
     programs = launch.blocks(stride, TILES.columns)
-    launch.launch(reduce_kernel, programs, TILES, *arguments, ROWS=TILES.rows, COLUMNS=TILES.columns)
+    launch.launch(
+        reduce_kernel, programs, TILES, *arguments, ROWS=TILES.rows, COLUMNS=TILES.columns
+    )

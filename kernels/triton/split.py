@@ -8,10 +8,10 @@ asynchronous for any d. A program owns one tile.
 from typing import NamedTuple
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
+import triton
+import triton.language as tl
 from pathnet.kernels.contract import padded
 from pathnet.kernels.triton import arithmetic as ar
 from pathnet.kernels.triton import launch, tiles

@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
+import triton
+import triton.language as tl
 from pathnet.kernels.contract import AdamStep, Gradients
 from pathnet.kernels.triton import arithmetic as ar
 from pathnet.kernels.triton import launch
@@ -143,5 +143,7 @@ def open_step(x: Tensor, grad_y: Tensor, loss: Tensor, norm: Tensor, step: AdamS
         *map(float, (step.eps, step.penalty, step.allowance)),
         BLOCK=TILES.columns,
     )
-    pairs = [(moments.mean, moments.square) if moments else (None, None) for moments in step.moments]
+    pairs = [
+        (moments.mean, moments.square) if moments else (None, None) for moments in step.moments
+    ]
     return Targets(pairs, scalars)

@@ -8,10 +8,10 @@ share of W·G and of ‖W‖₁, as (input blocks, 2, m), from which `neuron_bac
 """
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
+import triton
+import triton.language as tl
 from pathnet.kernels.contract import Weights, padded
 from pathnet.kernels.triton import arithmetic as ar
 from pathnet.kernels.triton import launch, tiles
@@ -154,7 +154,9 @@ def weight_backward_kernel(
 def _seeds(grad_y: Tensor) -> Tensor:
     n, words = len(grad_y), SEED_TILES.rows
     seeds = grad_y.new_empty(2 * padded(n, 32), dtype=torch.int32)
-    launch.launch(seed_kernel, launch.blocks(n, 32 * words), SEED_TILES, grad_y, seeds, n, WORDS=words)
+    launch.launch(
+        seed_kernel, launch.blocks(n, 32 * words), SEED_TILES, grad_y, seeds, n, WORDS=words
+    )
     return seeds
 
 

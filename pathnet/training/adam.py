@@ -47,7 +47,13 @@ class FusedAdam(torch.optim.Optimizer):
         eps: float = 1e-8,
         graph: bool = False,
     ) -> None:
-        settings = {"lr": lr, "penalty": penalty, "allowance": allowance, "betas": betas, "eps": eps}
+        settings = {
+            "lr": lr,
+            "penalty": penalty,
+            "allowance": allowance,
+            "betas": betas,
+            "eps": eps,
+        }
         _check_settings(settings)
         super().__init__([w for w in _trainable_weights(layer) if w is not None], settings)
         self.layer, self.graph = layer, graph
@@ -116,14 +122,18 @@ class FusedAdam(torch.optim.Optimizer):
 
     def _step_on_gradients(self, weights: Weights, dense: Weights) -> None:
         gradients = [
-            None if w is None or w.grad is None else w.grad.clone(memory_format=torch.contiguous_format)
+            None
+            if w is None or w.grad is None
+            else w.grad.clone(memory_format=torch.contiguous_format)
             for w in weights
         ]
         step = self._describe_step(weights, [g is not None for g in gradients])
         neurons = dispatch.for_weights(dense, dispatch.forced.name).neurons
         norm = neurons.path_norm(dense)
         neurons.path_norm_backward(dense, products.penalty_slope(norm, step), gradients, True)
-        products.apply_adam(dense, gradients, step, [norm, *(g for g in gradients if g is not None)])
+        products.apply_adam(
+            dense, gradients, step, [norm, *(g for g in gradients if g is not None)]
+        )
 
     def _step_on_batch(
         self,
@@ -198,11 +208,17 @@ class FusedAdam(torch.optim.Optimizer):
             state["exp_avg_sq"] = parameter.new_zeros(parameter.shape)
         moments = Moments(state["step"], state["exp_avg"], state["exp_avg_sq"])
         shape, dtype, device = parameter.shape, parameter.dtype, parameter.device
-        for tensor, expected in zip(moments, (((), torch.float32), (shape, dtype), (shape, dtype)), strict=True):
-            if (tensor.shape, tensor.dtype) != expected or tensor.device != device or not tensor.is_contiguous():
+        for tensor, expected in zip(
+            moments, (((), torch.float32), (shape, dtype), (shape, dtype)), strict=True
+        ):
+            if (
+                (tensor.shape, tensor.dtype) != expected
+                or tensor.device != device
+                or not tensor.is_contiguous()
+            ):
                 raise ValueError(
                     f"the optimiser's state, {tuple(tensor.shape)} of {tensor.dtype} on "
-                    f"{tensor.device}, does not fit a parameter {tuple(shape)} of {dtype} on {device}"
+                    f"{tensor.device}, does not fit {tuple(shape)} of {dtype} on {device}"
                 )
         return moments
 

@@ -24,7 +24,9 @@ class Replayer:
     def __init__(self) -> None:
         self._graphs: dict[Hashable, _Captured | None] = {}
 
-    def __call__(self, key: Hashable, function: Callable[..., Tensor], inputs: Sequence[Tensor]) -> Tensor:
+    def __call__(
+        self, key: Hashable, function: Callable[..., Tensor], inputs: Sequence[Tensor]
+    ) -> Tensor:
         key = key, *((tensor.shape, tensor.dtype) for tensor in inputs)
         if key not in self._graphs:
             if len(self._graphs) == MOST_GRAPHS:

@@ -136,7 +136,9 @@ def negative_label(labels: Tensor) -> float:
     raise ValueError(f"binary labels must be 0/1 or ±1; found {labels.unique()[:5].tolist()}")
 
 
-def match_target(target: Tensor, shape: torch.Size, dtype: torch.dtype, loss: LossFunction) -> Tensor:
+def match_target(
+    target: Tensor, shape: torch.Size, dtype: torch.dtype, loss: LossFunction
+) -> Tensor:
     """The target in the output's shape, or as class indices. Nothing is left to broadcast."""
     if target.shape == shape:
         return target if target.dtype == dtype else target.to(dtype)

@@ -59,7 +59,9 @@ class ProximalSGD(torch.optim.Optimizer):
         step = group["lr"] * group["penalty"]
         checks.check_nonnegative("lr * penalty", step)
         if step and not all(w is None or w.requires_grad for w in self.layer.weights[:3]):
-            raise ValueError("the proximal step moves all of a neuron's weights, so none can be frozen")
+            raise ValueError(
+                "the proximal step moves all of a neuron's weights, so none can be frozen"
+            )
         with torch.no_grad():
             for parameter in group["params"]:
                 if parameter.grad is not None:

@@ -33,7 +33,9 @@ def assert_matches_adam(layer, x, target, loss_fn=F.mse_loss, allowance=0.0, **s
     options = loss_fn, 3, 0.01, allowance
     theirs = torch_steps(copy.deepcopy(layer), x, target, *options, **settings)
     wide_target = target.double() if target.is_floating_point() else target
-    exact = torch_steps(copy.deepcopy(layer).double(), x.double(), wide_target, *options, **settings)
+    exact = torch_steps(
+        copy.deepcopy(layer).double(), x.double(), wide_target, *options, **settings
+    )
     optimizer = pathnet.FusedAdam(layer, penalty=0.01, allowance=allowance, **settings)
     for _ in range(3):
         optimizer.train_step(x, target, loss_fn)

@@ -51,7 +51,7 @@ def build(request, tmp_path_factory):
     if kernels.instruction_set != environment["PATHNET_CPU_ISA"]:
         pytest.skip(f"this CPU lacks {request.param}")
     backend = Backend("cpu", kernels, kernels)
-    with mock.patch.object(dispatch, "select", lambda *_: backend), pathnet.use_backend("cpu"):
+    with mock.patch.object(dispatch, "select", return_value=backend), pathnet.use_backend("cpu"):
         yield
 
 
@@ -167,7 +167,7 @@ def test_a_failed_allocation_raises():
     kernels, room = cpu.CpuKernels(), (ctypes.c_float * 64)()
     pointer = ctypes.addressof(room)
     layer = native._LAYER.pack(pointer, 0, pointer, 0, 2**40, 1, 1)
-    with mock.patch.object(cpu, "layer_struct", lambda _: layer), pytest.raises(MemoryError):
+    with mock.patch.object(cpu, "layer_struct", return_value=layer), pytest.raises(MemoryError):
         kernels.forward(torch.ones(192, 1), layer_of(problem(1, 1, 1)[0]).weights, None, True)
 
 

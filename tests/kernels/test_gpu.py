@@ -17,7 +17,9 @@ def test_triton_is_the_default():
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("shape", [(100, 784, 10_000, 1), (8192, 784, 4096, 1), (500, 784, 10_000, 10)])
+@pytest.mark.parametrize(
+    "shape", [(100, 784, 10_000, 1), (8192, 784, 4096, 1), (500, 784, 10_000, 10)]
+)
 def test_the_papers_sizes(shape, dtype):
     assert_matches_eager(*problem(*shape, dtype=dtype, device="cuda"))
 
@@ -67,7 +69,8 @@ def test_graph_capture():
 def test_a_replayed_step_follows_the_batch_and_the_learning_rate(k):
     layer = pathnet.TwoLayerReLU(64, 500, k, device="cuda")
     optimizers = [
-        pathnet.FusedAdam(copy.deepcopy(layer), penalty=0.01, graph=graph) for graph in (False, True)
+        pathnet.FusedAdam(copy.deepcopy(layer), penalty=0.01, graph=graph)
+        for graph in (False, True)
     ]
     for step in range(6):
         x, target = torch.randn(100, 64, device="cuda"), torch.randn(100, k, device="cuda")

@@ -1,0 +1,57 @@
+# Each target but gpu-check sets up .venv first.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+OUT ?= results
+LIBRARY := kernels/libpathnet_portable.so
+PER_BACKEND := tests/kernels/test_layer.py tests/kernels/test_adam.py
+
+.PHONY: train setup test lint test-full test-sanitized test-old-torch benchmark gpu-check
+
+train: setup
+	$(BIN)/pathnet train $(ARGS)
+
+setup: $(VENV)/installed $(LIBRARY)
+
+$(VENV)/installed: pyproject.toml setup.py
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet -e '.[dev]'
+	touch $@
+
+$(LIBRARY): $(wildcard csrc/*.* csrc/*/*.h csrc/*/*.c*) | $(VENV)/installed
+	$(BIN)/python csrc/build.py
+
+# Triton's interpreter needs a process of its own.
+test: setup
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2 --dist worksteal
+	OMP_WAIT_POLICY=passive TRITON_INTERPRET=1 $(BIN)/pytest -q -n 2 $(PER_BACKEND)
+
+lint: setup
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+test-full: test test-sanitized test-old-torch
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2 -m full
+
+test-sanitized: export SANITIZE := -O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all
+test-sanitized: setup
+	$(BIN)/python csrc/build.py --out build/sanitized --flags='$(SANITIZE)'
+	LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=libstdc++.so)" \
+	ASAN_OPTIONS=detect_leaks=0 PATHNET_LIBRARY_DIR=build/sanitized \
+	$(BIN)/pytest -q $(PER_BACKEND) tests/kernels/test_prox.py tests/kernels/test_cpu.py \
+		-k 'not reference and not two_to_the_31'
+
+OLD_TORCH ?= 2.13.0
+test-old-torch: setup
+	$(PYTHON) -m venv .venv-old
+	.venv-old/bin/pip install --quiet torch==$(OLD_TORCH) -e '.[dev]'
+	OMP_WAIT_POLICY=passive .venv-old/bin/pytest -q -n 2 --dist worksteal
+
+benchmark: setup
+	for name in layer step sweep; do $(BIN)/python -m benchmarks.$$name --out $(OUT) || exit; done
+
+# Installs nothing and needs no network. DEVICE=cpu rehearses it without a GPU.
+DEVICE ?= cuda
+gpu-check:
+	$(PYTHON) -m benchmarks.gpu_check --device $(DEVICE) --out $(OUT)

@@ -1,0 +1,1 @@
+"""Scripts that time pathnet beside eager and compiled PyTorch. Run them with `python -m`."""

@@ -1,0 +1,135 @@
+"""Timing, peak memory, the machine's ceilings, and result files."""
+
+import argparse
+import csv
+import ctypes
+import functools
+import gc
+import importlib.metadata
+import random
+import re
+import statistics
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from pathnet.cli.check import hardware
+
+Row = dict[str, Any]
+Work = Callable[[], object]
+
+
+def arguments(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--device", type=torch.device, default="cpu")
+    parser.add_argument("--out", type=Path, default=Path("results"), help="folder for the results")
+    parser.add_argument("--quick", action="store_true", help="small sizes, to try the script")
+    return parser
+
+
+class Timing(NamedTuple):
+    median_ms: float
+    q20_ms: float
+    q80_ms: float
+
+
+def seconds(work: Work, device: torch.device, calls: int = 1) -> float:
+    """Wall time for each call, Python's overhead and the device's queue included."""
+    synchronize = torch.get_device_module(device).synchronize
+    synchronize(device)
+    start = time.perf_counter()
+    for _ in range(calls):
+        work()
+    synchronize(device)
+    return (time.perf_counter() - start) / calls
+
+
+def race(
+    contenders: Mapping[str, Work], device: torch.device, budget: float, least_rounds: int = 5
+) -> dict[str, Timing]:
+    """Time the contenders in turn, for about `budget` seconds.
+
+    Their order changes each round, since each leaves the allocator in its own state. Short calls
+    are timed in bursts of a millisecond or two.
+    """
+    calls = {}
+    for name, work in contenders.items():
+        first = seconds(work, device)  # which compiles
+        calls[name] = max(1, int(2e-3 / (first if first < 1e-3 else seconds(work, device))))
+    samples: dict[str, list[float]] = {name: [] for name in contenders}
+    order, shuffler, end = list(contenders), random.Random(0), time.perf_counter() + budget
+    while len(samples[order[0]]) < least_rounds or time.perf_counter() < end:
+        shuffler.shuffle(order)
+        for name in order:
+            samples[name].append(1e3 * seconds(contenders[name], device, calls[name]))
+    cuts = {name: statistics.quantiles(s, n=10, method="inclusive") for name, s in samples.items()}
+    return {name: Timing(cut[4], cut[1], cut[7]) for name, cut in cuts.items()}
+
+
+def peak_megabytes(work: Work, device: torch.device) -> float:
+    """The peak of extra memory in one call. On a CPU it is resident memory, as Linux reports it."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        work()
+        return (torch.cuda.max_memory_allocated(device) - before) / 1e6
+
+    def resident_peak() -> int:
+        return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before = resident_peak()
+    work()
+    return (resident_peak() - before) / 1e6
+
+
+@functools.cache
+def ceilings(device: torch.device, dtype: torch.dtype) -> tuple[float, float]:
+    """The best rate of a large product in FLOP/s, and of a large in-place pass in bytes/s."""
+    size = 8192 if device.type == "cuda" else 1536
+    square = torch.randn(size, size, device=device, dtype=dtype)
+    out, long = torch.empty_like(square), torch.randn(2**26, device=device)
+    product = min(seconds(lambda: torch.mm(square, square.T, out=out), device) for _ in range(6))
+    sweep = min(seconds(long.neg_, device) for _ in range(6))
+    return 2 * size**3 / product, 2 * long.nbytes / sweep
+
+
+def floor_ms(flops: float, moved_bytes: float, device: torch.device, dtype: torch.dtype) -> float:
+    rate, bandwidth = ceilings(device, dtype)
+    return 1e3 * max(flops / rate, moved_bytes / bandwidth)
+
+
+def write_csv(path: Path, rows: Sequence[Row], device: torch.device) -> None:
+    """Each row also gets the hardware and the versions."""
+    context = {"hardware": hardware(device), "threads": torch.get_num_threads()}
+    context["torch"] = torch.__version__
+    if device.type == "cuda":
+        context["triton"] = importlib.metadata.version("triton")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("w", newline="") as file:
+        writer = csv.DictWriter(file, [*rows[0], *context], lineterminator="\n")
+        writer.writeheader()
+        writer.writerows({**_short(row), **context} for row in rows)
+
+
+def read_csv(path: Path) -> list[Row]:
+    with path.open(newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def reported(rows: Iterator[Row]) -> list[Row]:
+    """Collect rows, and print each as it comes."""
+    collected = []
+    for row in rows:
+        print(*(f"{name}={value}" for name, value in _short(row).items()), flush=True)
+        collected.append(row)
+    return collected
+
+
+def _short(row: Row) -> Row:
+    return {name: f"{v:.4g}" if isinstance(v, float) else v for name, v in row.items()}

@@ -1,0 +1,5 @@
+import sys
+
+from pathnet.cli.main import main
+
+sys.exit(main())

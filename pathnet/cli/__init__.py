@@ -1,0 +1,1 @@
+"""The `pathnet` command. Each subcommand has `add_arguments` and `run`."""

@@ -1,0 +1,107 @@
+"""Train the paper's network, and report its accuracy and path norm."""
+
+import argparse
+import math
+import time
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+import pathnet
+from pathnet import data
+from pathnet.cli.options import add_device_and_data
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    def option(*names: str, default: float, text: str) -> None:
+        parser.add_argument(
+            *names, type=type(default), default=default, help=f"{text} (default: {default})"
+        )
+
+    parser.add_argument("--data", choices=data.NAMES, default="digits", help="(default: digits)")
+    add_device_and_data(parser)
+    parser.add_argument(
+        "--classes", type=int, choices=(2, 10), default=2,
+        help="2: the paper's task, with the squared loss (default); 10: all, with cross-entropy",
+    )  # fmt: skip
+    parser.add_argument("-n", "--n", type=int, help="use the first N examples (default: all)")
+    option("--lam", "--lambda", default=0.1, text="λ; the penalty is λ √(log₁₀(d) / n)")
+    option("--width", default=10_000, text="hidden neurons at the start")
+    option("--steps", default=10_000, text="training steps")
+    option("--batch", "--batch-size", default=100, text="examples in each step")
+    option("--kappa", default=1.0, text="κ, the scale of the initial variances")
+    option("--lr", default=1e-3, text="Adam's first learning rate")
+    option("--seed", default=0, text="for the initial weights and the batches")
+    shrink = parser.add_mutually_exclusive_group()
+    shrink.add_argument(
+        "--no-shrink", dest="shrink", action="store_false", help="the paper's recipe, at full width"
+    )
+    shrink.add_argument(
+        "--drop-only", dest="shrink", action="store_const", const="drop",
+        help="the paper's recipe, with dead neurons dropped",
+    )  # fmt: skip
+    parser.add_argument("--out", type=Path, metavar="FILE", help="keep a checkpoint in this file")
+    parser.add_argument(
+        "--resume", type=Path, nargs="?", const=True, metavar="FILE",
+        help="continue the run in FILE (default: --out); give the same options again",
+    )  # fmt: skip
+
+
+@torch.no_grad()
+def accuracy(layer: pathnet.TwoLayerReLU, x: Tensor, labels: Tensor) -> float:
+    """For labels 0 and 1 at threshold 0.5, or for classes."""
+    y = layer(x.to(layer.hidden_weight.device)).cpu()
+    predicted = y[:, 0] > 0.5 if layer.out_features == 1 else y.argmax(1)
+    return float((predicted == labels).double().mean())
+
+
+def _checkpoint(options: argparse.Namespace) -> Path | None:
+    if options.resume is None:
+        return options.out
+    path = options.out if options.resume is True else options.resume
+    if path is None or options.out not in (None, path):
+        raise ValueError("--resume continues one file in place: give FILE, or --out FILE")
+    if not path.is_file():
+        raise FileNotFoundError(f"there is no checkpoint at {path}")
+    return path
+
+
+def run(options: argparse.Namespace) -> int:
+    checkpoint = _checkpoint(options)
+    x, y, x_test, y_test = data.load(
+        options.data, options.data_dir, classes=options.classes, n=options.n
+    )
+    (n, d), binary = x.shape, options.classes == 2
+    torch.manual_seed(options.seed)
+    layer = pathnet.TwoLayerReLU(d, options.width, 1 if binary else 10, init_scale=options.kappa)
+
+    start = time.perf_counter()
+    result = pathnet.fit(
+        layer.to(options.device),
+        x,
+        y,
+        penalty=pathnet.experiment_penalty(options.lam, n, d),
+        steps=options.steps,
+        batch_size=options.batch,
+        lr=options.lr,
+        shrink=options.shrink,
+        seed=options.seed,
+        loss="squared" if binary else "cross_entropy",
+        checkpoint=checkpoint,
+        resume=options.resume is not None,
+    )
+    seconds, layer = time.perf_counter() - start, result.layer
+    norm = layer.path_norm().item()
+    report = {
+        "data": f"{options.data}, {options.classes} classes, n={n}, d={d}, λ={options.lam:g}",
+        "train accuracy": f"{accuracy(layer, x, y):.2%}",
+        "test accuracy": f"{accuracy(layer, x_test, y_test):.2%}",
+        "path norm": f"{norm:.4g} (P/√n = {norm / math.sqrt(n):.4g})",
+        "width": f"{layer.width} of {options.width}",
+        "back end": pathnet.backend_for(layer.hidden_weight),
+        "time": f"{seconds:.1f} s, to step {result.steps} of {options.steps}",
+    }
+    for name, value in report.items():
+        print(f"{name:<15} {value}")
+    return 130 if result.interrupted else 0

@@ -1,0 +1,68 @@
+"""Two gloo ranks on loopback give the single-process result, with the penalty counted once."""
+
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+import pathnet
+from tests.oracle import eager, layer_of, problem
+
+PENALTY = 0.01
+
+
+def train(model, objective):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
+    for _ in range(3):
+        optimizer.zero_grad()
+        objective().backward()
+        optimizer.step()
+
+
+def check(rank, wrapper, k, separate_norm):
+    tensors, target = problem(12, 7, 21, k)
+    x, layer, expected = tensors[0], layer_of(tensors), layer_of(tensors)
+
+    def whole_objective():
+        y, norm = eager(x, *expected.weights)
+        return F.mse_loss(y, target) + PENALTY * norm
+
+    if wrapper == "ddp":
+        model = DistributedDataParallel(layer)
+    else:
+        mesh = init_device_mesh("cpu", (2,))
+        model = fully_shard(layer, mesh=mesh, reshard_after_forward=wrapper == "fsdp-reshard")
+    torch.testing.assert_close(layer.path_norm(), expected.path_norm())
+
+    def own_objective():
+        rows = x.chunk(2)[rank]
+        y, norm = (model(rows), layer.path_norm()) if separate_norm else model(rows, True)
+        return F.mse_loss(y, target.chunk(2)[rank]) + PENALTY * norm
+
+    train(expected, whole_objective)
+    train(model, own_objective)
+    weights = [w.full_tensor() if wrapper != "ddp" else w for w in layer.weights]
+    torch.testing.assert_close(
+        weights, list(expected.weights), msg=lambda text: f"{wrapper} {k} {separate_norm}: {text}"
+    )
+    with pytest.raises(TypeError, match="DDP or FSDP"):
+        pathnet.FusedAdam(model)
+
+
+def worker(rank, store):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
+    for wrapper in ("ddp", "fsdp", "fsdp-reshard"):
+        for k in (1, 3):
+            for separate_norm in (False, True):
+                check(rank, wrapper, k, separate_norm)
+    dist.destroy_process_group()
+
+
+def test_ddp_and_fsdp(tmp_path):
+    torch.multiprocessing.spawn(worker, (tmp_path / "store",), nprocs=2)

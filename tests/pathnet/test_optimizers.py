@@ -1,0 +1,150 @@
+"""FusedAdam and ProximalSGD as torch optimisers, and the losses."""
+
+import copy
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.profiler import profile
+from torch.testing import assert_close
+
+import pathnet
+from pathnet.training import losses
+from tests.oracle import assert_equal, eager, layer_of, problem
+
+
+@pytest.fixture
+def setup():
+    tensors, target = problem(20, 9, 40)
+    return layer_of(tensors), tensors[0], target
+
+
+@pytest.mark.filterwarnings("error")
+def test_schedulers_and_hooks_see_train_step(setup):
+    layer, x, target = setup
+    optimizer, calls = pathnet.FusedAdam(layer), []
+    optimizer.register_step_pre_hook(lambda *_: calls.append("before"))
+    optimizer.register_step_post_hook(lambda *_: calls.append("after"))
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, gamma=0)
+    expected = F.mse_loss(layer(x), target)
+    assert_close(optimizer.train_step(x, target), expected)
+    scheduler.step()
+    before = copy.deepcopy(layer)
+    optimizer.train_step(x, target)
+    assert_equal(layer.weights, before.weights)
+    assert calls == ["before", "after"] * 2
+
+
+@pytest.mark.parametrize("source", ["fused", "torch", "deepcopy"])
+def test_state_carries_over(setup, source):
+    layer, x, target = setup
+    first = torch.optim.Adam(layer.parameters()) if source == "torch" else pathnet.FusedAdam(layer)
+
+    def step(optimizer, layer):
+        optimizer.zero_grad()
+        F.mse_loss(layer(x), target).backward()
+        optimizer.step()
+
+    step(first, layer)
+    if source == "deepcopy":
+        second = copy.deepcopy(first)
+    else:
+        second = pathnet.FusedAdam(copy.deepcopy(layer), lr=1.0)
+        second.load_state_dict(first.state_dict())
+    step(first, layer)
+    second.train_step(x, target)
+    assert_close(second.layer.weights, layer.weights)
+
+
+def test_a_plain_step_adds_the_penalty(setup):
+    layer, x, target = setup
+    twin = copy.deepcopy(layer)
+    optimizer = pathnet.FusedAdam(layer, penalty=0.1, eps=1e-2)
+    optimizer.step(lambda: F.mse_loss(layer(x), target).backward())
+    pathnet.FusedAdam(twin, penalty=0.1, eps=1e-2).train_step(x, target[:, 0])
+    assert_close(layer.weights, twin.weights)
+
+
+@pytest.mark.parametrize("write", ["adam", "prox"])
+def test_a_pending_backward_notices_the_update(setup, write):
+    layer, x, target = setup
+    pending = layer(x).sum()
+    pathnet.prox_(layer, 0.1) if write == "prox" else pathnet.FusedAdam(layer).train_step(x, target)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        pending.backward()
+
+
+@pytest.mark.parametrize("k", [1, 10])
+def test_a_step_allocates_nothing_like_the_weights(k):
+    tensors, target = problem(10, 500, 400, k)
+    optimizer = pathnet.FusedAdam(layer_of(tensors), penalty=0.1)
+    optimizer.train_step(tensors[0], target)
+    with profile(profile_memory=True) as profiler:
+        optimizer.train_step(tensors[0], target)
+    assert 0 < max(event.cpu_memory_usage for event in profiler.events()) < tensors[1].nbytes / 10
+
+
+def test_refusals(setup):
+    layer, x, target = setup
+    with pytest.raises(TypeError, match="autocast"):
+        pathnet.FusedAdam(copy.deepcopy(layer).bfloat16())
+    with pytest.raises(TypeError, match="takes a TwoLayerReLU"):
+        pathnet.FusedAdam(layer.parameters())
+    with pytest.raises(ValueError, match="penalty is -1"):
+        pathnet.FusedAdam(layer, penalty=-1)
+    with pytest.raises(ValueError, match="step is nan"):
+        pathnet.prox_(layer, math.nan)
+    optimizer = pathnet.FusedAdam(layer)
+    for wrong in (target[:5], target.T, target.expand(20, 20)):
+        with pytest.raises(ValueError, match="the target is"):
+            optimizer.train_step(x, wrong)
+    narrow = pathnet.FusedAdam(pathnet.TwoLayerReLU(9, 3, output_bias=True))
+    narrow.train_step(x, target)
+    optimizer.load_state_dict(narrow.state_dict())
+    with pytest.raises(ValueError, match="does not fit"):
+        optimizer.train_step(x, target)
+    layer.hidden_bias = torch.nn.Parameter(torch.zeros(40))
+    with pytest.raises(RuntimeError, match="replaced"):
+        optimizer.train_step(x, target)
+
+
+def test_proximal_descent_lowers_the_objective_and_leaves_zeros(setup):
+    layer, x, target = setup
+    optimizer, objectives = pathnet.ProximalSGD(layer, lr=0.002, penalty=0.1), []
+    for _ in range(200):
+        optimizer.zero_grad()
+        y, norm = eager(x, *layer.weights)
+        F.mse_loss(y, target).backward()
+        objectives.append((F.mse_loss(y, target) + 0.1 * norm).item())
+        optimizer.step()
+    assert objectives == sorted(objectives, reverse=True)
+    assert (layer.output_weight == 0).sum() > 10
+
+
+SIGNS = torch.tensor([[1.0], [-1], [-1], [1], [1], [-1]])
+CLASSES = torch.tensor([0, 2, 1, 1, 0, 2])
+
+
+@pytest.mark.parametrize(
+    ("name", "k", "target", "expected"),
+    [
+        ("squared", 3, SIGNS.expand(6, 3), lambda y, t: (y - t) ** 2),
+        ("truncated_squared", 1, SIGNS, lambda y, t: ((y - t) ** 2).clamp(max=4)),
+        ("logistic", 1, SIGNS, lambda y, t: F.soft_margin_loss(y, t, reduction="none")),
+        ("logistic", 1, SIGNS.relu(), lambda y, t: F.soft_margin_loss(y, SIGNS, reduction="none")),
+        ("hinge", 1, SIGNS.relu(), lambda y, t: (1 - SIGNS * y).relu()),
+        ("cross_entropy", 3, CLASSES, lambda y, t: F.cross_entropy(y, t, reduction="none")),
+        ("cross_entropy", 3, torch.full((6, 3), 1 / 3), lambda y, t: -y.log_softmax(1).mean(1)),
+    ],
+)
+def test_built_in_losses_match_autograd(name, k, target, expected):
+    y = 3 * torch.randn(6, k)
+    for weight in (None, torch.rand(6)):
+        ours = losses.value_and_gradient(losses.resolve(name), y, target, weight)
+        assert_close(ours, losses.value_and_gradient(expected, y, target, weight))
+
+
+def test_the_scales_of_lambda():
+    assert pathnet.experiment_penalty(0.5, 12, 1000) == pytest.approx(0.25)
+    assert pathnet.theorem_penalty(4, 200, 50, 3) == pytest.approx(1.2 * math.log(100) ** 0.5)

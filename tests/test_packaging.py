@@ -1,0 +1,71 @@
+"""Installing with plain pip, and running outside the checkout."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+USE = """
+import sys, torch, pathnet
+assert sys.argv[1] in pathnet.__file__
+layer, (x, *_) = pathnet.TwoLayerReLU(64, 9), pathnet.data.load("digits")
+for _ in range(2):
+    layer(x).sum().backward()
+    layer.path_norm()
+assert not {"triton", "sklearn", "matplotlib", "pooch", "kernels"} & set(sys.modules)
+print(pathnet.backend_for(x))
+"""
+
+
+def call(*command, **options):
+    result = subprocess.run(command, capture_output=True, text=True, **options)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    ignore = shutil.ignore_patterns(".*", "*.so", "*.log", "*.egg-info", "__pycache__", "build")
+    return shutil.copytree(ROOT, tmp_path / "checkout", symlinks=True, ignore=ignore)
+
+
+def install_and_use(source, tmp_path, **environment):
+    site = tmp_path / "site"
+    install = [sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, source]
+    call(*install, env={**os.environ, **environment})
+    environment = {**os.environ, "PYTHONPATH": str(site)}
+    return call(sys.executable, "-W", "always", "-c", USE, site, cwd=tmp_path, env=environment)
+
+
+def built(checkout, *flags):
+    call(sys.executable, "-m", "build", *flags, checkout)
+    return max((checkout / "dist").iterdir(), key=lambda path: path.suffix == ".whl")
+
+
+def test_a_wheel_built_from_the_sdist(checkout, tmp_path):
+    wheel = built(checkout)
+    assert "-py3-none-" in wheel.name
+    assert install_and_use(wheel, tmp_path).stdout == "cpu\n"
+
+
+@pytest.mark.full
+def test_an_sdist(checkout, tmp_path):
+    assert install_and_use(built(checkout, "--sdist"), tmp_path).stdout == "cpu\n"
+
+
+@pytest.mark.full
+def test_a_git_url(checkout, tmp_path):
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for command in (["init"], ["add", "."], [*identity, "commit", "-m", "test"]):
+        call("git", *command, cwd=checkout)
+    assert install_and_use(f"git+{checkout.as_uri()}", tmp_path).stdout == "cpu\n"
+
+
+def test_with_no_compiler_it_warns_once_and_runs(checkout, tmp_path):
+    result = install_and_use(checkout, tmp_path, CXX="no-such-c++", NVCC="no-such-nvcc")
+    assert result.stdout == "reference\n"
+    assert result.stderr.count("`no-such-c++` was not found") == 1
