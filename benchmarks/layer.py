@@ -41,7 +41,7 @@ def run_case(
 
     contenders = {name: functools.partial(gradients, f) for name, f in objectives.items()}
     product = functools.partial(torch.mm, x, layer.hidden_weight.detach().T, out=x.new_empty(n, m))
-    timings = measure.race({**contenders, "product": product}, device, budget)
+    timings = measure.race({**contenders, "product": product}, device, budget, least_rounds=3)
 
     # ∂A, since it takes in both products and, unlike ∂W, has no jump at ReLU's kink.
     wide = copy.deepcopy(model).double()
@@ -49,13 +49,14 @@ def run_case(
     (exact,) = torch.autograd.grad(objective, list(wide.parameters())[2])
     moved = x.element_size() * (3 * m * d + 2 * n * d)
     for name, work in contenders.items():
+        peak, result = measure.peak_megabytes(work, device)
         yield {
             **{"n": n, "d": d, "m": m, "k": k, "dtype": str(dtype).removeprefix("torch.")},
             "contender": name,
             **timings[name]._asdict(),
             "over_pathnet": timings[name].median_ms / timings["pathnet"].median_ms,
-            "peak_mb": measure.peak_megabytes(work, device),
-            "error": float((work()[2] - exact).norm() / exact.norm()),
+            "peak_mb": peak,
+            "error": float((result[2] - exact).norm() / exact.norm()),
             "floor_ms": measure.floor_ms(4 * n * d * m, moved, device, dtype),
             "product_ms": timings["product"].median_ms,
         }

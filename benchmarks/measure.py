@@ -48,17 +48,21 @@ def seconds(work: Work, device: torch.device, calls: int = 1) -> float:
 
 
 def race(
-    contenders: Mapping[str, Work], device: torch.device, budget: float, least_rounds: int = 5
+    contenders: Mapping[str, Work],
+    device: torch.device,
+    budget: float,
+    least_rounds: int = 5,
+    warm_up: bool = True,
 ) -> dict[str, Timing]:
     """Time the contenders in turn, for about `budget` seconds.
 
     Their order changes each round, since each leaves the allocator in its own state. Short calls
     are timed in bursts of a millisecond or two.
     """
-    calls = {}
-    for name, work in contenders.items():
-        first = seconds(work, device)  # which compiles
-        calls[name] = max(1, int(2e-3 / (first if first < 1e-3 else seconds(work, device))))
+    calls = dict.fromkeys(contenders, 1)
+    for name, work in contenders.items() if warm_up else ():
+        work()  # which compiles
+        calls[name] = max(1, int(2e-3 / seconds(work, device)))
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     order, shuffler, end = list(contenders), random.Random(0), time.perf_counter() + budget
     while len(samples[order[0]]) < least_rounds or time.perf_counter() < end:
@@ -69,13 +73,13 @@ def race(
     return {name: Timing(cut[4], cut[1], cut[7]) for name, cut in cuts.items()}
 
 
-def peak_megabytes(work: Work, device: torch.device) -> float:
-    """The peak of extra memory in one call. On a CPU it is resident memory, as Linux reports it."""
+def peak_megabytes(work: Work, device: torch.device) -> tuple[float, Any]:
+    """The peak of extra memory in one call, and its result. On a CPU it is Linux's resident set."""
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)
-        work()
-        return (torch.cuda.max_memory_allocated(device) - before) / 1e6
+        result = work()
+        return (torch.cuda.max_memory_allocated(device) - before) / 1e6, result
 
     def resident_peak() -> int:
         return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
@@ -84,8 +88,8 @@ def peak_megabytes(work: Work, device: torch.device) -> float:
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = resident_peak()
-    work()
-    return (resident_peak() - before) / 1e6
+    result = work()
+    return (resident_peak() - before) / 1e6, result
 
 
 @functools.cache

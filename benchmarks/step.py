@@ -34,7 +34,7 @@ def run_step(n: int, d: int, m: int, device: torch.device, budget: float) -> Ite
             **{"n": n, "d": d, "m": m, "contender": name},
             **timings[name]._asdict(),
             "over_pathnet": timings[name].median_ms / timings["pathnet"].median_ms,
-            "peak_mb": measure.peak_megabytes(work, device),
+            "peak_mb": measure.peak_megabytes(work, device)[0],
             "floor_ms": measure.floor_ms(4 * n * d * m, 7 * 4 * m * d, device, torch.float32),
             "product_ms": timings["product"].median_ms,
         }

@@ -16,7 +16,7 @@ import torch.nn.functional as F
 
 import pathnet
 from benchmarks import measure, peers
-from pathnet.cli.train import accuracy
+from pathnet.data import accuracy
 
 SCALED_FROM = 200
 
@@ -59,7 +59,7 @@ def run_fit(data: pathnet.data.Dataset, width: int, seed: int, **options: Any) -
         "seed": seed,
         "seconds": seconds,
         "objective": float(F.mse_loss(output[:, 0], y) + options["penalty"] * norm),
-        "test_accuracy": accuracy(layer, x_test, y_test.cpu()),
+        "test_accuracy": accuracy(layer, x_test, y_test),
         "norm_over_root_n": float(norm) / math.sqrt(len(x)),
         "width": layer.width,
     }

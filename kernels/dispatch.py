@@ -11,7 +11,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from pathnet.kernels import reference
+from pathnet.kernels import crossovers, reference
 from pathnet.kernels.contract import FUSED_OUTPUTS, Backend, Weights
 from pathnet.kernels.cpu import CpuKernels
 from pathnet.kernels.cuda import CudaKernels
@@ -169,24 +169,29 @@ def for_any_batch(x: Tensor, weights: Weights, name: str | None) -> Backend:
     return backend
 
 
-def for_batch(x: Tensor, weights: Weights, training: bool) -> Backend:
-    """The fastest way to run this batch. A forced back end always uses its fused kernels."""
+def for_batch(x: Tensor, weights: Weights, with_norm: bool, training: bool) -> Backend | None:
+    """The fastest way to run this batch, or None if that is the plain formula under autograd.
+
+    A back end that was asked for by name always runs its own kernels.
+    """
     backend = for_any_batch(x, weights, forced.name)
-    if forced.name is None and backend.name == "cpu" and not _fusion_pays(x, weights, training):
-        return _on_library_products(backend)
-    return backend
+    if backend.name == "reference":
+        return None
+    if forced.name is not None:
+        return backend
+    (n, d), (k, m) = x.shape, weights.output_weight.shape
+    way = crossovers.fastest(n, d, m, k, x.dtype, x.is_cpu, with_norm, training)
+    if way == "formula":
+        return None
+    return backend if way == "fused" else _on_library_products(backend)
 
 
-_CPU_FEATURES = torch.cpu.get_capabilities()
-_NATIVE_16_BIT = {
-    torch.bfloat16: any(_CPU_FEATURES.get(f) for f in ("avx512_bf16", "amx_bf16", "bf16")),
-    torch.float16: any(_CPU_FEATURES.get(f) for f in ("avx512_fp16", "amx_fp16", "fp16_arith")),
-}
-
-
-def _fusion_pays(x: Tensor, weights: Weights, training: bool) -> bool:
-    """Whether the CPU kernels beat library products. `python -m benchmarks.sweep` measures it."""
-    if _NATIVE_16_BIT.get(x.dtype):
+def is_small(x: Tensor, weights: Weights, with_norm: bool) -> bool:
+    """Whether a CPU batch is sure to take the formula. Unlike `for_batch`, it needs no checks."""
+    if type(x) is not Tensor or not x.is_cpu or forced.name is not None or x.is_nested:
         return False
-    # Samples lie on the vector lanes, which so few would leave mostly empty.
-    return training or x.shape[0] >= 4
+    (k, m), d = weights.output_weight.shape, weights.hidden_weight.shape[1]
+    way = crossovers.fastest(
+        x.numel() // (d or 1), d, m, k, x.dtype, True, with_norm, torch.is_grad_enabled()
+    )
+    return way == "formula"

@@ -1,7 +1,7 @@
 """The layer on PyTorch's own matrix products, with a back end's kernels for the norm.
 
-This is the reference back end's way. The others take it where their fused kernels would not win:
-with many outputs, or for one or two samples.
+This is the reference back end's way. The others take it where their fused kernels would not win,
+as `crossovers` decides.
 """
 
 import torch

@@ -4,6 +4,15 @@ from pathnet import data, functional
 from pathnet.kernels.dispatch import use_backend
 from pathnet.layer import TwoLayerReLU, backend_for
 from pathnet.models import convert, total_path_norm
+from pathnet.theory.bounds import paper_gap, rademacher_bound, truncation_level
+from pathnet.theory.certificates import (
+    Certificate,
+    certify_classifier,
+    certify_regressor,
+    truncated_risk,
+)
+from pathnet.theory.certified_fit import fit_for_certificate
+from pathnet.theory.fourier import FourierTarget
 from pathnet.training.adam import FusedAdam
 from pathnet.training.checkpoint import load_layer
 from pathnet.training.fit import FitResult, fit
@@ -12,7 +21,9 @@ from pathnet.training.losses import Hinge, TruncatedSquared, experiment_penalty,
 from pathnet.training.proximal import ProximalSGD, prox_
 
 __all__ = [
+    "Certificate",
     "FitResult",
+    "FourierTarget",
     "FusedAdam",
     "Hinge",
     "History",
@@ -20,14 +31,21 @@ __all__ = [
     "TruncatedSquared",
     "TwoLayerReLU",
     "backend_for",
+    "certify_classifier",
+    "certify_regressor",
     "convert",
     "data",
     "experiment_penalty",
     "fit",
+    "fit_for_certificate",
     "functional",
     "load_layer",
+    "paper_gap",
     "prox_",
+    "rademacher_bound",
     "theorem_penalty",
     "total_path_norm",
+    "truncated_risk",
+    "truncation_level",
     "use_backend",
 ]

@@ -20,7 +20,11 @@ def check_weights(weights: Weights, mixed_dtypes: bool = False) -> None:
     if not isinstance(hidden_weight, Tensor) or hidden_weight.dim() != 2:
         raise _mismatch("hidden_weight", hidden_weight, "(width, in_features)")
     m, d = hidden_weight.shape
-    if not isinstance(output_weight, Tensor) or output_weight.shape[1:] != (m,):
+    if (
+        not isinstance(output_weight, Tensor)
+        or output_weight.dim() != 2
+        or output_weight.shape[1] != m
+    ):
         raise _mismatch("output_weight", output_weight, f"(out_features, {m})")
     k = output_weight.shape[0]
     for name, bias, size in (("hidden_bias", hidden_bias, m), ("output_bias", output_bias, k)):

@@ -80,8 +80,8 @@ def evaluate(x: Tensor, weights: Weights, with_norm: bool) -> tuple[Tensor, Tens
         y, norm, _ = ops.layer(rows, *weights, with_norm, training, dispatch.forced.name)
     else:
         checks.check_rows(rows.shape[0])
-        backend = dispatch.for_batch(rows, weights, training)
-        if backend.name == "reference":
+        backend = dispatch.for_batch(rows, weights, with_norm, training)
+        if backend is None:
             return reference.output(x, weights), reference.path_norm(weights) if with_norm else None
         rows, weights = checks.dense(rows), checks.dense_weights(weights)
         if training:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from pathnet import checks, functional
-from pathnet.kernels import dispatch
+from pathnet.kernels import dispatch, reference
 from pathnet.kernels.contract import Weights
 
 SEQUENTIAL_KEYS = dict(
@@ -100,7 +100,17 @@ class TwoLayerReLU(nn.Module):
     def forward(self, x: Tensor, return_path_norm: Literal[True]) -> tuple[Tensor, Tensor]: ...
     def forward(self, x: Tensor, return_path_norm: bool = False) -> Tensor | tuple[Tensor, Tensor]:
         """Map (..., in_features) to (..., out_features); on request, give the path norm too."""
-        y, norm = functional.evaluate(x, self.weights, return_path_norm is True)
+        weights = self.weights
+        with_norm = not isinstance(return_path_norm, torch.fx.Proxy) and bool(return_path_norm)
+        if not torch.compiler.is_compiling() and dispatch.is_small(x, weights, with_norm):
+            # The checks would be a tenth of this call. They run only to name what PyTorch refused.
+            try:
+                y = reference.output(x, weights)
+            except RuntimeError:
+                pass
+            else:
+                return (y, reference.path_norm(weights)) if with_norm else y
+        y, norm = functional.evaluate(x, weights, with_norm)
         return y if norm is None else (y, norm)
 
     def path_norm(self) -> Tensor:

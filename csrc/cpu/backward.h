@@ -18,7 +18,7 @@ struct Batch {
 
 // Long blocks suit a task that streams over the weights, since memory likes long runs. Short
 // ones keep the sums, or a packed operand, in L2.
-constexpr Index kLongColumns = 1024, kShortColumns = 320;
+constexpr Index kLongColumns = 4096, kShortColumns = 416;
 constexpr Index kDenseTerms = 128;
 
 // A grid of blocks over a (rows, columns) result, with enough of them to occupy the threads.
@@ -34,12 +34,25 @@ struct Grid {
   const Blocks columns, rows;
 };
 
+// An odd number of cache lines between rows spreads a slice over all the cache's sets.
+constexpr Index stride_for(Index columns) { return round_up(columns, 2 * kLine) + kLine; }
+
+// For each thread, room for the sums of any one block of a grid.
+class BlockSums {
+ public:
+  BlockSums(const Grid& grid, int threads)
+      : stride_(stride_for(grid.columns.largest())),
+        size_((grid.rows.largest() + kTileRows) * stride_),
+        data_(threads * size_) {}
+
+  Block operator[](int thread) const { return {data_.get() + thread * size_, stride_}; }
+
+ private:
+  const Index stride_, size_;
+  Buffer<float> data_;
+};
+
 struct alignas(64) BackwardWorkspace {
-  // An odd number of cache lines between rows spreads a slice over all the cache's sets.
-  static Index stride_for(Index columns) { return round_up(columns, 2 * kLine) + kLine; }
-
-  Block sums(Index columns) { return {sums_, stride_for(columns)}; }
-
   // (g A) * M as (neurons, samples), for several outputs.
   Block hidden_gradient(const Layer& layer, const Batch& batch, Range neurons, Range samples) {
     const Block out{hidden_, stride_for(samples.size)};
@@ -58,7 +71,6 @@ struct alignas(64) BackwardWorkspace {
   float packed[kDenseTerms * kShortColumns];
 
  private:
-  float sums_[kMostRows * (kLongColumns + kLine)];
   float hidden_[(kMostRows + kLine) * (kDenseTerms + kLine)];
 };
 

@@ -18,10 +18,8 @@ class Forward {
         saved_{saved, layer.m},
         with_norm_(with_norm),
         threads_(threads_for(1.0 * round_up(n, kWord) * layer.m * (layer.d + 8), threads)),
-        // A narrow layer has too few neurons to share out, so its samples are shared instead.
-        samples_(Blocks(n, kSamples, kWord).at_least(layer.m < kNeurons * threads_ ? threads_ : 1)),
-        neurons_(Blocks(layer.m, round_up(layer.m, kNeurons), kNeurons)
-                     .at_least(ceil_div(kTasksPerThread * threads_, samples_.count()))),
+        samples_(sample_blocks(n, layer.m, threads_)),
+        neurons_(neuron_ranges(samples_.count(), layer.m, threads_)),
         packed_size_(round_up(samples_.largest(), kPanel) * layer.d),
         packed_(packed_size_ * threads_),
         work_(threads_),
@@ -46,6 +44,21 @@ class Forward {
   static constexpr Index kNeurons = 16 * kTileRows;
   static constexpr Index kDepth = 256;  // kDepth x kSamples inputs stay in L2
   static constexpr Index kTasksPerThread = 8;
+  static constexpr Index kNeuronsPerPacking = 256;
+
+  // Each thread that works on a block of samples packs it, so a narrow layer shares out only
+  // its samples, evenly.
+  static Blocks sample_blocks(Index n, Index m, int threads) {
+    const Blocks blocks(n, kSamples, kWord);
+    return m < kNeuronsPerPacking * threads ? blocks.at_least(round_up(blocks.count(), threads))
+                                            : blocks;
+  }
+
+  static Blocks neuron_ranges(Index sample_blocks, Index m, int threads) {
+    const Index wanted = ceil_div(kTasksPerThread * threads, sample_blocks);
+    const Index count = std::max(ceil_div(threads, sample_blocks), std::min(wanted, m / kNeuronsPerPacking));
+    return Blocks(m, round_up(m, kTileRows), kTileRows).at_least(count);
+  }
 
   struct alignas(64) Workspace {
     float z[kNeurons * kSamples];

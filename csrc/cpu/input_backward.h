@@ -14,13 +14,14 @@ class InputBackward {
         batch_(batch),
         threads_(threads_for(1.0 * (batch.n + 32) * layer.m * (layer.d + kSlice), threads)),
         grid_(batch.n, layer.d, kShortColumns, threads_),
-        work_(threads_) {}
+        work_(threads_),
+        sums_(grid_, threads_) {}
 
   void run(float* grad_x) {
     run_tasks(grid_.count(), threads_, [&](Index task, int thread) {
       const Range samples = grid_.rows[task / grid_.columns.count()];
       const Range columns = grid_.columns[task % grid_.columns.count()];
-      const Block sums = work_[thread].sums(columns.size);
+      const Block sums = sums_[thread];
       if (layer_.k == 1)
         sum_masked(samples, columns, sums, work_[thread]);
       else
@@ -85,6 +86,7 @@ class InputBackward {
   const int threads_;
   const Grid grid_;
   Buffer<BackwardWorkspace> work_;
+  BlockSums sums_;
 };
 
 }  // namespace pathnet

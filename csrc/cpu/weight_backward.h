@@ -34,6 +34,7 @@ class WeightBackward {
         grid_(layer.m, layer.d + 1 - first_column_, layer.k == 1 ? kLongColumns : kShortColumns,
               threads_),
         work_(threads_),
+        sums_(grid_, threads_),
         dots_(grid_.columns.count() * layer.m),
         row_norms_(grid_.columns.count() * layer.m),
         bias_sums_(layer.m),
@@ -42,7 +43,8 @@ class WeightBackward {
   void run() {
     if (needs_rows_ || targets_.hidden_bias.wanted() || targets_.output_weight.wanted()) {
       run_tasks(grid_.count(), threads_, [&](Index task, int thread) {
-        run_task(task / grid_.columns.count(), task % grid_.columns.count(), work_[thread]);
+        run_task(task / grid_.columns.count(), task % grid_.columns.count(), sums_[thread],
+                 work_[thread]);
       });
       run_tasks(grid_.rows.count(), threads_for(64.0 * layer_.m * layer_.k, threads_),
                 [&](Index block, int) { finish_neurons(grid_.rows[block]); });
@@ -51,17 +53,16 @@ class WeightBackward {
   }
 
  private:
-  void run_task(Index block, Index chunk, BackwardWorkspace& work) {
+  void run_task(Index block, Index chunk, Block sums, BackwardWorkspace& work) {
     const Range neurons = grid_.rows[block];
     const Range columns{first_column_ + grid_.columns[chunk].begin, grid_.columns[chunk].size};
     const Range weights{columns.begin, std::min(columns.end(), layer_.d) - columns.begin};
     const bool has_bias = columns.end() > layer_.d;
-    const Block sums = work.sums(columns.size);
 
     if (layer_.k == 1) {
       sum_masked(neurons, columns, weights, sums, work);
     } else {
-      if (chunk == 0 && targets_.output_weight.wanted()) sum_outputs(neurons, work);
+      if (chunk == 0 && targets_.output_weight.wanted()) sum_outputs(neurons, sums, work);
       if (needs_product_)
         sum_dense(neurons, columns, sums, work);
       else if (has_bias && targets_.hidden_bias.wanted())
@@ -114,12 +115,11 @@ class WeightBackward {
   }
 
   // g^T times the activations, into output_sums_.
-  void sum_outputs(Range neurons, BackwardWorkspace& work) const {
+  void sum_outputs(Range neurons, Block sums, BackwardWorkspace& work) const {
     const Index k = layer_.k;
-    // Two levels of sums keep the rounding error of a long batch small.
-    const Block sums{work.sums(0).data, kMostOutputs};
     for (Index j = 0; j < k; ++j)
       std::fill_n(&output_sums_[j * layer_.m + neurons.begin], neurons.size, 0.0f);
+    // Two levels of sums keep the rounding error of a long batch small.
     for (Index first = 0; first < batch_.n; first += 32 * kWord) {
       for (Index i = first; i < std::min(batch_.n, first + 32 * kWord); i += kWord) {
         const Range samples{i, std::min<Index>(kWord, batch_.n - i)};
@@ -204,6 +204,7 @@ class WeightBackward {
   const Index first_column_;  // of x with its column of ones
   const Grid grid_;
   Buffer<BackwardWorkspace> work_;
+  BlockSums sums_;
   Buffer<float> dots_, row_norms_;  // (column blocks, m): shares of W.G and of |W|_1
   Buffer<float> bias_sums_;         // (m): h
   Buffer<float> output_sums_;       // (k, m)

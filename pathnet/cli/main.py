@@ -4,9 +4,9 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from pathnet.cli import check, train
+from pathnet.cli import check, reproduce, train
 
-COMMANDS = {"train": train, "check": check}
+COMMANDS = {"train": train, "check": check, "reproduce": reproduce}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

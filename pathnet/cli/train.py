@@ -6,7 +6,6 @@ import time
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 import pathnet
 from pathnet import data
@@ -48,14 +47,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )  # fmt: skip
 
 
-@torch.no_grad()
-def accuracy(layer: pathnet.TwoLayerReLU, x: Tensor, labels: Tensor) -> float:
-    """For labels 0 and 1 at threshold 0.5, or for classes."""
-    y = layer(x.to(layer.hidden_weight.device)).cpu()
-    predicted = y[:, 0] > 0.5 if layer.out_features == 1 else y.argmax(1)
-    return float((predicted == labels).double().mean())
-
-
 def _checkpoint(options: argparse.Namespace) -> Path | None:
     if options.resume is None:
         return options.out
@@ -95,8 +86,8 @@ def run(options: argparse.Namespace) -> int:
     norm = layer.path_norm().item()
     report = {
         "data": f"{options.data}, {options.classes} classes, n={n}, d={d}, λ={options.lam:g}",
-        "train accuracy": f"{accuracy(layer, x, y):.2%}",
-        "test accuracy": f"{accuracy(layer, x_test, y_test):.2%}",
+        "train accuracy": f"{data.accuracy(layer, x, y):.2%}",
+        "test accuracy": f"{data.accuracy(layer, x_test, y_test):.2%}",
         "path norm": f"{norm:.4g} (P/√n = {norm / math.sqrt(n):.4g})",
         "width": f"{layer.width} of {options.width}",
         "back end": pathnet.backend_for(layer.hidden_weight),
@@ -104,4 +95,6 @@ def run(options: argparse.Namespace) -> int:
     }
     for name, value in report.items():
         print(f"{name:<15} {value}")
+    if binary:
+        print(f"\n{pathnet.certify_classifier(layer, x, y)}")
     return 130 if result.interrupted else 0

@@ -1,5 +1,5 @@
 """The paper's data sets, and a small one that needs no download."""
 
-from pathnet.data.datasets import NAMES, Dataset, load
+from pathnet.data.datasets import NAMES, Dataset, accuracy, load
 
-__all__ = ["NAMES", "Dataset", "load"]
+__all__ = ["NAMES", "Dataset", "accuracy", "load"]

@@ -10,6 +10,7 @@ from torch import Tensor
 from pathnet.checks import check_count
 from pathnet.data import files
 from pathnet.data.download import download
+from pathnet.layer import TwoLayerReLU
 
 NAMES = ("digits", "mnist", "cifar10")
 
@@ -62,3 +63,11 @@ def load(
         y = torch.from_numpy(labels[:most].astype(np.float32 if classes == 2 else np.int64))
         tensors += [x, y]
     return Dataset(*tensors)
+
+
+@torch.no_grad()
+def accuracy(layer: TwoLayerReLU, x: Tensor, labels: Tensor) -> float:
+    """For labels 0 and 1 at threshold 0.5, or for classes."""
+    y = layer(x.to(layer.hidden_weight.device)).cpu()
+    predicted = y[:, 0] > 0.5 if layer.out_features == 1 else y.argmax(1)
+    return float((predicted == labels.cpu()).double().mean())

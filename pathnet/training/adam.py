@@ -159,7 +159,9 @@ class FusedAdam(torch.optim.Optimizer):
         x = checks.dense(x if x.dim() == 2 else x.reshape(-1, x.shape[-1]))
         x = x if compute_dtype is None else x.to(compute_dtype)
         checks.check_rows(x.shape[0])
-        backend = dispatch.for_batch(x, dense, training=True)
+        backend = dispatch.for_batch(x, dense, True, True) or dispatch.for_any_batch(
+            x, dense, dispatch.forced.name
+        )
         step = self._describe_step(weights, [w is not None and w.requires_grad for w in weights])
 
         def run(x: Tensor, target: Tensor, sample_weight: Tensor | None = None) -> Tensor:

@@ -31,7 +31,9 @@ def generator_for(*numbers: int) -> torch.Generator:
     return torch.Generator().manual_seed(int(np.random.SeedSequence(numbers).generate_state(1)[0]))
 
 
-def as_finite_tensor(name: str, values: Any, like: Tensor, keep_integers: bool = False) -> Tensor:
+def as_finite_tensor(
+    name: str, values: Any, like: Tensor, keep_integers: bool = False, first_row: int = 0
+) -> Tensor:
     """A tensor, array or data frame, on the device and in the dtype of `like`."""
     if not isinstance(values, Tensor):
         array = np.asarray(values)
@@ -46,7 +48,7 @@ def as_finite_tensor(name: str, values: Any, like: Tensor, keep_integers: bool =
     tensor = values.detach().to(like.device, torch.int64 if integers else like.dtype).contiguous()
     if tensor.numel() and not torch.stack(tensor.aminmax()).isfinite().all():
         row = (~torch.atleast_1d(tensor).isfinite()).nonzero()[0, 0]
-        raise ValueError(f"{name} has NaN or inf in row {row} (as {like.dtype})")
+        raise ValueError(f"{name} has NaN or inf in row {first_row + row} (as {like.dtype})")
     return tensor
 
 

@@ -34,10 +34,14 @@ def write(path: Path, tensors: dict[str, Tensor], run: dict[str, Any]) -> None:
     tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
     text = json.dumps(run)
     metadata = {"pathnet_format": str(FORMAT), "run": text, "crc32": _checksum(tensors, text)}
+    write_atomically(path, safetensors.torch.save(tensors, metadata))
+
+
+def write_atomically(path: Path, content: bytes) -> None:
     draft = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         with draft.open("wb") as file:
-            file.write(safetensors.torch.save(tensors, metadata))
+            file.write(content)
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)

@@ -22,6 +22,15 @@ class History:
     width: list[int] = field(default_factory=list)
     validation_loss: list[float] = field(default_factory=list)
 
+    def add(
+        self, step: int, loss: float, norm: float, width: int, validation_loss: float = math.nan
+    ) -> None:
+        self.step.append(step)
+        self.loss.append(loss)
+        self.norm.append(norm)
+        self.width.append(width)
+        self.validation_loss.append(validation_loss)
+
     def plot(self) -> "Figure":
         """Loss, path norm and width against the step. Needs matplotlib.
 

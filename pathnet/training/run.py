@@ -145,17 +145,13 @@ class Run:
         self._losses = []
         if self.settings.shrink:
             self._reshape()
-        layer, history = self.layer(), self.history
-        history.step.append(self.step)
-        history.loss.append(float(recent[recent.isfinite()].mean()))
-        history.norm.append(float(layer.path_norm()))
-        history.width.append(layer.width)
-        measured = torch.nan
+        layer, measured = self.layer(), torch.nan
         if validation is not None:
             measured = float(
                 losses.value(self.objective.loss, layer(validation.x), *validation[1:])
             )
-        history.validation_loss.append(measured)
+        loss = float(recent[recent.isfinite()].mean())
+        self.history.add(self.step, loss, float(layer.path_norm()), layer.width, measured)
 
     def _reshape(self) -> None:
         settings, weights = self.settings, self._weights()

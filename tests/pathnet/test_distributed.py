@@ -45,7 +45,8 @@ def check(rank, wrapper, k, separate_norm):
         return F.mse_loss(y, target.chunk(2)[rank]) + PENALTY * norm
 
     train(expected, whole_objective)
-    train(model, own_objective)
+    with pathnet.use_backend("cpu"):
+        train(model, own_objective)
     weights = [w.full_tensor() if wrapper != "ddp" else w for w in layer.weights]
     torch.testing.assert_close(
         weights, list(expected.weights), msg=lambda text: f"{wrapper} {k} {separate_norm}: {text}"

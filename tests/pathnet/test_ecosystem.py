@@ -14,10 +14,17 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import pathnet
 from pathnet import TwoLayerReLU, ops
+from pathnet.kernels import crossovers
 from tests.oracle import assert_matches_eager, eager, fused, problem, run
 from tests.pathnet.test_layer import block
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+@pytest.fixture(autouse=True)
+def fused_at_any_size(monkeypatch):
+    """Problems this small would otherwise be left to PyTorch, and test nothing."""
+    monkeypatch.setattr(crossovers, "fastest", lambda *_: "fused")
 
 
 @pytest.fixture(params=[1, 3], ids="k={}".format)

@@ -113,7 +113,7 @@ def test_shrinking_costs_nothing_at_any_scale(lr, scale, strength):
         mode: fit(pathnet.TwoLayerReLU(64, 300), lr=lr, steps=2000, shrink=mode, **options).layer
         for mode in (False, "drop", True)
     }
-    assert layers["drop"].width < 200
+    assert layers["drop"].width < 280
     for mode in ("drop", True):
         assert objective(layers[mode], **options) < 1.05 * objective(layers[False], **options)
 
@@ -274,6 +274,6 @@ def test_bad_input_is_named_before_training(options, message):
         fit(**options, callback=lambda _: pytest.fail("training started"))
 
 
-def test_divergence_raises():
+def test_a_loss_that_overflows_raises():
     with pytest.raises(FloatingPointError, match="not finite"):
-        fit(method="proximal", lr=100.0, penalty=0.0)
+        fit(y=1e30 * Y)

@@ -11,7 +11,8 @@ from torch import nn
 
 import pathnet
 from pathnet import TwoLayerReLU, checks
-from tests.oracle import assert_equal, fused, problem
+from pathnet.kernels import crossovers, products
+from tests.oracle import assert_equal, eager, fused, integer_problem, layer_of, problem, run
 
 
 def block(d=7, m=33, k=3, **options):
@@ -110,9 +111,28 @@ def test_convert_a_whole_model():
 def test_the_output_may_be_changed_in_place():
     sequential, gradients = block(), []
     for module in (sequential, TwoLayerReLU.from_sequential(sequential)):
-        y = module(torch.ones(2, 4, 7)).mul_(2).relu_()
+        with pathnet.use_backend("cpu"):
+            y = module(torch.ones(2, 4, 7)).mul_(2).relu_()
         gradients.append(torch.autograd.grad(y.sum(), list(module.parameters())))
     torch.testing.assert_close(*gradients)
+
+
+@pytest.mark.parametrize("way", ["fused", "products", "formula"])
+@pytest.mark.parametrize("k", [1, 3, 20])
+def test_each_way_of_running_gives_the_same(way, k, monkeypatch):
+    monkeypatch.setattr(crossovers, "fastest", lambda *_: way)
+    monkeypatch.setattr(products, "chunk_rows", lambda *_: 8)
+    tensors, grad_y = integer_problem(21, 7, 33, k)
+    layer, expected = layer_of(tensors), run(eager, tensors, grad_y)
+    y, norm = layer(tensors[0], return_path_norm=True)
+    gradients = torch.autograd.grad([y, norm / 4], list(layer.parameters()), [grad_y, None])
+    assert_equal([y, norm, *gradients], expected[:2] + expected[3:])
+    with torch.no_grad():
+        assert_equal([layer(tensors[0])], expected[:1])
+    with pytest.raises(ValueError, match=r"x has shape \(21, 6\)"):
+        layer(tensors[0][:, 1:])
+    with pytest.raises(TypeError, match="float64"):
+        layer(tensors[0].double())
 
 
 def test_backend_choice():

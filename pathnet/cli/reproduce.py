@@ -1,0 +1,44 @@
+"""Run one of the paper's experiments. Run it again to resume."""
+
+import argparse
+import importlib.util
+from pathlib import Path
+
+from pathnet.checks import check_count
+from pathnet.cli.options import add_device_and_data
+from pathnet.experiments import EXPERIMENTS, runner
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("name", choices=EXPERIMENTS)
+    add_device_and_data(parser)
+    parser.add_argument(
+        "--seeds", type=int, help="runs of each setting (default: 5; with --quick, 1)"
+    )
+    parser.add_argument("--quick", action="store_true", help="small sizes, in under two minutes")
+    parser.add_argument("--out", type=Path, default=Path("results"), help="(default: results)")
+    parser.add_argument(
+        "--only", nargs="+", default=[], metavar="COLUMN=VALUES",
+        help="run a part of the grid, such as data=mnist width=16,64",
+    )  # fmt: skip
+
+
+def run(options: argparse.Namespace) -> int:
+    if importlib.util.find_spec("matplotlib") is None:
+        raise OSError("the plots need matplotlib: pip install matplotlib")
+    seeds = (1 if options.quick else 5) if options.seeds is None else options.seeds
+    check_count("--seeds", seeds)
+    experiment = EXPERIMENTS[options.name]
+    runs = [
+        {**row, "seed": seed} for seed in range(seeds) for row in experiment.grid(options.quick)
+    ]
+    for condition in options.only:
+        column, _, values = condition.partition("=")
+        allowed = [runner.parse(value) for value in values.split(",")]
+        if not (kept := [row for row in runs if row.get(column) in allowed]):
+            raise ValueError(f"no run has {condition}; the first is {runs[0]}")
+        runs = kept
+    path = options.out / f"{options.name}{'-quick' if options.quick else ''}.csv"
+    print(runner.run(experiment, runs, path, options.device, options.data_dir))
+    print(f"\nWrote {path}, and the table and plot beside it.")
+    return 0

@@ -1,0 +1,116 @@
+"""Theorem 5: the estimator's error against n and m, and Proposition 7's bound on its norm."""
+
+import itertools
+from typing import TYPE_CHECKING
+
+import torch
+
+import pathnet
+from pathnet.experiments.approximation import fixed_target, uniform_inputs
+from pathnet.experiments.runner import Context, Experiment, Row
+from pathnet.experiments.summary import curve, groups, markdown, slope
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+D = 2
+LAMBDAS = (4, 0.01)  # the theorem's least, and a practical one
+NOISES = (0, 0.3)
+
+
+def _grid(quick: bool) -> list[Row]:
+    """At λ = 4 the minimiser is the zero network until n is large, so its sizes start higher."""
+    runs = []
+    for lam, noise in itertools.product(LAMBDAS, NOISES):
+        sizes = [4**power for power in (range(8, 12) if lam == 4 else range(3, 8))]
+        widths, steps = [4, 8, 16, 32, 64], 10_000
+        if quick:
+            sizes, widths, steps = sizes[:2], widths[:2], 500
+        shared = {"lam": lam, "noise": noise, "steps": steps}
+        runs += [{"varied": "n", "n": n, "width": 256, **shared} for n in sizes]
+        runs += [{"varied": "width", "n": sizes[-1], "width": m, **shared} for m in widths]
+    return runs
+
+
+def _measure(run: Row, context: Context) -> Row:
+    target, n = fixed_target(D), run["n"]
+    x, x_test = uniform_inputs(n, D), uniform_inputs(20_000, D)
+    y = target(x) + run["noise"] * torch.randn(n, 1)
+    # Normal noise of deviation s has P(|ξ| > t) ≤ 2 exp(−t²/σ) with σ = 2s².
+    truncation = pathnet.truncation_level(n, sigma=2 * run["noise"] ** 2)
+    loss = pathnet.TruncatedSquared(truncation)
+    penalty = pathnet.theorem_penalty(run["lam"], n, D, truncation)
+    options = {
+        "penalty": penalty,
+        "loss": loss,
+        "lr": 1e-2,
+        "steps": run["steps"],
+        "seed": run["seed"],
+    }
+    layer = context.fit(pathnet.TwoLayerReLU(D, run["width"]), x, y, **options).cpu()
+
+    @torch.no_grad()
+    def objective(network: pathnet.TwoLayerReLU) -> float:
+        output, norm = network(x, return_path_norm=True)
+        return float(loss(output, y) + penalty * (1 + norm))
+
+    return {
+        "error": float((layer(x_test).clamp(-1, 1) - target(x_test)).square().mean()),
+        "norm": float(layer.path_norm()),
+        "norm_bound": objective(target.to_network(max(1, run["width"] - 3))) / penalty,
+    }
+
+
+def _table(rows: list[Row]) -> str:
+    lines = []
+    for (varied, lam, noise), group in groups(rows, "varied", "lam", "noise").items():
+        sizes = [row[varied] for row in group]
+        share = max(row["norm"] / row["norm_bound"] for row in group)
+        found, paper = slope(group, varied, "error"), -0.5 if varied == "n" else -1
+        lines.append(
+            [
+                f"{varied}, {min(sizes):.0f} to {max(sizes):.0f}",
+                lam,
+                noise,
+                f"{found:.2f}",
+                paper,
+                f"{share:.2f}",
+            ]
+        )
+    header = [
+        "Against",
+        "λ",
+        "Noise",
+        "Slope of the error",
+        "Theorem 5's",
+        "Largest P over Proposition 7's bound",
+    ]
+    return markdown(header, lines)
+
+
+def _plot(rows: list[Row], figure: "Figure") -> None:
+    panels = figure.subplot_mosaic([["n", "width", "norm"]])
+    for index, ((lam, noise), group) in enumerate(groups(rows, "lam", "noise").items()):
+        style = {"color": f"C{index}", "label": f"λ = {lam:g}, noise {noise:g}"}
+        for (varied,), line in groups(group, "varied").items():
+            curve(panels[varied], line, varied, "error", **style)
+            if varied == "n":
+                curve(panels["norm"], line, "n", "norm", **style)
+                curve(
+                    panels["norm"],
+                    line,
+                    "n",
+                    "norm_bound",
+                    color=f"C{index}",
+                    marker="",
+                    linestyle="--",
+                )
+    for name in ("n", "width"):
+        panels[name].set(xscale="log", yscale="log", xlabel=name, ylabel="squared error")
+    panels["norm"].set(
+        xscale="log", yscale="log", xlabel="n", ylabel="path norm (dashed: its bound)"
+    )
+    panels["n"].legend(fontsize=8)
+
+
+EXPERIMENT = Experiment(_grid, _measure, _table, _plot)

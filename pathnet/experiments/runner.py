@@ -1,0 +1,107 @@
+"""Running an experiment's grid, resumably, into a CSV, a table and a plot."""
+
+import csv
+import io
+import zlib
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+
+import pathnet
+from pathnet.training.checkpoint import write_atomically
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+Row = dict[str, Any]
+
+
+class Context(NamedTuple):
+    device: torch.device
+    data_dir: Path | None
+    checkpoint: Path
+
+    def fit(
+        self, layer: pathnet.TwoLayerReLU, *data: torch.Tensor, **options: Any
+    ) -> pathnet.TwoLayerReLU:
+        """The paper's optimiser, with dead neurons dropped, from where an earlier try stopped."""
+        result = pathnet.fit(
+            layer.to(self.device),
+            *data,
+            shrink="drop",
+            checkpoint=self.checkpoint,
+            resume=True,
+            progress=False,
+            **options,
+        )
+        if result.interrupted:
+            raise KeyboardInterrupt
+        return result.layer.requires_grad_(False)
+
+
+class Experiment(NamedTuple):
+    grid: Callable[[bool], list[Row]]  # each run's settings but its seed; True is --quick
+    measure: Callable[[Row, Context], Row]
+    table: Callable[[list[Row]], str]
+    plot: Callable[[list[Row], "Figure"], None]
+
+
+def parse(text: str) -> float | str:
+    try:
+        return float(text)
+    except ValueError:
+        return text
+
+
+def _read(path: Path) -> list[Row]:
+    with path.open(newline="") as file:
+        rows = list(csv.DictReader(file))
+    if any(None in row or None in row.values() for row in rows):
+        raise ValueError(f"{path} is damaged: its rows differ in length")
+    return [{name: parse(text) for name, text in row.items()} for row in rows]
+
+
+def _write(path: Path, rows: Sequence[Row]) -> None:
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(rows[0]), lineterminator="\n")
+    writer.writeheader()
+    for row in rows:
+        writer.writerow({name: v if isinstance(v, str) else f"{v:.10g}" for name, v in row.items()})
+    write_atomically(path, text.getvalue().encode())
+
+
+def run(
+    experiment: Experiment,
+    runs: Sequence[Row],
+    path: Path,
+    device: torch.device,
+    data_dir: Path | None,
+) -> str:
+    """Add the missing runs to the CSV at `path`. The table and plot beside it show all its rows."""
+    from matplotlib.figure import Figure
+    from tqdm.auto import tqdm
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    rows = _read(path) if path.exists() else []
+    if rows and not runs[0].keys() <= rows[0].keys():
+        raise ValueError(f"{path} holds another experiment's results")
+    missing = [run for run in runs if not any(run.items() <= row.items() for row in rows)]
+    with tqdm(missing, total=len(runs), initial=len(runs) - len(missing), unit="run") as bar:
+        for settings in bar:
+            bar.set_postfix(settings)
+            checkpoint = path.with_suffix(f".{zlib.crc32(repr(settings).encode()):08x}.safetensors")
+            torch.manual_seed(settings["seed"])
+            rows.append(
+                settings | experiment.measure(settings, Context(device, data_dir, checkpoint))
+            )
+            _write(path, rows)
+            checkpoint.unlink(missing_ok=True)
+
+    rows, figure = _read(path), Figure(figsize=(10, 3.8), layout="constrained")
+    table = experiment.table(rows)
+    write_atomically(path.with_suffix(".md"), f"{table}\n".encode())
+    experiment.plot(rows, figure)
+    figure.savefig(path.with_suffix(".png"), dpi=100)
+    return table

@@ -1,0 +1,1 @@
+"""The paper's bounds and constructions. docs/theory.md derives them."""

@@ -1,0 +1,234 @@
+"""Bounds on a trained network's risk, from its training data alone.
+
+They hold with probability 1 − δ over independent samples, for all networks at once. The input
+bound, the truncation and any preprocessing must be fixed before the data are seen.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pathnet import checks
+from pathnet.kernels import reference
+from pathnet.kernels.contract import Weights
+from pathnet.layer import TwoLayerReLU
+from pathnet.theory import bounds
+from pathnet.training.batches import as_finite_tensor
+from pathnet.training.losses import negative_label
+
+CHUNK_ELEMENTS = 2**21
+_FLOAT64 = torch.empty(0, dtype=torch.float64, device="cpu")
+
+
+@dataclass(frozen=True)
+class Certificate:
+    """A bound on the risk, as the sum of three terms. It prints as a table.
+
+    Attributes:
+        risk: what is bounded.
+        empirical: the loss on the data.
+        complexity: the price of the path norm.
+        confidence: the price of 1 − δ.
+        trivial: the risk that no network can exceed.
+        norm: the path norm, with the output bias and the threshold as one more neuron.
+        level: the whole number ℓ at which the bound was taken.
+        baseline: for a classifier, the error on the data of always answering the larger class.
+    """
+
+    risk: str
+    empirical: float
+    complexity: float
+    confidence: float
+    trivial: float
+    norm: float
+    level: int
+    n: int
+    delta: float
+    baseline: float | None = None
+
+    @property
+    def bound(self) -> float:
+        return self.empirical + self.complexity + self.confidence
+
+    @property
+    def vacuous(self) -> bool:
+        return self.bound >= self.trivial
+
+    @property
+    def beats_baseline(self) -> bool | None:
+        return None if self.baseline is None else self.bound < self.baseline
+
+    def __str__(self) -> str:
+        rows = {
+            "empirical": f"{self.empirical:.4f}",
+            "complexity": f"{self.complexity:.4f}  (path norm {self.norm:.4g}, ℓ = {self.level})",
+            "confidence": f"{self.confidence:.4f}  (n = {self.n})",
+            "bound": f"{math.ceil(self.bound * 1e4) / 1e4:.4f}",
+            "vacuous": f"{'yes' if self.vacuous else 'no'}  (trivial from {self.trivial:g} up)",
+        }
+        if self.baseline is not None:
+            verdict = "yes" if self.beats_baseline else "no"
+            rows["beats larger class"] = f"{verdict}  (which errs on {self.baseline:.4f})"
+        title = f"Certified {self.risk}, with probability {1 - self.delta:.10g}"
+        return "\n".join([title, *(f"  {name:<20}{text}" for name, text in rows.items())])
+
+
+def certify_classifier(
+    layer: TwoLayerReLU,
+    x: Any,
+    y: Any,
+    *,
+    threshold: float | None = None,
+    input_bound: float = 1.0,
+    delta: float = 0.05,
+) -> Certificate:
+    """Bound the probability that `layer(x) > threshold` gives the wrong class. A tie is an error.
+
+    Args:
+        x: (n, in_features), with no entry beyond ±input_bound. A memory map is read by chunks.
+        y: (n,) or (n, 1) labels, 0/1 or ±1.
+        threshold: by default, midway between the two labels.
+
+    >>> print(certify_classifier(layer, x, y))
+    """
+    bounds.check_delta(delta)
+    weights, labels = _exact_weights(layer), _targets(y, x)
+    midway = (negative_label(labels) + 1) / 2
+    threshold = midway if threshold is None else float(threshold)
+    if not math.isfinite(threshold):
+        raise ValueError(f"threshold is {threshold}; expected a finite number")
+    n, norm = len(labels), _norm(weights, threshold)
+    rho = bounds.rademacher_bound(1, n, layer.in_features, input_bound)
+
+    # At any higher level, the complexity term alone exceeds the bound at level 1.
+    levels = torch.arange(1, 2 + int(1 / (2 * rho)) + 1, device="cpu")
+    ramps = _FLOAT64.new_zeros(len(levels))
+    for rows, output in _outputs(weights, x, input_bound, len(levels)):
+        margins = (output - threshold).where(labels[rows] > 0, threshold - output)
+        margins = margins / norm if norm else 0 * margins
+        ramps += (1 - levels[:, None] * margins).clamp(0, 1).sum(1)
+
+    positive = float((labels > 0).double().mean())
+    candidates = (
+        Certificate(
+            "classification error",
+            empirical=ramp / n,
+            complexity=2 * level * rho,
+            confidence=bounds.confidence_term(level, n, delta, sides=1),
+            trivial=1.0,
+            norm=norm,
+            level=level,
+            n=n,
+            delta=delta,
+            baseline=min(positive, 1 - positive),
+        )
+        for level, ramp in zip(levels.tolist(), ramps.tolist(), strict=True)
+    )
+    return min(candidates, key=lambda certificate: certificate.bound)
+
+
+def certify_regressor(
+    layer: TwoLayerReLU,
+    x: Any,
+    y: Any,
+    *,
+    truncation: float = 2.0,
+    input_bound: float = 1.0,
+    delta: float = 0.05,
+) -> Certificate:
+    """Bound E min((layer(x) − y)², truncation²), by the paper's Theorem 4. It is not the plain MSE.
+
+    x is (n, in_features), with no entry beyond ±input_bound, and y is (n,) or (n, 1).
+
+    >>> certify_regressor(layer, x, y).bound
+    """
+    bounds.check_delta(delta)
+    checks.check_positive("input_bound", input_bound)
+    empirical = _truncated_risk(layer, x, y, truncation, input_bound)
+    n, norm = len(x), _norm(_exact_weights(layer), 0.0)
+    level = max(1, math.ceil(norm))
+    rademacher = bounds.rademacher_bound(level, n, layer.in_features, input_bound)
+    return Certificate(
+        f"squared error truncated at {truncation:g}²",
+        empirical=empirical,
+        complexity=4 * truncation * rademacher,
+        confidence=truncation**2 * bounds.confidence_term(level, n, delta, sides=2),
+        trivial=truncation**2,
+        norm=norm,
+        level=level,
+        n=n,
+        delta=delta,
+    )
+
+
+def truncated_risk(layer: TwoLayerReLU, x: Any, y: Any, truncation: float = 2.0) -> float:
+    """The mean of min((layer(x) − y)², truncation²), in float64."""
+    return _truncated_risk(layer, x, y, truncation, math.inf)
+
+
+def _truncated_risk(
+    layer: TwoLayerReLU, x: Any, y: Any, truncation: float, input_bound: float
+) -> float:
+    checks.check_positive("truncation", truncation)
+    weights, targets = _exact_weights(layer), _targets(y, x)
+    return math.fsum(
+        float((output - targets[rows]).square().clamp(max=truncation**2).sum())
+        for rows, output in _outputs(weights, x, input_bound)
+    ) / len(targets)
+
+
+def check_bounded(x: Tensor, input_bound: float, first_row: int = 0) -> None:
+    beyond = ~(x.abs() <= input_bound)
+    if beyond.any():
+        row, column = beyond.nonzero()[0].tolist()
+        raise ValueError(
+            f"x[{first_row + row}, {column}] is {x[row, column].item()!r}, beyond input_bound = "
+            f"{input_bound!r}; state a bound that holds for every possible input"
+        )
+
+
+def _exact_weights(layer: TwoLayerReLU) -> Weights:
+    if not isinstance(layer, TwoLayerReLU):
+        raise TypeError(f"expected a TwoLayerReLU, not a {type(layer).__name__}")
+    if layer.out_features != 1:
+        raise ValueError(f"the bounds are for one output, and the layer has {layer.out_features}")
+    like = _FLOAT64.to(layer.hidden_weight.device) if layer.hidden_weight.is_cuda else _FLOAT64
+    named = layer.weights._asdict().items()
+    return Weights._make(w if w is None else as_finite_tensor(name, w, like) for name, w in named)
+
+
+def _norm(weights: Weights, threshold: float) -> float:
+    bias = 0.0 if weights.output_bias is None else float(weights.output_bias)
+    norm = float(reference.path_norm(weights)) + abs(bias - threshold)
+    checks.check_nonnegative("the path norm", norm)
+    return norm
+
+
+def _targets(y: Any, x: Any) -> Tensor:
+    targets = as_finite_tensor("y", y, _FLOAT64)
+    if len(x) == 0 or targets.shape not in ((len(x),), (len(x), 1)):
+        raise ValueError(
+            f"y has shape {tuple(targets.shape)} for {len(x)} rows of x; expected (n,), n ≥ 1"
+        )
+    return targets.flatten()
+
+
+def _outputs(
+    weights: Weights, x: Any, input_bound: float, extra_columns: int = 0
+) -> Iterator[tuple[slice, Tensor]]:
+    """The network's float64 outputs, a bounded number of rows at a time."""
+    (m, d), x = weights.hidden_weight.shape, x if isinstance(x, Tensor) else np.asarray(x)
+    if x.shape[1:] != (d,):
+        raise ValueError(f"x has shape {tuple(x.shape)}; expected (n, {d})")
+    count = max(1, CHUNK_ELEMENTS // (m + d + extra_columns))
+    for first in range(0, len(x), count):
+        rows = slice(first, first + count)
+        chunk = as_finite_tensor("x", x[rows], weights.hidden_weight, first_row=first)
+        check_bounded(chunk, input_bound, first)
+        output = reference.output(chunk, weights)[:, 0]
+        yield rows, as_finite_tensor("the output", output, _FLOAT64, first_row=first)

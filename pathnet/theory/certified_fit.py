@@ -1,0 +1,144 @@
+"""Training that minimises the classification bound itself.
+
+At level ℓ the bound's only trainable term is the ramp loss of the margins ℓ s f(x) / P, which does
+not depend on the network's scale. Two things make it trainable. The loss starts as a hinge, since
+on a ramp the wrong samples do not pull and the network collapses to a constant. And each input
+weight is a difference of two squares, so that it shrinks in proportion to its size where Adam
+would leave it jittering, at a cost in P.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from pathnet import checks, functional
+from pathnet.layer import TwoLayerReLU
+from pathnet.theory import bounds
+from pathnet.theory.certificates import certify_classifier, check_bounded
+from pathnet.training.batches import as_finite_tensor, generator_for
+from pathnet.training.fit import FitResult
+from pathnet.training.history import History
+from pathnet.training.losses import negative_label
+from pathnet.training.run import REVIEW_STEPS
+
+BATCH = 512
+LR = 0.03
+MOST_LEVELS = 8
+
+
+def fit_for_certificate(
+    x: Any,
+    y: Any,
+    *,
+    input_bound: float = 1.0,
+    delta: float = 0.05,
+    seed: int | None = None,
+    width: int = 32,
+    steps: int = 8000,
+    progress: bool = True,
+) -> FitResult:
+    """Train a classifier for the smallest bound from `certify_classifier`, not for accuracy.
+
+    A short run at each of up to 8 levels finds the best, and one of `steps` steps follows there.
+    The bound holds for all networks at once, so this search costs it nothing.
+
+    Args:
+        x: (n, in_features), within ±input_bound. It certifies best when it fills [−1, 1].
+        y: (n,) or (n, 1) labels, 0/1 or ±1. The layer's threshold lies midway between them.
+
+    >>> layer = fit_for_certificate(x, y, seed=0).layer
+    >>> print(certify_classifier(layer, x, y))
+    """
+    from tqdm.auto import tqdm
+
+    bounds.check_delta(delta)
+    checks.check_count("width", width)
+    checks.check_count("steps", steps)
+    like = torch.empty(0, device=x.device if isinstance(x, Tensor) else "cpu")
+    inputs, labels = as_finite_tensor("x", x, like), as_finite_tensor("y", y, like)
+    if inputs.dim() != 2 or labels.shape not in ((len(inputs),), (len(inputs), 1)):
+        raise ValueError(
+            f"x is {tuple(inputs.shape)} and y {tuple(labels.shape)}; expected (n, d) and (n,)"
+        )
+    rho = bounds.rademacher_bound(1, len(inputs), inputs.shape[1], input_bound)
+    check_bounded(inputs, input_bound)
+    threshold, signs = (negative_label(labels) + 1) / 2, labels.flatten().gt(0) * 2.0 - 1
+    seed = int(torch.randint(2**31, ())) if seed is None else seed
+
+    # Past the last level, the complexity term alone is worse than a coin.
+    levels = sorted(
+        {round(level) for level in np.geomspace(1, max(1, 0.25 / rho), MOST_LEVELS).tolist()}
+    )
+    short = math.ceil(steps / 4)
+    with tqdm(total=short * len(levels) + steps, unit="step", disable=not progress) as bar:
+
+        def attempt(level: int, steps: int) -> tuple[float, int, FitResult]:
+            result = _train(
+                inputs,
+                signs,
+                threshold,
+                level,
+                width,
+                steps,
+                generator_for(seed, level),
+                bar.update,
+            )
+            certificate = certify_classifier(
+                result.layer, x, y, input_bound=input_bound, delta=delta
+            )
+            return certificate.bound, certificate.level, result
+
+        best = min((attempt(level, short) for level in levels), key=lambda found: found[0])
+        return min(best, attempt(best[1], steps), key=lambda found: found[0])[2]
+
+
+@torch.enable_grad()
+def _train(
+    x: Tensor,
+    signs: Tensor,
+    threshold: float,
+    level: int,
+    width: int,
+    steps: int,
+    generator: torch.Generator,
+    on_step: Callable[[], object],
+) -> FitResult:
+    (n, d), history = x.shape, History()
+    roots = (0.1 * torch.randn(2, width, d + 1, generator=generator)).to(x).requires_grad_()
+    outputs = torch.randn(1, width, generator=generator).to(x).requires_grad_()
+    optimizer = torch.optim.Adam([roots, outputs], LR, fused=True)
+
+    def weights() -> tuple[Tensor, Tensor, Tensor]:
+        positive, negative = roots.square()
+        rows, biases = (positive - negative).split([d, 1], 1)
+        return rows.contiguous(), biases.flatten().contiguous(), outputs
+
+    for step in range(steps):
+        done = step / steps
+        optimizer.param_groups[0]["lr"] = LR * min(1, (1 - done) / 0.4)
+        sharpness, clipping = 5 * 7**done, min(1, max(0, (done - 0.2) / 0.4))
+        rows = torch.randint(n, (BATCH,), generator=generator).to(x.device)
+        output, norm = functional.two_layer_relu(x.index_select(0, rows), *weights())
+        margins = output[:, 0] * signs[rows] * (level / norm)
+        loss = (
+            F.softplus(1 - margins, sharpness) - clipping * F.softplus(-margins, sharpness)
+        ).mean()
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        on_step()
+        if (step + 1) % REVIEW_STEPS == 0 or step + 1 == steps:
+            history.add(step + 1, loss.item(), level, width)
+
+    with torch.no_grad():  # at norm ℓ, the margin is the output itself
+        rows, biases, _ = weights()
+        scale = level / functional.path_norm(rows, biases, outputs)
+        layer = TwoLayerReLU.from_weights(
+            rows, biases.clone(), outputs * scale, x.new_tensor([threshold])
+        )
+    return FitResult(layer, history, steps)

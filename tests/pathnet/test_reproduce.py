@@ -1,0 +1,64 @@
+"""`pathnet reproduce`, on its quick grids. The small digits stand in for MNIST and CIFAR-10."""
+
+import csv
+
+import pytest
+
+import pathnet
+from pathnet.cli.main import main
+from pathnet.experiments import classification, runner
+
+
+@pytest.fixture
+def reproduce(tmp_path, monkeypatch):
+    def digits(name, folder, n):
+        return pathnet.data.load("digits", n=min(n, 1400))
+
+    def run(name, *flags):
+        code = main(["reproduce", name, "--quick", "--out", str(tmp_path), *flags])
+        if code:
+            return code
+        assert (tmp_path / f"{name}-quick.png").stat().st_size > 5000
+        assert (tmp_path / f"{name}-quick.md").read_text().startswith("| ")
+        assert not list(tmp_path.glob("*.safetensors"))
+        with (tmp_path / f"{name}-quick.csv").open() as file:
+            return [{k: runner.parse(v) for k, v in row.items()} for row in csv.DictReader(file)]
+
+    monkeypatch.setattr(classification, "_load", digits)
+    return run
+
+
+def test_table2_stands_beside_the_paper(reproduce, capsys):
+    rows = reproduce("table2")
+    assert len(rows) == 9
+    assert all(row["test_accuracy"] > 65 for row in rows)
+    assert "87.4 / 86.9 / 0.14" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", ["width", "init"])
+def test_the_unpenalised_norm_grows(reproduce, name):
+    norms = [row["norm_over_root_n"] for row in reproduce(name, "--only", "data=mnist", "lam=0")]
+    assert len(norms) == 3
+    assert norms == sorted(norms)
+
+
+def test_approximation_meets_its_bounds(reproduce):
+    assert all(
+        r["error"] < r["bound"] and r["norm_over_gamma"] <= 4 for r in reproduce("approximation")
+    )
+
+
+def test_rates_meet_proposition_7(reproduce):
+    assert all(row["norm"] < row["norm_bound"] for row in reproduce("rates", "--only", "noise=0.3"))
+
+
+def test_a_second_call_runs_only_what_is_missing(reproduce, monkeypatch):
+    first, seeds, fit = reproduce("rates", "--only", "n=64"), [], pathnet.fit
+    monkeypatch.setattr(pathnet, "fit", lambda *a, **k: seeds.append(k["seed"]) or fit(*a, **k))
+    assert reproduce("rates", "--only", "n=64", "--seeds", "2")[:2] == first
+    assert seeds == [1, 1]
+
+
+def test_a_filter_that_matches_nothing_is_named(reproduce, capsys):
+    assert reproduce("width", "--only", "colour=red") == 2
+    assert "no run has colour=red" in capsys.readouterr().err
