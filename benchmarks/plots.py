@@ -68,3 +68,20 @@ def sweep(path: Path) -> None:
         axes.set_title(mode)
     figure.suptitle(f"Speed-up over eager: {rows[0]['hardware']}\n* slower by over 5% and 20 µs")
     figure.savefig(path.with_suffix(".png"), dpi=100)
+
+
+def certificate(path: Path) -> None:
+    rows = read_csv(path)
+    figure = Figure(figsize=(7, 3.8), layout="constrained")
+    axes = figure.subplots()
+    for row in rows:
+        point = 100 * float(row["test_accuracy"]), float(row["certified_error"])
+        axes.plot(*point, "o", color=COLOURS["compile" if "hinge" in row["method"] else "pathnet"])
+        axes.annotate(row["method"], point, (5, 4), textcoords="offset points", size=8)
+    baseline = float(rows[0]["larger_class_error"])
+    axes.axhline(baseline, color="k", linestyle="--", linewidth=1, label="always the larger class")
+    axes.set(xlabel="test accuracy, %", ylabel="certified error, δ = 0.05")
+    axes.margins(x=0.22, y=0.1)
+    axes.legend()
+    axes.grid(alpha=0.3)
+    figure.savefig(path.with_suffix(".png"), dpi=100)

@@ -31,7 +31,7 @@ def fastest(
     # A GPU makes one choice for every batch size, so that no new one compiles anything.
     if k <= FUSED_OUTPUTS and (not on_cpu or _fusion_pays(n, d, m, k, dtype, with_norm, training)):
         return "fused"
-    many_weights, many_activations = m * (d + k) >= 2**17, n * m >= 2**23
+    many_weights, many_activations = m * (d + k) >= 2**18, n * m >= 2**23
     return "products" if (with_norm and many_weights) or many_activations else "formula"
 
 
@@ -45,6 +45,6 @@ def _fusion_pays(
     # With no masked sum to gain from, few neurons do not earn back the packing of long rows.
     few_neurons = (d > 16 and m < 64) or (d > 128 and m < 1024 and not with_norm)
     if few_neurons and (k > 1 or not training):
-        return with_norm and n * d < 2**20
+        return with_norm and n * d < 2**19
     # Without the norm to save on, the fixed cost of a call from Python needs enough work.
     return with_norm or n * m * (d + 128) >= (2e7 if training else 2e6)

@@ -18,7 +18,7 @@ class Layer(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor | None]:
         y, norm, saved = passes.forward(backend, x, Weights._make(tensors), with_norm)
         ctx.backend = backend  # the backward may run on another thread, outside use_backend
-        ctx.save_for_backward(saved, x, *tensors)
+        _save(ctx, saved, x, *tensors)
         ctx.set_materialize_grads(False)
         if norm is not None and not any(ctx.needs_input_grad[3:6]):
             ctx.mark_non_differentiable(norm)
@@ -28,7 +28,7 @@ class Layer(torch.autograd.Function):
     def backward(
         ctx: Any, grad_y: Tensor | None, grad_norm: Tensor | None
     ) -> tuple[Tensor | None, ...]:
-        saved, x, *tensors = ctx.saved_tensors
+        saved, x, *tensors = _saved(ctx)
         weights, wanted = Weights._make(tensors), ctx.needs_input_grad[2:]
         if grad_y is None and grad_norm is None:
             return (None,) * 7
@@ -47,16 +47,35 @@ class PathNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, backend: Backend, *tensors: Tensor | None) -> Tensor:
         ctx.backend = backend
-        ctx.save_for_backward(*tensors)
+        _save(ctx, *tensors)
         return backend.neurons.path_norm(Weights._make(tensors))
 
     @staticmethod
     def backward(ctx: Any, grad_norm: Tensor) -> tuple[Tensor | None, ...]:
-        weights, wanted = Weights._make(ctx.saved_tensors), ctx.needs_input_grad[1:]
+        weights, wanted = Weights._make(_saved(ctx)), ctx.needs_input_grad[1:]
         if _needs_formula(grad_norm):
             return _formula_backward(None, weights, None, grad_norm, [False, *wanted])
         weights = dense_weights(weights)
         return None, *passes.norm_backward(ctx.backend, weights, dense(grad_norm), wanted)
+
+
+def _kinds(tensors: Sequence[Tensor | None]) -> list[object]:
+    return [t if t is None else (t.shape, t.dtype, t.device) for t in tensors]
+
+
+def _save(ctx: Any, *tensors: Tensor | None) -> None:
+    ctx.save_for_backward(*tensors)
+    ctx.kinds = _kinds(tensors)
+
+
+def _saved(ctx: Any) -> Any:
+    """Assigning to `.data`, as `Module.to` does, gets past autograd's version check."""
+    tensors = ctx.saved_tensors
+    if _kinds(tensors) != ctx.kinds:
+        raise RuntimeError(
+            "a weight or the input changed its shape, dtype or device since the forward"
+        )
+    return tensors
 
 
 def _needs_formula(*gradients: Tensor | None) -> bool:

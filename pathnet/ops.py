@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pathnet.checks import check_rows, dense, dense_weights
+from pathnet import checks
 from pathnet.kernels import dispatch, passes
 from pathnet.kernels.contract import Weights, empty_gradients, norm_dtype
 
@@ -27,11 +27,8 @@ def layer(
     backend: str | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The (n, k) output, the norm, and what the backward needs."""
-    check_rows(len(x))
-    x, weights = (
-        dense(x),
-        dense_weights(Weights(hidden_weight, hidden_bias, output_weight, output_bias)),
-    )
+    weights = _checked_weights(hidden_weight, hidden_bias, output_weight, output_bias)
+    x = _checked_input(x, weights)
     chosen = dispatch.for_any_batch(x, weights, backend)
     if save:
         y, norm, saved = passes.forward(chosen, x, weights, with_norm)
@@ -65,12 +62,15 @@ def layer_backward(
     backend: str | None,
 ) -> list[Tensor]:
     """The wanted gradients among those of x and the four weights."""
-    x, weights = (
-        dense(x),
-        dense_weights(Weights(hidden_weight, hidden_bias, output_weight, output_bias)),
-    )
+    weights = _checked_weights(hidden_weight, hidden_bias, output_weight, output_bias)
+    x = _checked_input(x, weights)
     chosen = dispatch.for_any_batch(x, weights, backend)
-    return _present(passes.backward(chosen, x, weights, saved, dense(grad_y), grad_norm, wanted))
+    like = passes.empty_saved(chosen, x.to("meta"), weights)
+    saved = _checked("saved", saved, like.shape, like.dtype, x.device)
+    grad_y = _checked("grad_y", grad_y, (len(x), len(output_weight)), x.dtype, x.device)
+    if grad_norm is not None:
+        grad_norm = _checked("grad_norm", grad_norm, (), norm_dtype(x.dtype), x.device)
+    return _present(passes.backward(chosen, x, weights, saved, grad_y, grad_norm, wanted))
 
 
 @layer_backward.register_fake
@@ -108,7 +108,7 @@ layer.register_autograd(_layer_backward, setup_context=_save_layer)
 def path_norm(
     hidden_weight: Tensor, hidden_bias: Tensor | None, output_weight: Tensor, backend: str | None
 ) -> Tensor:
-    weights = dense_weights(Weights(hidden_weight, hidden_bias, output_weight, None))
+    weights = _checked_weights(hidden_weight, hidden_bias, output_weight, None)
     return dispatch.for_weights(weights, backend).neurons.path_norm(weights)
 
 
@@ -126,8 +126,9 @@ def path_norm_backward(
     wanted: Sequence[bool],
     backend: str | None,
 ) -> list[Tensor]:
-    weights = dense_weights(Weights(hidden_weight, hidden_bias, output_weight, None))
-    chosen = dispatch.for_weights(weights, backend)
+    weights = _checked_weights(hidden_weight, hidden_bias, output_weight, None)
+    chosen, dtype = dispatch.for_weights(weights, backend), norm_dtype(hidden_weight.dtype)
+    grad_norm = _checked("grad_norm", grad_norm, (), dtype, hidden_weight.device)
     return _present(passes.norm_backward(chosen, weights, grad_norm, wanted))
 
 
@@ -149,6 +150,29 @@ def _norm_backward(ctx: Any, grad_norm: Tensor) -> tuple[Tensor | None, ...]:
 
 
 path_norm.register_autograd(_norm_backward, setup_context=_save_norm)
+
+
+def _checked_weights(*tensors: Tensor | None) -> Weights:
+    """An operator can be called directly, so it repeats the checks that guard raw pointers."""
+    weights = Weights._make(tensors)
+    checks.check_weights(weights, mixed_dtypes=True)
+    if weights.hidden_weight.numel() == 0 or weights.output_weight.numel() == 0:
+        raise ValueError("pathnet's operators take no empty weights")
+    return checks.dense_weights(weights)
+
+
+def _checked_input(x: Tensor, weights: Weights) -> Tensor:
+    checks.check_input(x, weights, mixed_dtypes=True)
+    if x.dim() != 2 or len(x) == 0:
+        raise ValueError(f"x has shape {tuple(x.shape)}; the operator takes (n, d) with n ≥ 1")
+    checks.check_rows(len(x))
+    return checks.dense(x)
+
+
+def _checked(name: str, tensor: Tensor, *expected: object) -> Tensor:
+    if (found := (tensor.shape, tensor.dtype, tensor.device)) != expected:
+        raise ValueError(f"{name} is {found}; expected {expected}")
+    return checks.dense(tensor)
 
 
 def _present(gradients: Sequence[Tensor | None]) -> list[Tensor]:

@@ -27,7 +27,11 @@ def test_the_distributed_example(flags):
 
 @pytest.mark.parametrize(
     "name",
-    ["layer", "sweep", *(pytest.param(n, marks=pytest.mark.full) for n in ("step", "training"))],
+    [
+        "layer",
+        "sweep",
+        *(pytest.param(n, marks=pytest.mark.full) for n in ("step", "training", "certificate")),
+    ],
 )
 def test_a_benchmark_writes_its_results(name, tmp_path):
     call(sys.executable, "-m", f"benchmarks.{name}", "--quick", "--out", tmp_path, cwd=ROOT)

@@ -56,7 +56,8 @@ class Forward {
 
   static Blocks neuron_ranges(Index sample_blocks, Index m, int threads) {
     const Index wanted = ceil_div(kTasksPerThread * threads, sample_blocks);
-    const Index count = std::max(ceil_div(threads, sample_blocks), std::min(wanted, m / kNeuronsPerPacking));
+    const Index count =
+        std::max(ceil_div(threads, sample_blocks), std::min(wanted, m / kNeuronsPerPacking));
     return Blocks(m, round_up(m, kTileRows), kTileRows).at_least(count);
   }
 
@@ -109,8 +110,9 @@ class Forward {
         const Index rows = std::min<Index>(kTileRows, neurons.size - r);
         const float* strip = layer_.hidden_weight + (neurons.begin + r) * d + depth.begin;
         const bool last = r + kTileRows >= neurons.size;
-        const Index next = !last ? neurons.begin + r + kTileRows
-                                 : next_depth.begin ? neurons.begin : neurons.end();
+        const Index next = !last              ? neurons.begin + r + kTileRows
+                           : next_depth.begin ? neurons.begin
+                                              : neurons.end();
         Index fetched = 0;
         for (Index panel = 0; panel < panels; ++panel) {
           for (; fetched * panels < (panel + 1) * kTileRows; ++fetched)

@@ -49,7 +49,8 @@ class Blocks {
 template <class T>
 class Buffer {
  public:
-  explicit Buffer(Index count) : data_(static_cast<T*>(::operator new(count * sizeof(T), kAlign))) {}
+  explicit Buffer(Index count)
+      : data_(static_cast<T*>(::operator new(count * sizeof(T), kAlign))) {}
   Buffer(const Buffer&) = delete;
   ~Buffer() { ::operator delete(data_, kAlign); }
   T* get() const { return data_; }

@@ -154,7 +154,8 @@ class WeightBackward {
     Index c = 0;
     for (; c + kLanes <= columns.size; c += kLanes)
       finish(c, has_sums ? load(sums + c) : Vec{}, kLanes);
-    if (const Index left = columns.size - c) finish(c, has_sums ? load(sums + c, left) : Vec{}, left);
+    if (const Index left = columns.size - c)
+      finish(c, has_sums ? load(sums + c, left) : Vec{}, left);
     dots_[chunk * layer_.m + neuron] = sum_lanes(dot);
     row_norms_[chunk * layer_.m + neuron] = sum_lanes(norm);
   }

@@ -42,7 +42,8 @@ PATHNET_BODY void incoming_subgradient(const Warp& warp, const Neuron& neuron, I
     warp.for_each(neuron.d, [=](Index i) { put_sign(to + i, pull, row[i], accumulate); });
   }
   if (out.hidden_bias)
-    warp.for_each(1, [=](Index) { put_sign(out.hidden_bias + index, pull, neuron.bias, accumulate); });
+    warp.for_each(1,
+                  [=](Index) { put_sign(out.hidden_bias + index, pull, neuron.bias, accumulate); });
 }
 
 // The whole subgradient of p * mass.

@@ -28,10 +28,11 @@ PATHNET_BODY double last_root(const Warp& warp, const Neuron& neuron, double t, 
     });
     if (q == previous) return v;
     previous = q;
-    const double y_sum = (bias > cut ? bias : 0) + warp.template sum<double>(neuron.d, [=](Index i) {
-      const double size = fabsf(row[i]);
-      return size > cut ? size : 0.0;
-    });
+    const double y_sum =
+        (bias > cut ? bias : 0) + warp.template sum<double>(neuron.d, [=](Index i) {
+          const double size = fabsf(row[i]);
+          return size > cut ? size : 0.0;
+        });
     // Where the slope is not positive, the right end itself is the candidate.
     const double curvature = 1 - p * q * t * t, intercept = x_sum - t * p * y_sum;
     if (curvature * v <= intercept) return v;
@@ -86,9 +87,8 @@ PATHNET_BODY void prox(const Warp& warp, const Layer& layer, Index index, const 
     if (float* bias = layer.hidden_bias)
       warp.for_each(1, [=](Index) { bias[index] = soft_threshold(neuron.bias, cut); });
   }
-  warp.for_each(neuron.k, [=](Index j) {
-    neuron.output(j) = soft_threshold(neuron.output(j), best_theta);
-  });
+  warp.for_each(neuron.k,
+                [=](Index j) { neuron.output(j) = soft_threshold(neuron.output(j), best_theta); });
 }
 
 template <class Warp>

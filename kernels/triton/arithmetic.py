@@ -74,7 +74,7 @@ def add_product(
     if SPLIT:
         high = tl.load(right, right_mask, 0.0)
         middle = tl.load(right + part_stride, right_mask, 0.0)
-        low = tl.load(right + 2 * part_stride, right_mask, 0.0)
+        low = tl.load(right + part_stride + part_stride, right_mask, 0.0)
         # Tensor cores truncate as they accumulate. A short sum, from the small terms up, that is
         # then added outside them, keeps this bias from growing with the depth.
         short = tl.zeros_like(total)

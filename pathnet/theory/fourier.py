@@ -71,7 +71,7 @@ class FourierTarget:
     def _sample(
         self, width: int, generator: torch.Generator | None
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Draw (j, z, t) in proportion to |Aⱼ| Lⱼ² |cos(Lⱼ t + z φⱼ)|, by inverting the integral."""
+        """Draw (j, z, t) in proportion to |Aⱼ| Lⱼ² |cos(Lⱼ t + z φⱼ)|, by inversion."""
         frequencies = torch.cat([self.frequencies, -self.frequencies])  # z = +1, then z = −1
         amplitudes, phases = self.amplitudes.repeat(2), torch.cat([self.phases, -self.phases])
         lengths = frequencies.abs().sum(1)

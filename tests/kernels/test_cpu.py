@@ -178,6 +178,23 @@ def test_a_freed_weight_raises():
         fused(*tensors)
 
 
+def test_a_weight_replaced_before_the_backward_raises():
+    layer = pathnet.TwoLayerReLU(5, 9)
+    with pathnet.use_backend("cpu"):
+        y = layer(torch.ones(8, 5))
+    layer.hidden_weight.data = torch.ones(9000, 5)
+    with pytest.raises(RuntimeError, match="changed its shape"):
+        y.sum().backward()
+
+
+def test_the_registered_operators_check_their_arguments():
+    tensors, grad_y = problem(8, 5, 9)
+    with pytest.raises(ValueError, match="x has shape"):
+        torch.ops.pathnet.layer(tensors[0][:, :2], *tensors[1:], True, False, None)
+    with pytest.raises(ValueError, match="saved is"):
+        torch.ops.pathnet.layer_backward(*tensors, grad_y, grad_y, None, [True] * 5, None)
+
+
 def assert_serves_more_than_two_to_the_31_activations(device, k):
     """220 copies of 1,000 samples, so that the oracle needs only one copy."""
     tensors, grad_y = integer_problem(1000, 2, 10_000, k, device=device)

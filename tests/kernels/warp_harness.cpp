@@ -52,7 +52,8 @@ void for_each_neuron(const Layer& layer, Body body) {
 }  // namespace
 
 PATHNET_EXPORT void run_masses(const Layer* layer, float* masses) {
-  for_each_neuron(*layer, [&](ThreadWarp warp, Index index) { put_mass(warp, *layer, index, masses); });
+  for_each_neuron(*layer,
+                  [&](ThreadWarp warp, Index index) { put_mass(warp, *layer, index, masses); });
 }
 
 PATHNET_EXPORT void run_subgradient(const Layer* layer, const Gradients* out, int accumulate) {
@@ -62,5 +63,6 @@ PATHNET_EXPORT void run_subgradient(const Layer* layer, const Gradients* out, in
 }
 
 PATHNET_EXPORT void run_prox(const Layer* layer, double step) {
-  for_each_neuron(*layer, [&](ThreadWarp warp, Index index) { prox_one_output(warp, *layer, index, step); });
+  for_each_neuron(
+      *layer, [&](ThreadWarp warp, Index index) { prox_one_output(warp, *layer, index, step); });
 }
