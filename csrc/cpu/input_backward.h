@@ -62,8 +62,10 @@ class InputBackward {
     for (Index i = 0; i < samples.size; i += kWord) {
       const std::uint16_t* words = batch_.saved.mask(samples.begin + i, group.begin);
       Words codes{};
-      for (Index t = 0; t < group.size; ++t)
-        codes |= (Words)((bit & words[t]) == bit) & std::uint16_t(MaskedSum::kEncode << t);
+      for (Index t = 0; t < group.size; ++t) {
+        const std::uint16_t word = words[t], code = MaskedSum::kEncode << t;
+        codes |= (Words)((bit & word) == bit) & code;
+      }
       const Bytes bytes = __builtin_convertvector(codes, Bytes);
       std::memcpy(subsets + i, &bytes, sizeof bytes);
     }

@@ -50,7 +50,7 @@ def put(
     if second is None:
         ar.store(first + at, gradient, mask)
     else:
-        mask = mask & (tl.load(scalars + TAKEN) != 0)
+        mask = mask & (tl.broadcast_to(tl.load(scalars + TAKEN), mask.shape) != 0)
         mean, square = ar.load(first + at, mask), ar.load(second + at, mask)
         mean += tl.load(scalars + MEAN_RATE) * (gradient - mean)
         square += tl.load(scalars + SQUARE_RATE) * (gradient * gradient - square)

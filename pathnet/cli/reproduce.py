@@ -16,6 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--seeds", type=int, help="runs of each setting (default: 5; with --quick, 1)"
     )
     parser.add_argument("--quick", action="store_true", help="small sizes, in under two minutes")
+    parser.add_argument("--width", type=int, help="for table2 and init, in place of 10,000")
     parser.add_argument("--out", type=Path, default=Path("results"), help="(default: results)")
     parser.add_argument(
         "--only", nargs="+", default=[], metavar="COLUMN=VALUES",
@@ -32,13 +33,18 @@ def run(options: argparse.Namespace) -> int:
     runs = [
         {**row, "seed": seed} for seed in range(seeds) for row in experiment.grid(options.quick)
     ]
+    name = options.name + "-quick" * options.quick
+    if options.width is not None:
+        if len({row["width"] for row in runs}) > 1:
+            raise ValueError(f"{options.name} varies the width; choose some with --only width=...")
+        runs, name = [{**row, "width": options.width} for row in runs], f"{name}-{options.width}"
     for condition in options.only:
         column, _, values = condition.partition("=")
         allowed = [runner.parse(value) for value in values.split(",")]
         if not (kept := [row for row in runs if row.get(column) in allowed]):
             raise ValueError(f"no run has {condition}; the first is {runs[0]}")
         runs = kept
-    path = options.out / f"{options.name}{'-quick' if options.quick else ''}.csv"
+    path = options.out / f"{name}.csv"
     print(runner.run(experiment, runs, path, options.device, options.data_dir))
     print(f"\nWrote {path}, and the table and plot beside it.")
     return 0

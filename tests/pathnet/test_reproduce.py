@@ -62,3 +62,5 @@ def test_a_second_call_runs_only_what_is_missing(reproduce, monkeypatch):
 def test_a_filter_that_matches_nothing_is_named(reproduce, capsys):
     assert reproduce("width", "--only", "colour=red") == 2
     assert "no run has colour=red" in capsys.readouterr().err
+    assert reproduce("width", "--width", "8") == 2
+    assert "varies the width" in capsys.readouterr().err
