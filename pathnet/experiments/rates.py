@@ -110,7 +110,8 @@ def _plot(rows: list[Row], figure: "Figure") -> None:
     panels["norm"].set(
         xscale="log", yscale="log", xlabel="n", ylabel="path norm (dashed: its bound)"
     )
-    panels["n"].legend(fontsize=8)
+    panels["width"].set_xscale("log", base=2)
+    figure.legend(*panels["n"].get_legend_handles_labels(), loc="outside upper center", ncols=4)
 
 
 EXPERIMENT = Experiment(_grid, _measure, _table, _plot)
