@@ -40,6 +40,8 @@ def forward(x: Tensor, hidden_weight: Tensor, k: int) -> Tiles:
     depth = 64 if hidden_weight.element_size() == 2 else 32
     if _ragged(d):
         return Tiles(64, 64, 16, 4, 4)
+    if k > 1 and not _roomy(x):  # without wgmma, both operands take registers
+        return Tiles(64, 32, depth, 4, 3)
     if m <= NARROW or k > 1:
         return Tiles(64, 64, depth, 4, 3)
     if _roomy(x):
