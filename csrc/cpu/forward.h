@@ -2,10 +2,11 @@
 //
 // x is (n, d) and y is (n, k). A task owns a block of samples, which lie on the vector lanes,
 // and a range of neurons. The activations exist only as one cache-sized block at a time.
+// Where x is mostly zeros, the product skips them.
 #pragma once
 
-#include "product.h"
 #include "saved.h"
+#include "sparse_product.h"
 
 namespace pathnet {
 
@@ -22,13 +23,17 @@ class Forward {
         neurons_(neuron_ranges(samples_.count(), layer.m, threads_)),
         packed_size_(round_up(samples_.largest(), kPanel) * layer.d),
         packed_(packed_size_ * threads_),
+        sparse_(sparse_products(skipping_zeros_pays(density(x, n, layer.d), neurons_.largest(),
+                                                    std::min(n, samples_.largest()), layer.d),
+                                threads_, samples_.largest(), layer.d)),
         work_(threads_),
         partial_y_(neurons_.count() * layer.k * n),
         partial_norm_(neurons_.count()) {}
 
   // Returns the path norm, or 0 if it was not asked for.
   float run(float* y) {
-    for (int thread = 0; thread < threads_; ++thread) work_[thread].packed_block = -1;
+    for (int thread = 0; thread < threads_; ++thread)
+      work_[thread].packed_block = work_[thread].listed_block = -1;
     run_tasks(samples_.count() * neurons_.count(), threads_, [&](Index task, int thread) {
       run_task(task / neurons_.count(), task % neurons_.count(), thread);
     });
@@ -42,6 +47,7 @@ class Forward {
  private:
   static constexpr Index kSamples = 192;
   static constexpr Index kNeurons = 16 * kTileRows;
+  static constexpr Index kMostNeurons = std::max(kNeurons, round_up(kSparseRows, kTileRows));
   static constexpr Index kDepth = 256;  // kDepth x kSamples inputs stay in L2
   static constexpr Index kTasksPerThread = 8;
   static constexpr Index kNeuronsPerPacking = 256;
@@ -62,29 +68,25 @@ class Forward {
   }
 
   struct alignas(64) Workspace {
-    float z[kNeurons * kSamples];
+    float z[kMostNeurons * kSamples];
     float y[round_up(kMostOutputs, kTileRows) * kSamples];
-    Vec row_norms[kNeurons];
-    Index packed_block;
+    float row_norms[kMostNeurons];
+    Index packed_block, listed_block;
   };
 
   void run_task(Index block, Index part, int thread) {
     const Range samples = samples_[block], range = neurons_[part];
     Workspace& work = work_[thread];
-    float* packed = packed_.get() + thread * packed_size_;
-    if (work.packed_block != block) {
-      pack_transposed(x_ + samples.begin * layer_.d, samples.size, layer_.d, packed);
-      work.packed_block = block;
-    }
-
     const Index stride = round_up(samples.size, kWord);
     const Block z{work.z, stride}, y{work.y, stride};
     std::fill_n(work.y, round_up(layer_.k, kTileRows) * stride, 0.0f);
-    Vec* row_norms = with_norm_ && block == 0 ? work.row_norms : nullptr;
+    float* row_norms = with_norm_ && block == 0 ? work.row_norms : nullptr;
+    const Index step = sparse_.empty() ? kNeurons : kSparseRows;
     double norm = 0;
-    for (Index first = range.begin; first < range.end(); first += kNeurons) {
-      const Range neurons{first, std::min(kNeurons, range.end() - first)};
-      multiply_weights(neurons, packed, samples.size, z, row_norms);
+    for (Index first = range.begin; first < range.end(); first += step) {
+      const Range neurons{first, std::min(step, range.end() - first)};
+      if (sparse_.empty() || !multiply_sparse(neurons, block, thread, z, row_norms))
+        multiply_dense(neurons, packed(block, thread), samples.size, z, row_norms);
       if (row_norms) norm += total_mass(neurons, row_norms);
       if (layer_.k == 1)
         finish_one_output(neurons, samples, z, y[0]);
@@ -96,12 +98,33 @@ class Forward {
     if (block == 0) partial_norm_[part] = norm;
   }
 
+  bool multiply_sparse(Range neurons, Index block, int thread, Block z, float* norms) {
+    const Index d = layer_.d, after = std::min<Index>(kSparseRows, layer_.m - neurons.end());
+    SparseProduct& product = sparse_[thread];
+    if (std::exchange(work_[thread].listed_block, block) != block) {
+      const float* x = x_ + samples_[block].begin * d;
+      product.set_right(samples_[block].size, d, [=](Index t, Index i) { return x[i * d + t]; });
+    }
+    if (!product.run(layer_.hidden_weight + neurons.begin * d, d, neurons.size, after, z, false))
+      return false;
+    if (norms) std::copy_n(product.row_norms(), neurons.size, norms);
+    return true;
+  }
+
+  const float* packed(Index block, int thread) {
+    float* to = &packed_[thread * packed_size_];
+    if (std::exchange(work_[thread].packed_block, block) != block)
+      pack_transposed(x_ + samples_[block].begin * layer_.d, samples_[block].size, layer_.d, to);
+    return to;
+  }
+
   // z = W x^T for a block of neurons. Each strip of weights also gives its l1 norms while it is
   // in L1, and the next strip is fetched from memory meanwhile.
-  void multiply_weights(Range neurons, const float* packed, Index count, Block z, Vec* row_norms) {
+  void multiply_dense(Range neurons, const float* packed, Index count, Block z, float* norms) {
     const Index d = layer_.d, panels = ceil_div(count, kPanel);
     const Blocks depths(d, kDepth, kLine);
-    if (row_norms) std::fill_n(row_norms, neurons.size, Vec{});
+    Vec row_norms[kMostNeurons];
+    if (norms) std::fill_n(row_norms, neurons.size, Vec{});
     for (Index chunk = 0; chunk < depths.count(); ++chunk) {
       const Range depth = depths[chunk];
       const Range next_depth = depths[(chunk + 1) % depths.count()];
@@ -120,9 +143,10 @@ class Forward {
           multiply_panel({strip, d, 1}, rows, right, panel * kPanel, count, depth.size,
                          {z[r], z.stride}, chunk > 0);
         }
-        if (row_norms) add_row_norms(strip, rows, depth.size, row_norms + r);
+        if (norms) add_row_norms(strip, rows, depth.size, row_norms + r);
       }
     }
+    if (norms) std::transform(row_norms, row_norms + neurons.size, norms, sum_lanes);
   }
 
   PATHNET_INLINE void prefetch_row(Index neuron, Range columns) const {
@@ -147,14 +171,14 @@ class Forward {
 
   float bias(Index neuron) const { return layer_.hidden_bias ? layer_.hidden_bias[neuron] : 0; }
 
-  double total_mass(Range neurons, const Vec* row_norms) const {
+  double total_mass(Range neurons, const float* row_norms) const {
     double total = 0;
     for (Index r = 0; r < neurons.size; ++r) {
       const Index neuron = neurons.begin + r;
       double outgoing = 0;
       for (Index j = 0; j < layer_.k; ++j)
         outgoing += std::abs(layer_.output_weight[j * layer_.m + neuron]);
-      total += outgoing * (sum_lanes(row_norms[r]) + std::abs(bias(neuron)));
+      total += outgoing * (row_norms[r] + std::abs(bias(neuron)));
     }
     return total;
   }
@@ -216,6 +240,7 @@ class Forward {
   const Blocks samples_, neurons_;
   const Index packed_size_;
   Buffer<float> packed_;
+  std::vector<SparseProduct> sparse_;
   Buffer<Workspace> work_;
   Buffer<float> partial_y_;  // (neuron ranges, k, n)
   Buffer<double> partial_norm_;

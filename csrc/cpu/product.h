@@ -4,6 +4,7 @@
 // register tile owns kTileRows rows and one panel of columns.
 #pragma once
 
+#include "prefetcher.h"
 #include "tasks.h"
 
 namespace pathnet {
@@ -79,37 +80,47 @@ PATHNET_INLINE void multiply_panel(Left left, Index rows, Right right, Index col
 }
 
 inline void multiply(Left left, Index rows, Right right, Index columns, Index depth, Block out,
-                     bool accumulate) {
+                     bool accumulate, Prefetcher* later = nullptr) {
   for (Index r = 0; r < rows; r += kTileRows) {
     const Left strip{left.data + r * left.row_stride, left.row_stride, left.step};
-    for (Index c = 0; c < columns; c += kPanel)
+    for (Index c = 0; c < columns; c += kPanel) {
+      if (later) later->advance(ceil_div(kTileRows * kPanel, kLine));
       multiply_panel(strip, rows - r, right, c, columns, depth, {out[r], out.stride}, accumulate);
+    }
   }
 }
 
-// Packs the transpose of `count` rows of `depth` floats for Right::packed, padded with zeros.
-inline void pack_transposed(const float* from, Index count, Index depth, float* to) {
-  using Quad = float __attribute__((vector_size(16)));
-  for (Index i = 0; i < round_up(count, kLanes); i += 4) {
-    float* column = to + i / kPanel * depth * kPanel + i % kPanel;
+// to[t][i] (+)= from[i * stride + t], for i < count and t < depth. Zeros fill the last vector.
+PATHNET_INLINE void transpose(const float* from, Index stride, Index count, Index depth, Block to,
+                              bool accumulate = false) {
+  for (Index i = 0; i < count; i += kLanes) {
+    const Index rows = std::min<Index>(kLanes, count - i);
+    const float* row[kLanes];
+    for (int r = 0; r < kLanes; ++r) row[r] = from + (i + std::min<Index>(r, rows - 1)) * stride;
+    const IntVec kept = first_lanes(rows);
+    const auto put = [&](Index t, Vec column) __attribute__((always_inline)) {
+      column = (Vec)((IntVec)column & kept);
+      store(to[t] + i, accumulate ? load(to[t] + i) + column : column);
+    };
     Index t = 0;
-    for (; i + 4 <= count && t + 4 <= depth; t += 4) {
-      Quad q[4];
-      for (int r = 0; r < 4; ++r) std::memcpy(&q[r], from + (i + r) * depth + t, sizeof(Quad));
-      const Quad low01{q[0][0], q[1][0], q[0][1], q[1][1]};
-      const Quad low23{q[2][0], q[3][0], q[2][1], q[3][1]};
-      const Quad high01{q[0][2], q[1][2], q[0][3], q[1][3]};
-      const Quad high23{q[2][2], q[3][2], q[2][3], q[3][3]};
-      const Quad turned[4] = {{low01[0], low01[1], low23[0], low23[1]},
-                              {low01[2], low01[3], low23[2], low23[3]},
-                              {high01[0], high01[1], high23[0], high23[1]},
-                              {high01[2], high01[3], high23[2], high23[3]}};
-      for (int r = 0; r < 4; ++r) std::memcpy(column + (t + r) * kPanel, &turned[r], sizeof(Quad));
+    for (; t + 4 <= depth; t += 4) {
+      Vec columns[4];
+      load_columns(row, t, columns);
+      for (int c = 0; c < 4; ++c) put(t + c, columns[c]);
     }
-    for (; t < depth; ++t)
-      for (int r = 0; r < 4; ++r)
-        column[t * kPanel + r] = i + r < count ? from[(i + r) * depth + t] : 0;
+    for (; t < depth; ++t) {
+      Vec column;
+      for (int r = 0; r < kLanes; ++r) column[r] = row[r][t];
+      put(t, column);
+    }
   }
+}
+
+// Packs the transpose of `count` rows of `depth` floats for Right::packed.
+inline void pack_transposed(const float* from, Index count, Index depth, float* to) {
+  for (Index i = 0; i < count; i += kPanel)
+    transpose(from + i * depth, depth, std::min<Index>(kPanel, count - i), depth,
+              {to + i * depth, kPanel});
 }
 
 // A row-major matrix of d columns, seen with a column d of ones and zeros after that. The ones

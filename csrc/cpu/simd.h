@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <utility>
 
 #include "../abi.h"
 
@@ -85,6 +86,40 @@ PATHNET_INLINE void store(float* to, Vec v, Index count) {
 #endif
 }
 
+// In each group of four lanes: two lanes of a and two of b, as `Pick` lists them (4 is b's first).
+template <int... Pick, std::size_t... Lane>
+PATHNET_INLINE Vec mix_quads(Vec a, Vec b, std::index_sequence<Lane...>) {
+  constexpr int kPick[] = {Pick...};
+  return Vec{(kPick[Lane % 4] < 4 ? a : b)[Lane / 4 * 4 + kPick[Lane % 4] % 4]...};
+}
+
+// columns[c][lane] = row[lane][t + c]. The loads do the moves that cross groups of four lanes.
+PATHNET_INLINE void load_columns(const float* const (&row)[kLanes], Index t, Vec (&columns)[4]) {
+  Vec q[4];
+  for (int r = 0; r < 4; ++r) {
+#if defined(PATHNET_AVX512)
+    q[r] = _mm512_zextps128_ps512(_mm_loadu_ps(row[r] + t));
+    q[r] = _mm512_insertf32x4(q[r], _mm_loadu_ps(row[r + 4] + t), 1);
+    q[r] = _mm512_insertf32x4(q[r], _mm_loadu_ps(row[r + 8] + t), 2);
+    q[r] = _mm512_insertf32x4(q[r], _mm_loadu_ps(row[r + 12] + t), 3);
+#elif defined(PATHNET_AVX2)
+    q[r] = _mm256_set_m128(_mm_loadu_ps(row[r + 4] + t), _mm_loadu_ps(row[r] + t));
+#else
+    for (int i = 0; i < kLanes; i += 4)
+      std::memcpy(reinterpret_cast<float*>(&q[r]) + i, row[r + i] + t, 4 * sizeof(float));
+#endif
+  }
+  constexpr std::make_index_sequence<kLanes> kAll;
+  const Vec low01 = mix_quads<0, 4, 1, 5>(q[0], q[1], kAll);
+  const Vec low23 = mix_quads<0, 4, 1, 5>(q[2], q[3], kAll);
+  const Vec high01 = mix_quads<2, 6, 3, 7>(q[0], q[1], kAll);
+  const Vec high23 = mix_quads<2, 6, 3, 7>(q[2], q[3], kAll);
+  columns[0] = mix_quads<0, 1, 4, 5>(low01, low23, kAll);
+  columns[1] = mix_quads<2, 3, 6, 7>(low01, low23, kAll);
+  columns[2] = mix_quads<0, 1, 4, 5>(high01, high23, kAll);
+  columns[3] = mix_quads<2, 3, 6, 7>(high01, high23, kAll);
+}
+
 // One bit for each lane that ReLU lets through. As in PyTorch, that includes NaN.
 PATHNET_INLINE unsigned active_bits(Vec z) {
 #if defined(PATHNET_AVX512)
@@ -105,10 +140,10 @@ PATHNET_INLINE Vec where_active(Vec z, Vec value) { return (Vec)((IntVec)value &
 
 PATHNET_INLINE Vec magnitude(Vec v) { return (Vec)((IntVec)v & INT32_MAX); }
 
-// scale * sign(v), with sign(0) = 0. It reads the bits, so a denormal keeps its sign.
+// scale * sign(v), which is 0 for 0 and NaN. It reads the bits, so a denormal keeps its sign.
 PATHNET_INLINE Vec times_sign(Vec scale, Vec v) {
   const IntVec one = ((IntVec)v & INT32_MIN) | (IntVec)splat(1);
-  return scale * (Vec)(one & ((IntVec)magnitude(v) > 0));
+  return scale * (Vec)(one & ((IntVec)magnitude(v) > 0) & (v == v));
 }
 
 PATHNET_INLINE Vec root(Vec v) {

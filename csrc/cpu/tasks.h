@@ -6,8 +6,8 @@
 
 #include <omp.h>
 
-#include <memory>
 #include <new>
+#include <utility>
 
 #include "simd.h"
 
@@ -51,7 +51,7 @@ class Buffer {
  public:
   explicit Buffer(Index count)
       : data_(static_cast<T*>(::operator new(count * sizeof(T), kAlign))) {}
-  Buffer(const Buffer&) = delete;
+  Buffer(Buffer&& other) noexcept : data_(std::exchange(other.data_, nullptr)) {}
   ~Buffer() { ::operator delete(data_, kAlign); }
   T* get() const { return data_; }
   T& operator[](Index i) const { return data_[i]; }

@@ -12,6 +12,7 @@
 #pragma once
 
 #include "backward.h"
+#include "sparse_product.h"
 #include "target.h"
 
 namespace pathnet {
@@ -33,6 +34,7 @@ class WeightBackward {
         first_column_(needs_rows_ ? 0 : layer.d),
         grid_(layer.m, layer.d + 1 - first_column_, layer.k == 1 ? kLongColumns : kShortColumns,
               threads_),
+        sparse_(sparse_products(skips_zeros(), threads_, grid_.columns.largest(), kDenseTerms)),
         work_(threads_),
         sums_(grid_, threads_),
         dots_(grid_.columns.count() * layer.m),
@@ -43,8 +45,7 @@ class WeightBackward {
   void run() {
     if (needs_rows_ || targets_.hidden_bias.wanted() || targets_.output_weight.wanted()) {
       run_tasks(grid_.count(), threads_, [&](Index task, int thread) {
-        run_task(task / grid_.columns.count(), task % grid_.columns.count(), sums_[thread],
-                 work_[thread]);
+        run_task(task / grid_.columns.count(), task % grid_.columns.count(), thread);
       });
       run_tasks(grid_.rows.count(), threads_for(64.0 * layer_.m * layer_.k, threads_),
                 [&](Index block, int) { finish_neurons(grid_.rows[block]); });
@@ -53,20 +54,31 @@ class WeightBackward {
   }
 
  private:
-  void run_task(Index block, Index chunk, Block sums, BackwardWorkspace& work) {
+  // One output's masked sum already does a quarter of a product's work, and gains nothing.
+  // A nonzero costs more than in the forward, since its list runs down a column of x.
+  bool skips_zeros() const {
+    return layer_.k > 1 && needs_product_ &&
+           skipping_zeros_pays(1.25 * density(batch_.x, batch_.n, layer_.d), grid_.rows.largest(),
+                               std::min(layer_.d, grid_.columns.largest()),
+                               std::min(batch_.n, kDenseTerms));
+  }
+
+  void run_task(Index block, Index chunk, int thread) {
+    const Block sums = sums_[thread];
+    BackwardWorkspace& work = work_[thread];
     const Range neurons = grid_.rows[block];
     const Range columns{first_column_ + grid_.columns[chunk].begin, grid_.columns[chunk].size};
     const Range weights{columns.begin, std::min(columns.end(), layer_.d) - columns.begin};
     const bool has_bias = columns.end() > layer_.d;
 
     if (layer_.k == 1) {
-      sum_masked(neurons, columns, weights, sums, work);
+      sum_masked(neurons, columns, sums, work);
     } else {
       if (chunk == 0 && targets_.output_weight.wanted()) sum_outputs(neurons, sums, work);
       if (needs_product_)
-        sum_dense(neurons, columns, sums, work);
+        sum_products(neurons, columns, sums, thread);
       else if (has_bias && targets_.hidden_bias.wanted())
-        sum_dense(neurons, {layer_.d, 1}, {sums.data + weights.size, sums.stride}, work);
+        sum_products(neurons, {layer_.d, 1}, {sums.data + weights.size, sums.stride}, thread);
     }
     for (Index r = 0; r < neurons.size; ++r) {
       if (needs_rows_) finish_row(neurons.begin + r, weights, chunk, sums[r]);
@@ -75,8 +87,21 @@ class WeightBackward {
     }
   }
 
-  void sum_masked(Range neurons, Range columns, Range weights, Block sums,
-                  BackwardWorkspace& work) const {
+  // What finish_row will touch. It is fetched during the product's last chunk of samples.
+  Prefetcher rows_to_finish(Range neurons, Range columns) const {
+    const Index d = layer_.d, count = std::min(columns.end(), d) - columns.begin;
+    Prefetcher prefetcher;
+    const auto fetch = [&](const float* array) {
+      prefetcher.add(array + neurons.begin * d + columns.begin, neurons.size, count, d);
+    };
+    if (count > 0) {
+      fetch(layer_.hidden_weight);
+      targets_.hidden_weight.for_each_array(fetch);
+    }
+    return prefetcher;
+  }
+
+  void sum_masked(Range neurons, Range columns, Block sums, BackwardWorkspace& work) const {
     const Blocks chunks(batch_.n, kTableTerms, kGroup);
     Prefetcher prefetcher;
     for (Index chunk = 0; chunk < chunks.count(); ++chunk) {
@@ -89,29 +114,44 @@ class WeightBackward {
           codes[r] = (words[r] >> shift) % kSubsets * MaskedSum::kEncode;
         work.masked.choose((i - samples.begin) / kGroup, codes, neurons.size);
       }
-      if (chunk + 1 == chunks.count() && weights.size > 0) {
-        const auto fetch = [&](const float* array) {
-          prefetcher.add(array + neurons.begin * layer_.d + weights.begin, neurons.size,
-                         weights.size, layer_.d);
-        };
-        fetch(layer_.hidden_weight);
-        targets_.hidden_weight.for_each_array(fetch);
-      }
+      if (chunk + 1 == chunks.count()) prefetcher = rows_to_finish(neurons, columns);
       work.masked.run({batch_.x, layer_.d}, batch_.grad_y, samples, columns, neurons.size, sums,
                       chunk > 0, prefetcher);
     }
   }
 
-  void sum_dense(Range neurons, Range columns, Block sums, BackwardWorkspace& work) const {
+  void sum_products(Range neurons, Range columns, Block sums, int thread) {
+    BackwardWorkspace& work = work_[thread];
     const Blocks chunks(batch_.n, kDenseTerms, kWord);
     for (Index chunk = 0; chunk < chunks.count(); ++chunk) {
       const Range samples = chunks[chunk];
       const Block hidden = work.hidden_gradient(layer_, batch_, neurons, samples);
+      Prefetcher later =
+          chunk + 1 == chunks.count() ? rows_to_finish(neurons, columns) : Prefetcher();
+      const Index done = sparse_.empty()
+                             ? 0
+                             : multiply_sparse(sparse_[thread], hidden, neurons.size, samples,
+                                               columns, sums, chunk > 0, later);
+      if (done == neurons.size) continue;
       pack({batch_.x, layer_.d}, samples, columns, work.packed);
-      multiply({hidden.data, hidden.stride, 1}, neurons.size,
-               Right::packed(work.packed, samples.size), columns.size, samples.size, sums,
-               chunk > 0);
+      multiply({hidden[done], hidden.stride, 1}, neurons.size - done,
+               Right::packed(work.packed, samples.size), columns.size, samples.size,
+               {sums[done], sums.stride}, chunk > 0, &later);
     }
+  }
+
+  // Returns how many rows it did: all, unless some are not finite.
+  Index multiply_sparse(SparseProduct& product, Block hidden, Index rows, Range samples,
+                        Range columns, Block sums, bool accumulate, Prefetcher& later) const {
+    const Index d = layer_.d, inputs = d - columns.begin;
+    const float* x = batch_.x + samples.begin * d + columns.begin;
+    product.set_right(columns.size, samples.size,
+                      [=](Index i, Index c) { return c < inputs ? x[i * d + c] : 1; });
+    for (Index r = 0; r < rows; r += kSparseRows)
+      if (!product.run(hidden[r], hidden.stride, std::min<Index>(kSparseRows, rows - r), 0,
+                       {sums[r], sums.stride}, accumulate, &later))
+        return r;
+    return rows;
   }
 
   // g^T times the activations, into output_sums_.
@@ -204,6 +244,7 @@ class WeightBackward {
   const int threads_;
   const Index first_column_;  // of x with its column of ones
   const Grid grid_;
+  std::vector<SparseProduct> sparse_;
   Buffer<BackwardWorkspace> work_;
   BlockSums sums_;
   Buffer<float> dots_, row_norms_;  // (column blocks, m): shares of W.G and of |W|_1

@@ -78,16 +78,18 @@ shapes = st.tuples(
 )
 
 
-@settings(max_examples=150)
+@settings(max_examples=200)
 @given(
     shapes,
     st.sampled_from([1, 2, 3, 7]),
     st.lists(st.sampled_from([torch.clone, transposed, sliced, offset]), min_size=5, max_size=5),
     st.sampled_from([(True,) * 5] * 16 + list(itertools.product([False, True], repeat=5))),
     st.sampled_from([0.25, None]),
+    st.sampled_from([1, 1, 0.15, 0.01]),
 )
-def test_any_shape_is_exact_on_integers(build, shape, count, layouts, wanted, grad_norm):
+def test_any_shape_is_exact_on_integers(build, shape, count, layouts, wanted, grad_norm, density):
     tensors, grad_y = integer_problem(*shape)
+    tensors[0] *= torch.rand(shape[:2]) < density
     moved = [layout(tensor) for layout, tensor in zip(layouts, tensors, strict=True)]
     with threads(count):
         ours = run(fused, moved, grad_y, grad_norm, wanted)
@@ -108,6 +110,37 @@ def test_adam_and_prox_over_many_blocks(build, shape):
     with threads(3):
         assert_matches_adam(layer_of(tensors), tensors[0], target)
         assert_optimal(layer_of(tensors), 0.01)
+
+
+def mostly_zeros(k):
+    """Large and sparse enough for every build to skip zeros. Input 0 is zero in every sample."""
+    tensors, grad_y = integer_problem(205, 431, 801, k)
+    tensors[0] *= torch.rand(205, 431) < 0.05
+    tensors[0][:, 0] = 0
+    return tensors, grad_y
+
+
+@pytest.mark.parametrize("k", [1, 10])
+def test_dense_rows_that_the_density_estimate_misses(build, k):
+    tensors, grad_y = mostly_zeros(k)
+    tensors[0][1:12] = 1
+    assert_equal(run(fused, tensors, grad_y), run(eager, tensors, grad_y))
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf])
+def test_a_skipped_zero_still_spreads_nan(build, bad):
+    for spoiled, at in ((0, (7, 3)), (1, (300, 0)), (1, (300, 5)), (3, (2, 300)), (5, (150, 1))):
+        tensors, grad_y = mostly_zeros(3)
+        [*tensors, grad_y][spoiled][at] = bad
+        ours, theirs = run(fused, tensors, grad_y), run(eager, tensors, grad_y)
+        for index in (0, 3):  # the two products with x
+            torch.testing.assert_close(ours[index], theirs[index], rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("k", [1, 10])
+def test_adam_on_mostly_zeros(build, k):
+    tensors, target = problem(50, 431, 401, k)
+    assert_matches_adam(layer_of(tensors), tensors[0] * (torch.rand(50, 431) < 0.05), target)
 
 
 def test_nan_passes_relu(build):
