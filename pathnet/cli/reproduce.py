@@ -17,6 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--quick", action="store_true", help="small sizes, in under two minutes")
     parser.add_argument("--width", type=int, help="for table2 and init, in place of 10,000")
+    parser.add_argument("--no-shrink", action="store_true", help="keep dead neurons")
     parser.add_argument("--out", type=Path, default=Path("results"), help="(default: results)")
     parser.add_argument(
         "--only", nargs="+", default=[], metavar="COLUMN=VALUES",
@@ -33,7 +34,7 @@ def run(options: argparse.Namespace) -> int:
     runs = [
         {**row, "seed": seed} for seed in range(seeds) for row in experiment.grid(options.quick)
     ]
-    name = options.name + "-quick" * options.quick
+    name = options.name + "-quick" * options.quick + "-no-shrink" * options.no_shrink
     if options.width is not None:
         if len({row["width"] for row in runs}) > 1:
             raise ValueError(f"{options.name} varies the width; choose some with --only width=...")
@@ -45,6 +46,7 @@ def run(options: argparse.Namespace) -> int:
             raise ValueError(f"no run has {condition}; the first is {runs[0]}")
         runs = kept
     path = options.out / f"{name}.csv"
-    print(runner.run(experiment, runs, path, options.device, options.data_dir))
+    context = runner.Context(options.device, options.data_dir, not options.no_shrink and "drop")
+    print(runner.run(experiment, runs, path, context))
     print(f"\nWrote {path}, and the table and plot beside it.")
     return 0

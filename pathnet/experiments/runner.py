@@ -5,7 +5,7 @@ import io
 import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import torch
 
@@ -21,16 +21,17 @@ Row = dict[str, Any]
 class Context(NamedTuple):
     device: torch.device
     data_dir: Path | None
-    checkpoint: Path
+    shrink: Literal["drop", False]
+    checkpoint: Path | None = None
 
     def fit(
         self, layer: pathnet.TwoLayerReLU, *data: torch.Tensor, **options: Any
     ) -> pathnet.TwoLayerReLU:
-        """The paper's optimiser, with dead neurons dropped, from where an earlier try stopped."""
+        """The paper's optimiser, from where an earlier try stopped."""
         result = pathnet.fit(
             layer.to(self.device),
             *data,
-            shrink="drop",
+            shrink=self.shrink,
             checkpoint=self.checkpoint,
             resume=True,
             progress=False,
@@ -72,13 +73,7 @@ def _write(path: Path, rows: Sequence[Row]) -> None:
     write_atomically(path, text.getvalue().encode())
 
 
-def run(
-    experiment: Experiment,
-    runs: Sequence[Row],
-    path: Path,
-    device: torch.device,
-    data_dir: Path | None,
-) -> str:
+def run(experiment: Experiment, runs: Sequence[Row], path: Path, context: Context) -> str:
     """Add the missing runs to the CSV at `path`. The table and plot beside it show all its rows."""
     from matplotlib.figure import Figure
     from tqdm.auto import tqdm
@@ -93,9 +88,8 @@ def run(
             bar.set_postfix(settings)
             checkpoint = path.with_suffix(f".{zlib.crc32(repr(settings).encode()):08x}.safetensors")
             torch.manual_seed(settings["seed"])
-            rows.append(
-                settings | experiment.measure(settings, Context(device, data_dir, checkpoint))
-            )
+            measured = experiment.measure(settings, context._replace(checkpoint=checkpoint))
+            rows.append(settings | measured)
             _write(path, rows)
             checkpoint.unlink(missing_ok=True)
 

@@ -59,6 +59,15 @@ def test_a_second_call_runs_only_what_is_missing(reproduce, monkeypatch):
     assert seeds == [1, 1]
 
 
+def test_no_shrink_keeps_the_width_and_a_file_of_its_own(reproduce, tmp_path):
+    flags = ["--only", "data=mnist", "n=100", "lam=0.1"]
+    (dropped,) = reproduce("table2", *flags)
+    assert dropped["final_width"] < 256
+    assert reproduce("table2", "--no-shrink", *flags) == [dropped]
+    with (tmp_path / "table2-quick-no-shrink.csv").open() as file:
+        assert [row["final_width"] for row in csv.DictReader(file)] == ["256"]
+
+
 def test_a_filter_that_matches_nothing_is_named(reproduce, capsys):
     assert reproduce("width", "--only", "colour=red") == 2
     assert "no run has colour=red" in capsys.readouterr().err
