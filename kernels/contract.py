@@ -22,6 +22,11 @@ class Weights(NamedTuple):
     output_weight: Tensor  # (k, m)
     output_bias: Tensor | None  # (k,)
 
+    def neurons(self, indices: Tensor) -> "Weights":
+        """A copy of these neurons alone, without the output bias."""
+        bias = None if self.hidden_bias is None else self.hidden_bias[indices]
+        return Weights(self.hidden_weight[indices], bias, self.output_weight[:, indices], None)
+
 
 Gradients = Sequence[Tensor | None]
 """In the order of `Weights`. None marks one that is not wanted."""

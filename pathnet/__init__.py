@@ -1,5 +1,8 @@
 """Fused kernels for wide two-layer ReLU networks with path-norm regularisation."""
 
+import importlib
+from types import ModuleType
+
 from pathnet import data, functional
 from pathnet.kernels.dispatch import use_backend
 from pathnet.layer import TwoLayerReLU, backend_for
@@ -13,12 +16,15 @@ from pathnet.theory.certificates import (
 )
 from pathnet.theory.certified_fit import fit_for_certificate
 from pathnet.theory.fourier import FourierTarget
+from pathnet.theory.masses import feature_masses, neuron_masses, plot_masses, plot_neurons
+from pathnet.theory.robustness import certified_radius
 from pathnet.training.adam import FusedAdam
 from pathnet.training.checkpoint import load_layer
 from pathnet.training.fit import FitResult, fit
 from pathnet.training.history import History
 from pathnet.training.losses import Hinge, TruncatedSquared, experiment_penalty, theorem_penalty
 from pathnet.training.proximal import ProximalSGD, prox_
+from pathnet.training.pruning import prune, subsample
 
 __all__ = [
     "Certificate",
@@ -31,21 +37,35 @@ __all__ = [
     "TruncatedSquared",
     "TwoLayerReLU",
     "backend_for",
+    "certified_radius",
     "certify_classifier",
     "certify_regressor",
     "convert",
     "data",
     "experiment_penalty",
+    "feature_masses",
     "fit",
     "fit_for_certificate",
     "functional",
     "load_layer",
+    "neuron_masses",
     "paper_gap",
+    "plot_masses",
+    "plot_neurons",
     "prox_",
+    "prune",
     "rademacher_bound",
+    "subsample",
     "theorem_penalty",
     "total_path_norm",
     "truncated_risk",
     "truncation_level",
     "use_backend",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """`pathnet.sklearn` loads on first use."""
+    if name == "sklearn":
+        return importlib.import_module("pathnet.sklearn")
+    raise AttributeError(f"module 'pathnet' has no attribute {name!r}")

@@ -2,7 +2,9 @@
 
 import math
 from numbers import Integral
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
@@ -109,6 +111,27 @@ def dense(tensor: Tensor) -> Tensor:
 
 def dense_weights(weights: Weights) -> Weights:
     return Weights._make(None if w is None else dense(w) for w in weights)
+
+
+def as_finite_tensor(
+    name: str, values: Any, like: Tensor, keep_integers: bool = False, first_row: int = 0
+) -> Tensor:
+    """A tensor, array or data frame, on the device and in the dtype of `like`."""
+    if not isinstance(values, Tensor):
+        array = np.asarray(values)
+        if array.dtype.kind not in "biuf":
+            raise TypeError(
+                f"{name} is a {type(values).__name__} of {array.dtype}; expected numbers"
+            )
+        values = torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
+    if values.is_complex() or values.layout != torch.strided:
+        raise TypeError(f"{name} is complex or sparse; expected dense, real numbers")
+    integers = keep_integers and not values.is_floating_point()
+    tensor = values.detach().to(like.device, torch.int64 if integers else like.dtype).contiguous()
+    if tensor.numel() and not torch.stack(tensor.aminmax()).isfinite().all():
+        row = (~torch.atleast_1d(tensor).isfinite()).nonzero()[0, 0]
+        raise ValueError(f"{name} has NaN or inf in row {first_row + row} (as {like.dtype})")
+    return tensor
 
 
 def check_count(name: str, value: int, least: int = 1) -> None:

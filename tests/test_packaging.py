@@ -16,7 +16,7 @@ layer, (x, *_) = pathnet.TwoLayerReLU(64, 9), pathnet.data.load("digits")
 for _ in range(2):
     layer(x).sum().backward()
     layer.path_norm()
-assert not {"triton", "matplotlib", "pooch", "kernels"} & set(sys.modules)
+assert not {"triton", "matplotlib", "pooch", "sklearn", "kernels"} & set(sys.modules)
 print(pathnet.backend_for(x))
 """
 

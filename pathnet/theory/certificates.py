@@ -5,24 +5,18 @@ bound, the truncation and any preprocessing must be fixed before the data are se
 """
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from pathnet import checks
+from pathnet import checks, exact
 from pathnet.kernels import reference
 from pathnet.kernels.contract import Weights
 from pathnet.layer import TwoLayerReLU
 from pathnet.theory import bounds
-from pathnet.training.batches import as_finite_tensor
 from pathnet.training.losses import negative_label
-
-CHUNK_ELEMENTS = 2**21
-_FLOAT64 = torch.empty(0, dtype=torch.float64, device="cpu")
 
 
 @dataclass(frozen=True)
@@ -107,9 +101,9 @@ def certify_classifier(
 
     # At any higher level, the complexity term alone exceeds the bound at level 1.
     levels = torch.arange(1, 2 + int(1 / (2 * rho)) + 1, device="cpu")
-    ramps = _FLOAT64.new_zeros(len(levels))
-    for rows, output in _outputs(weights, x, input_bound, len(levels)):
-        margins = (output - threshold).where(labels[rows] > 0, threshold - output)
+    ramps = exact.FLOAT64.new_zeros(len(levels))
+    for rows, output in exact.outputs(weights, x, input_bound, len(levels)):
+        margins = (output[:, 0] - threshold) * torch.where(labels[rows] > 0, 1, -1)
         margins = margins / norm if norm else 0 * margins
         ramps += (1 - levels[:, None] * margins).clamp(0, 1).sum(1)
 
@@ -177,29 +171,16 @@ def _truncated_risk(
     checks.check_positive("truncation", truncation)
     weights, targets = _exact_weights(layer), _targets(y, x)
     return math.fsum(
-        float((output - targets[rows]).square().clamp(max=truncation**2).sum())
-        for rows, output in _outputs(weights, x, input_bound)
+        float((output[:, 0] - targets[rows]).square().clamp(max=truncation**2).sum())
+        for rows, output in exact.outputs(weights, x, input_bound)
     ) / len(targets)
 
 
-def check_bounded(x: Tensor, input_bound: float, first_row: int = 0) -> None:
-    beyond = ~(x.abs() <= input_bound)
-    if beyond.any():
-        row, column = beyond.nonzero()[0].tolist()
-        raise ValueError(
-            f"x[{first_row + row}, {column}] is {x[row, column].item()!r}, beyond input_bound = "
-            f"{input_bound!r}; state a bound that holds for every possible input"
-        )
-
-
 def _exact_weights(layer: TwoLayerReLU) -> Weights:
-    if not isinstance(layer, TwoLayerReLU):
-        raise TypeError(f"expected a TwoLayerReLU, not a {type(layer).__name__}")
+    weights = exact.weights(layer)
     if layer.out_features != 1:
         raise ValueError(f"the bounds are for one output, and the layer has {layer.out_features}")
-    like = _FLOAT64.to(layer.hidden_weight.device) if layer.hidden_weight.is_cuda else _FLOAT64
-    named = layer.weights._asdict().items()
-    return Weights._make(w if w is None else as_finite_tensor(name, w, like) for name, w in named)
+    return weights
 
 
 def _norm(weights: Weights, threshold: float) -> float:
@@ -210,25 +191,9 @@ def _norm(weights: Weights, threshold: float) -> float:
 
 
 def _targets(y: Any, x: Any) -> Tensor:
-    targets = as_finite_tensor("y", y, _FLOAT64)
+    targets = checks.as_finite_tensor("y", y, exact.FLOAT64)
     if len(x) == 0 or targets.shape not in ((len(x),), (len(x), 1)):
         raise ValueError(
             f"y has shape {tuple(targets.shape)} for {len(x)} rows of x; expected (n,), n ≥ 1"
         )
     return targets.flatten()
-
-
-def _outputs(
-    weights: Weights, x: Any, input_bound: float, extra_columns: int = 0
-) -> Iterator[tuple[slice, Tensor]]:
-    """The network's float64 outputs, a bounded number of rows at a time."""
-    (m, d), x = weights.hidden_weight.shape, x if isinstance(x, Tensor) else np.asarray(x)
-    if x.shape[1:] != (d,):
-        raise ValueError(f"x has shape {tuple(x.shape)}; expected (n, {d})")
-    count = max(1, CHUNK_ELEMENTS // (m + d + extra_columns))
-    for first in range(0, len(x), count):
-        rows = slice(first, first + count)
-        chunk = as_finite_tensor("x", x[rows], weights.hidden_weight, first_row=first)
-        check_bounded(chunk, input_bound, first)
-        output = reference.output(chunk, weights)[:, 0]
-        yield rows, as_finite_tensor("the output", output, _FLOAT64, first_row=first)

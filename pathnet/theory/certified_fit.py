@@ -16,11 +16,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pathnet import checks, functional
+from pathnet import checks, exact, functional
+from pathnet.checks import as_finite_tensor
 from pathnet.layer import TwoLayerReLU
 from pathnet.theory import bounds
-from pathnet.theory.certificates import certify_classifier, check_bounded
-from pathnet.training.batches import as_finite_tensor, generator_for
+from pathnet.theory.certificates import certify_classifier
+from pathnet.training.batches import generator_for
 from pathnet.training.fit import FitResult
 from pathnet.training.history import History
 from pathnet.training.losses import negative_label
@@ -66,7 +67,7 @@ def fit_for_certificate(
             f"x is {tuple(inputs.shape)} and y {tuple(labels.shape)}; expected (n, d) and (n,)"
         )
     rho = bounds.rademacher_bound(1, len(inputs), inputs.shape[1], input_bound)
-    check_bounded(inputs, input_bound)
+    exact.check_bounded(inputs, input_bound)
     threshold, signs = (negative_label(labels) + 1) / 2, labels.flatten().gt(0) * 2.0 - 1
     seed = int(torch.randint(2**31, ())) if seed is None else seed
 

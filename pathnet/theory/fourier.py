@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pathnet.checks import check_count
+from pathnet.checks import as_finite_tensor, check_count
+from pathnet.exact import FLOAT64
 from pathnet.layer import TwoLayerReLU
-from pathnet.training.batches import as_finite_tensor
 
 
 class FourierTarget:
@@ -27,10 +27,9 @@ class FourierTarget:
     def __init__(self, frequencies: Any, amplitudes: Any, phases: Any) -> None:
         given = torch.as_tensor(frequencies)
         self._like = given.new_empty(0, dtype=torch.result_type(given, 1.0))
-        exact = torch.empty(0, dtype=torch.float64, device="cpu")
-        self.frequencies = as_finite_tensor("frequencies", frequencies, exact)
-        self.amplitudes = as_finite_tensor("amplitudes", amplitudes, exact)
-        self.phases = as_finite_tensor("phases", phases, exact)
+        self.frequencies = as_finite_tensor("frequencies", frequencies, FLOAT64)
+        self.amplitudes = as_finite_tensor("amplitudes", amplitudes, FLOAT64)
+        self.phases = as_finite_tensor("phases", phases, FLOAT64)
         shapes = [tuple(t.shape) for t in (self.frequencies, self.amplitudes, self.phases)]
         if len(shapes[0]) != 2 or 0 in shapes[0] or shapes[1:] != [shapes[0][:1]] * 2:
             raise ValueError(f"the shapes are {shapes}; expected (J, d), (J,) and (J,)")

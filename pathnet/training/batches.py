@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from pathnet.checks import as_finite_tensor
 from pathnet.layer import TwoLayerReLU
 from pathnet.training import losses
 from pathnet.training.losses import LossFunction
@@ -29,27 +30,6 @@ class Samples(NamedTuple):
 def generator_for(*numbers: int) -> torch.Generator:
     """An independent random stream for each tuple, so that a resumed run needs no saved state."""
     return torch.Generator().manual_seed(int(np.random.SeedSequence(numbers).generate_state(1)[0]))
-
-
-def as_finite_tensor(
-    name: str, values: Any, like: Tensor, keep_integers: bool = False, first_row: int = 0
-) -> Tensor:
-    """A tensor, array or data frame, on the device and in the dtype of `like`."""
-    if not isinstance(values, Tensor):
-        array = np.asarray(values)
-        if array.dtype.kind not in "biuf":
-            raise TypeError(
-                f"{name} is a {type(values).__name__} of {array.dtype}; expected numbers"
-            )
-        values = torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
-    if values.is_complex() or values.layout != torch.strided:
-        raise TypeError(f"{name} is complex or sparse; expected dense, real numbers")
-    integers = keep_integers and not values.is_floating_point()
-    tensor = values.detach().to(like.device, torch.int64 if integers else like.dtype).contiguous()
-    if tensor.numel() and not torch.stack(tensor.aminmax()).isfinite().all():
-        row = (~torch.atleast_1d(tensor).isfinite()).nonzero()[0, 0]
-        raise ValueError(f"{name} has NaN or inf in row {first_row + row} (as {like.dtype})")
-    return tensor
 
 
 def checked(

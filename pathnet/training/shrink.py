@@ -46,12 +46,6 @@ class Objective:
         return loss + self.penalty * (norm - self.allowance).relu()
 
 
-def _some(weights: Weights, indices: Tensor) -> Weights:
-    hidden_weight, hidden_bias, output_weight, _ = weights
-    bias = None if hidden_bias is None else hidden_bias[indices]
-    return Weights(hidden_weight[indices], bias, output_weight[:, indices], None)
-
-
 def dead_neurons(weights: Weights, objective: Objective, lr: float) -> Tensor:
     """The indices of neurons that can go. One always stays.
 
@@ -71,14 +65,14 @@ def dead_neurons(weights: Weights, objective: Objective, lr: float) -> Tensor:
     y = objective.output(weights)
     _, grad_y = losses.value_and_gradient(objective.loss, y, *objective.probe[1:])
     with torch.enable_grad():
-        candidates = _some(weights, light)
+        candidates = weights.neurons(light)
         outputs = candidates.output_weight.requires_grad_()
         (pull,) = torch.autograd.grad(objective.output(candidates), outputs, grad_y)
     dead = light[pull.abs().amax(0) <= objective.penalty * incoming[light]]
 
     before = objective.value(y, norm)
     while len(dead):
-        rest = y - objective.output(_some(weights, dead))
+        rest = y - objective.output(weights.neurons(dead))
         if objective.value(rest, norm - masses[dead].sum()) <= before:
             break
         dead = dead[: len(dead) // 2]

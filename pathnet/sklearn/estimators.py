@@ -1,0 +1,239 @@
+"""The estimators."""
+
+import dataclasses
+import math
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, NDArray
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.utils import Tags, check_random_state
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
+
+from pathnet import checks, exact
+from pathnet.layer import TwoLayerReLU
+from pathnet.sklearn import path, table
+from pathnet.sklearn.table import Array, Scaling
+from pathnet.theory.certificates import Certificate, certify_classifier, certify_regressor
+from pathnet.theory.masses import feature_masses
+from pathnet.training.batches import Samples
+
+Range = tuple[ArrayLike, ArrayLike]
+
+
+class _PathNormEstimator(BaseEstimator):
+    def __init__(
+        self,
+        penalty: str | float | ArrayLike = "auto",
+        *,
+        width: int = 128,
+        steps: int | None = None,
+        batch_size: int = 200,
+        lr: float = 3e-3,
+        validation_fraction: float = 0.2,
+        random_state: int | np.random.RandomState | None = None,
+        device: str = "cpu",
+    ) -> None:
+        self.penalty = penalty
+        self.width = width
+        self.steps = steps
+        self.batch_size = batch_size
+        self.lr = lr
+        self.validation_fraction = validation_fraction
+        self.random_state = random_state
+        self.device = device
+
+    def _penalties(self, n: int, in_features: int) -> list[float]:
+        if isinstance(self.penalty, str) and self.penalty == "auto":
+            return path.default_penalties(n, in_features)
+        given = np.atleast_1d(np.asarray(self.penalty, dtype=object))
+        if not len(given) or not all(
+            isinstance(p, Real) and 0 <= float(p) < math.inf for p in given
+        ):
+            raise ValueError(
+                f'penalty is {self.penalty!r}; expected "auto", or one or more finite numbers '
+                "that are not negative"
+            )
+        return sorted(map(float, given), reverse=True)
+
+    def _trainer(self, loss: str, n: int) -> path.Trainer:
+        checks.check_count("width", self.width)
+        checks.check_count("batch_size", self.batch_size)
+        if not 0 < self.validation_fraction < 1:
+            raise ValueError(
+                f"validation_fraction is {self.validation_fraction}; expected between 0 and 1"
+            )
+        steps = max(200, round(6 * math.sqrt(n))) if self.steps is None else self.steps
+        generator = np.random.default_rng(check_random_state(self.random_state).randint(2**31))
+        return path.Trainer(loss, self.width, steps, self.batch_size, self.lr, generator)
+
+    def _fit(self, x: Array, y: Array, sample_weight: Any, loss: str, outputs: int) -> None:
+        weight = _check_sample_weight(sample_weight, x, dtype=np.float64, ensure_non_negative=True)
+        if not weight.any():
+            raise ValueError("sample_weight is zero everywhere")
+        x, y, weight = table.canonical_rows(x, y, weight)
+        penalties, trainer = self._penalties(*x.shape), self._trainer(loss, len(x))
+        inputs, targets = Scaling.standard(x, weight), Scaling.identity(outputs)
+        if loss == "squared":
+            targets = Scaling.standard(y, weight)
+            y = targets.apply(y)
+        columns = inputs.apply(x), y, weight
+        samples = Samples._make(
+            torch.tensor(c, dtype=torch.float32, device=self.device) for c in columns
+        )
+        if loss == "cross_entropy":
+            samples = samples._replace(target=samples.target[:, 0].long())
+
+        layer, found = trainer.start(samples, outputs), path.PenaltyPath()
+        mask = table.held_out(y, self.validation_fraction, trainer.generator)
+        if len(penalties) > 1 and mask.any() and not mask.all():
+            parts = (torch.tensor(np.flatnonzero(m), device=self.device) for m in (~mask, mask))
+            found, layer = trainer.follow(layer, penalties, *map(samples.take, parts))
+        penalty = penalties[found.best if found.penalty else len(penalties) // 2]
+        layer = trainer.train(trainer.start(samples, outputs), samples, penalty, path.FINAL)
+
+        self.layer_ = table.in_raw_units(layer, inputs, targets)
+        self.penalty_, self.path_, self.width_ = penalty, found, layer.width
+        self.path_norm_ = self.layer_.path_norm().item()
+        masses = feature_masses(layer).numpy() * (inputs.unit > 0)
+        self.feature_importances_ = masses / (masses.sum() or 1)
+
+    def _outputs(self, X: ArrayLike) -> Array:
+        check_is_fitted(self, "layer_")
+        x = validate_data(self, X, dtype=np.float64, reset=False)
+        return torch.cat([y for _, y in exact.outputs(self.layer_.weights, x)]).numpy()
+
+    def _on_cube(
+        self, x: Array, input_range: Range, targets: Scaling
+    ) -> tuple[TwoLayerReLU, Array]:
+        """The fitted function and x, with the stated range mapped onto [−1, 1]."""
+        low, high = _ends("input_range", input_range, x.shape[1])
+        if (beyond := np.argwhere((x < low) | (x > high))).size:
+            row, column = beyond[0]
+            raise ValueError(
+                f"X[{row}, {column}] is {x[row, column]}, outside input_range, {low[column]} to "
+                f"{high[column]}; state a range that holds for every possible input"
+            )
+        inputs = Scaling.onto_cube(low, high)
+        layer = table.in_raw_units(self.layer_, inputs.inverse(), targets.inverse())
+        return layer, inputs.apply(x).clip(-1, 1)
+
+
+def _ends(name: str, ends: Range, columns: int) -> tuple[Array, Array]:
+    low, high = (np.asarray(end, np.float64) for end in ends)
+    fits = {low.shape, high.shape} <= {(), (columns,)}
+    if not (fits and np.isfinite(high - low).all() and (low < high).all()):
+        raise ValueError(
+            f"{name} is {ends!r}; expected finite (low, high) with low < high, each a number "
+            f"or an array of {columns}"
+        )
+    return np.broadcast_to(low, columns), np.broadcast_to(high, columns)
+
+
+class PathNormRegressor(RegressorMixin, _PathNormEstimator):
+    """DOC"""
+
+    def fit(
+        self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None
+    ) -> "PathNormRegressor":
+        """Fit to (n, features) inputs and (n,) or (n, outputs) targets."""
+        x, y = validate_data(self, X, y, dtype=np.float64, multi_output=True, y_numeric=True)
+        targets = np.asarray(y, np.float64).reshape(len(x), -1)
+        self._fit(x, targets, sample_weight, "squared", targets.shape[1])
+        return self
+
+    def predict(self, X: ArrayLike) -> Array:
+        """(n,) predictions for one output, and (n, outputs) for several."""
+        outputs = self._outputs(X)
+        return outputs[:, 0] if outputs.shape[1] == 1 else outputs
+
+    def certify(
+        self,
+        X: ArrayLike,
+        y: ArrayLike,
+        *,
+        input_range: Range,
+        target_range: tuple[float, float],
+        delta: float = 0.05,
+    ) -> Certificate:
+        """Bound the mean squared error on new data, truncated at (high − low)² of `target_range`.
+
+        X and y are independent samples, such as the training data. `input_range` is (low, high),
+        as numbers or one for each feature. Both ranges must be known without looking at the data.
+        """
+        check_is_fitted(self, "layer_")
+        x, y = validate_data(self, X, y, dtype=np.float64, y_numeric=True, reset=False)
+        targets = Scaling.onto_cube(*_ends("target_range", target_range, 1))
+        layer, x = self._on_cube(x, input_range, targets)
+        scaled = certify_regressor(layer, x, targets.apply(np.asarray(y)), delta=delta)
+        unit, terms = float(targets.unit[0]), ("empirical", "complexity", "confidence", "trivial")
+        return dataclasses.replace(
+            scaled,
+            risk=f"squared error truncated at {2 * unit:g}²",
+            **{name: getattr(scaled, name) * unit**2 for name in terms},
+        )
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = True
+        return tags
+
+
+class PathNormClassifier(ClassifierMixin, _PathNormEstimator):
+    """DOC"""
+
+    def fit(
+        self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None
+    ) -> "PathNormClassifier":
+        """Fit to (n, features) inputs and (n,) labels of any type."""
+        x, y = validate_data(self, X, y, dtype=np.float64)
+        check_classification_targets(y)
+        classes, indices = np.unique(y, return_inverse=True)
+        if len(classes) == 1:
+            raise ValueError(f"y has only one class, {classes[0]}; expected two or more")
+        loss, outputs = ("logistic", 1) if len(classes) == 2 else ("cross_entropy", len(classes))
+        self._fit(x, indices[:, None].astype(np.float64), sample_weight, loss, outputs)
+        self.classes_ = classes
+        return self
+
+    def decision_function(self, X: ArrayLike) -> Array:
+        """The (n,) log-odds of `classes_[1]` for two classes, and (n, classes) logits for more."""
+        outputs = self._outputs(X)
+        return outputs[:, 0] if outputs.shape[1] == 1 else outputs
+
+    def _logits(self, X: ArrayLike) -> torch.Tensor:
+        outputs = torch.from_numpy(self._outputs(X))
+        return torch.nn.functional.pad(outputs, (len(self.classes_) - outputs.shape[1], 0))
+
+    def predict(self, X: ArrayLike) -> NDArray[Any]:
+        """The (n,) most likely labels."""
+        indices = self._logits(X).argmax(1).numpy()
+        return self.classes_[indices]
+
+    def predict_proba(self, X: ArrayLike) -> Array:
+        """(n, classes) probabilities, in the order of `classes_`."""
+        return self._logits(X).softmax(1).numpy()
+
+    def predict_log_proba(self, X: ArrayLike) -> Array:
+        """The logarithms of `predict_proba`."""
+        return self._logits(X).log_softmax(1).numpy()
+
+    def certify(
+        self, X: ArrayLike, y: ArrayLike, *, input_range: Range, delta: float = 0.05
+    ) -> Certificate:
+        """Bound the error rate on new data, for two classes.
+
+        X and y are independent samples, such as the training data. `input_range` is (low, high),
+        as numbers or one for each feature, and must be known without looking at the data.
+        """
+        check_is_fitted(self, "layer_")
+        if len(self.classes_) != 2:
+            raise ValueError(f"the bound is for two classes, and there are {len(self.classes_)}")
+        x, y = validate_data(self, X, y, dtype=np.float64, reset=False)
+        if unknown := set(np.asarray(y).tolist()) - set(self.classes_.tolist()):
+            raise ValueError(f"y has the label {unknown.pop()!r}, which is not in classes_")
+        layer, x = self._on_cube(x, input_range, Scaling.identity(1))
+        return certify_classifier(layer, x, y == self.classes_[1], threshold=0.0, delta=delta)

@@ -1,0 +1,94 @@
+"""Where a layer's path norm lies: by neuron and by input, as numbers and as plots."""
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+from pathnet import checks, exact
+from pathnet.kernels import reference
+from pathnet.layer import TwoLayerReLU
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+def neuron_masses(layer: TwoLayerReLU) -> Tensor:
+    """Each neuron's ‖aₖ‖₁ (‖bₖ‖₁ + |cₖ|), as (width,) float64 on the CPU. They sum to the norm."""
+    incoming, outgoing = reference.neuron_norms(exact.weights(layer))
+    return (incoming * outgoing).cpu()
+
+
+def feature_masses(layer: TwoLayerReLU) -> Tensor:
+    """Each input's Σₖ ‖aₖ‖₁ |bₖⱼ|, as (in_features,) float64 on the CPU.
+
+    Moving input j by one unit moves the outputs by at most its mass, in total. So the masses of
+    two inputs compare only if their units do.
+    """
+    weights = exact.weights(layer)
+    return (weights.output_weight.abs().sum(0) @ weights.hidden_weight.abs()).cpu()
+
+
+def plot_masses(
+    layer: TwoLayerReLU, feature_names: Sequence[str] | None = None, *, most: int = 15
+) -> "Figure":
+    """The neurons' masses by rank, and those of the `most` heaviest inputs. Needs matplotlib.
+
+    >>> plot_masses(layer, ["age", "dose", "weight"]).savefig("masses.png")
+    """
+    from matplotlib import pyplot
+
+    checks.check_count("most", most)
+    neurons, features = neuron_masses(layer), feature_masses(layer)
+    names = range(len(features)) if feature_names is None else list(feature_names)
+    if len(names) != len(features):
+        raise ValueError(f"feature_names has {len(names)} entries for {len(features)} inputs")
+
+    figure, (left, right) = pyplot.subplots(1, 2, figsize=(10, 3.6), layout="constrained")
+    left.plot(range(1, len(neurons) + 1), neurons.sort(descending=True).values.numpy(), ".-")
+    left.set(xlabel="neuron, by rank", ylabel="mass", xscale="log")
+    left.set_yscale("log" if neurons.any() else "linear")
+    heaviest = features.topk(min(most, len(features)))
+    right.barh(range(len(heaviest.values)), heaviest.values.numpy())
+    labels = [str(names[j]) for j in heaviest.indices.tolist()]
+    right.set_yticks(range(len(labels)), labels, parse_math=False)
+    right.set(xlabel="mass", ylabel="input")
+    right.invert_yaxis()
+    return figure
+
+
+def plot_neurons(layer: TwoLayerReLU, image_shape: Sequence[int], *, most: int = 40) -> "Figure":
+    """The input weights of the `most` heaviest neurons, as images. Needs matplotlib.
+
+    Args:
+        image_shape: (height, width), drawn red for positive and blue for negative weights; or
+            (3, height, width), drawn in colour about a mid grey.
+
+    >>> plot_neurons(layer, (28, 28)).savefig("neurons.png")
+    """
+    from matplotlib import pyplot
+
+    checks.check_count("most", most)
+    masses, shape = neuron_masses(layer), tuple(image_shape)
+    is_image = len(shape) >= 2 and shape[:-2] in ((), (1,), (3,)) and min(shape) > 0
+    if not is_image or math.prod(shape) != layer.in_features:
+        raise ValueError(
+            f"image_shape is {shape}; expected (height, width) or (3, height, width), "
+            f"with {layer.in_features} entries in all"
+        )
+    hidden_weight, _, output_weight, _ = exact.weights(layer)
+    heaviest = masses.topk(min(most, layer.width)).indices.tolist()
+    columns = min(10, len(heaviest))
+    rows = math.ceil(len(heaviest) / columns)
+    figure = pyplot.figure(figsize=(1.1 * columns, 1.25 * rows), layout="constrained")
+    for place, neuron in enumerate(heaviest, 1):
+        image = hidden_weight[neuron].cpu().view(-1, *shape[-2:]).movedim(0, -1)
+        image = image / (float(image.abs().max()) or 1) / 2 + 0.5
+        outputs, title = output_weight[:, neuron], f"{masses[neuron]:.3g}"
+        strongest = int(outputs.abs().argmax())
+        sign = "−" if outputs[strongest] < 0 else "+"
+        axes = figure.add_subplot(rows, columns, place, xticks=[], yticks=[])
+        axes.imshow(image.numpy(), cmap="RdBu_r", vmin=0, vmax=1)
+        axes.set_title(f"{title} ({sign}{strongest if len(outputs) > 1 else ''})", size=8)
+    return figure
