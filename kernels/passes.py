@@ -75,10 +75,8 @@ def backward(
         for total, gradient in zip(totals, gradients, strict=True):
             if total is not None and gradient is not None:
                 total += gradient
-    return [
-        grad_x,
-        *(t if t is None or g is None else t.to(g.dtype) for t, g in zip(totals, gradients)),  # noqa: B905
-    ]
+    pairs = zip(totals, gradients, strict=True)
+    return [grad_x, *(t if t is None or g is None else t.to(g.dtype) for t, g in pairs)]
 
 
 def norm_backward(

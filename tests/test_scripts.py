@@ -15,6 +15,14 @@ def test_the_training_example():
     assert float(re.search(r"test accuracy (\S+)%", output)[1]) > 88
 
 
+def test_the_pruning_example(tmp_path):
+    flags = "--data", "digits", "--steps", "1000", "--out", tmp_path
+    output = call(sys.executable, ROOT / "examples/prune.py", *flags).stdout
+    assert [float(found) > 88 for found in re.findall(r"accuracy (\S+)%", output)] == [True, True]
+    assert float(re.search(r"a logit (\S+)", output)[1]) <= 0.1
+    assert (tmp_path / "pruned.onnx").stat().st_size < (tmp_path / "wide.onnx").stat().st_size / 2
+
+
 @pytest.mark.full
 @pytest.mark.parametrize("flags", [[], ["--fsdp"]], ids=str)
 def test_the_distributed_example(flags):
@@ -30,7 +38,10 @@ def test_the_distributed_example(flags):
     [
         "layer",
         "sweep",
-        *(pytest.param(n, marks=pytest.mark.full) for n in ("step", "training", "certificate")),
+        *(
+            pytest.param(n, marks=pytest.mark.full)
+            for n in ("step", "training", "certificate", "estimators")
+        ),
     ],
 )
 def test_a_benchmark_writes_its_results(name, tmp_path):

@@ -2,6 +2,8 @@
 
 import dataclasses
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from numbers import Real
 from typing import Any
 
@@ -15,7 +17,8 @@ from sklearn.utils.validation import _check_sample_weight, check_is_fitted, vali
 
 from pathnet import checks, exact
 from pathnet.layer import TwoLayerReLU
-from pathnet.sklearn import path, table
+from pathnet.sklearn import table
+from pathnet.sklearn.path import PenaltyPath, Trainer, default_penalties
 from pathnet.sklearn.table import Array, Scaling
 from pathnet.theory.certificates import Certificate, certify_classifier, certify_regressor
 from pathnet.theory.masses import feature_masses
@@ -32,7 +35,7 @@ class _PathNormEstimator(BaseEstimator):
         width: int = 128,
         steps: int | None = None,
         batch_size: int = 200,
-        lr: float = 3e-3,
+        lr: float = 5e-3,
         validation_fraction: float = 0.2,
         random_state: int | np.random.RandomState | None = None,
         device: str = "cpu",
@@ -46,9 +49,19 @@ class _PathNormEstimator(BaseEstimator):
         self.random_state = random_state
         self.device = device
 
+    @contextmanager
+    def _all_or_nothing(self) -> Iterator[None]:
+        """`validate_data` sets attributes early, so a failed fit has to put them back."""
+        before = dict(vars(self))
+        try:
+            yield
+        except BaseException:
+            self.__dict__ = before
+            raise
+
     def _penalties(self, n: int, in_features: int) -> list[float]:
         if isinstance(self.penalty, str) and self.penalty == "auto":
-            return path.default_penalties(n, in_features)
+            return default_penalties(n, in_features)
         given = np.atleast_1d(np.asarray(self.penalty, dtype=object))
         if not len(given) or not all(
             isinstance(p, Real) and 0 <= float(p) < math.inf for p in given
@@ -59,7 +72,7 @@ class _PathNormEstimator(BaseEstimator):
             )
         return sorted(map(float, given), reverse=True)
 
-    def _trainer(self, loss: str, n: int) -> path.Trainer:
+    def _trainer(self, loss: str, outputs: int, n: int) -> Trainer:
         checks.check_count("width", self.width)
         checks.check_count("batch_size", self.batch_size)
         if not 0 < self.validation_fraction < 1:
@@ -68,14 +81,14 @@ class _PathNormEstimator(BaseEstimator):
             )
         steps = max(200, round(6 * math.sqrt(n))) if self.steps is None else self.steps
         generator = np.random.default_rng(check_random_state(self.random_state).randint(2**31))
-        return path.Trainer(loss, self.width, steps, self.batch_size, self.lr, generator)
+        return Trainer(loss, outputs, self.width, steps, self.batch_size, self.lr, generator)
 
     def _fit(self, x: Array, y: Array, sample_weight: Any, loss: str, outputs: int) -> None:
         weight = _check_sample_weight(sample_weight, x, dtype=np.float64, ensure_non_negative=True)
         if not weight.any():
             raise ValueError("sample_weight is zero everywhere")
         x, y, weight = table.canonical_rows(x, y, weight)
-        penalties, trainer = self._penalties(*x.shape), self._trainer(loss, len(x))
+        penalties, trainer = self._penalties(*x.shape), self._trainer(loss, outputs, len(x))
         inputs, targets = Scaling.standard(x, weight), Scaling.identity(outputs)
         if loss == "squared":
             targets = Scaling.standard(y, weight)
@@ -87,13 +100,12 @@ class _PathNormEstimator(BaseEstimator):
         if loss == "cross_entropy":
             samples = samples._replace(target=samples.target[:, 0].long())
 
-        layer, found = trainer.start(samples, outputs), path.PenaltyPath()
-        mask = table.held_out(y, self.validation_fraction, trainer.generator)
+        mask, found = table.held_out(y, self.validation_fraction, trainer.generator), PenaltyPath()
         if len(penalties) > 1 and mask.any() and not mask.all():
             parts = (torch.tensor(np.flatnonzero(m), device=self.device) for m in (~mask, mask))
-            found, layer = trainer.follow(layer, penalties, *map(samples.take, parts))
+            found = trainer.follow(penalties, *map(samples.take, parts))
         penalty = penalties[found.best if found.penalty else len(penalties) // 2]
-        layer = trainer.train(trainer.start(samples, outputs), samples, penalty, path.FINAL)
+        layer = trainer.final_layer(samples, penalty)
 
         self.layer_ = table.in_raw_units(layer, inputs, targets)
         self.penalty_, self.path_, self.width_ = penalty, found, layer.width
@@ -134,15 +146,22 @@ def _ends(name: str, ends: Range, columns: int) -> tuple[Array, Array]:
 
 
 class PathNormRegressor(RegressorMixin, _PathNormEstimator):
-    """DOC"""
+    """A two-layer ReLU regressor with a path-norm penalty, for unscaled data.
+
+    It minimises the squared error of the standardised targets. The parameters and the fitted
+    attributes are those of `PathNormClassifier`, without `classes_`.
+
+    >>> PathNormRegressor().fit(X, y).predict(X_new)
+    """
 
     def fit(
         self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None
     ) -> "PathNormRegressor":
         """Fit to (n, features) inputs and (n,) or (n, outputs) targets."""
-        x, y = validate_data(self, X, y, dtype=np.float64, multi_output=True, y_numeric=True)
-        targets = np.asarray(y, np.float64).reshape(len(x), -1)
-        self._fit(x, targets, sample_weight, "squared", targets.shape[1])
+        with self._all_or_nothing():
+            x, y = validate_data(self, X, y, dtype=np.float64, multi_output=True, y_numeric=True)
+            targets = np.asarray(y, np.float64).reshape(len(x), -1)
+            self._fit(x, targets, sample_weight, "squared", targets.shape[1])
         return self
 
     def predict(self, X: ArrayLike) -> Array:
@@ -183,19 +202,42 @@ class PathNormRegressor(RegressorMixin, _PathNormEstimator):
 
 
 class PathNormClassifier(ClassifierMixin, _PathNormEstimator):
-    """DOC"""
+    """A two-layer ReLU classifier with a path-norm penalty, for unscaled data.
+
+    Args:
+        penalty: "auto" or several numbers, to choose among on held-out rows; or one number. It
+            multiplies the path norm of the network on standardised features.
+        width: the most neurons. Those that die are dropped.
+        steps: of Adam for each penalty; the last run takes eight times as many. The default is
+            6 √n, and at least 200.
+        validation_fraction: the share of rows held out to choose the penalty. The last run
+            trains on all rows.
+        device: where training runs. The fitted layer is on the CPU.
+
+    Attributes:
+        layer_: a float64 `TwoLayerReLU` of the raw features.
+        path_norm_, width_: that layer's.
+        penalty_, path_: the chosen penalty, and the `PenaltyPath` that led to it.
+        feature_importances_: the standardised features' masses, as shares of their sum.
+        classes_: the sorted labels.
+
+    >>> PathNormClassifier().fit(X, labels).predict_proba(X_new)
+    """
 
     def fit(
         self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None
     ) -> "PathNormClassifier":
         """Fit to (n, features) inputs and (n,) labels of any type."""
-        x, y = validate_data(self, X, y, dtype=np.float64)
-        check_classification_targets(y)
-        classes, indices = np.unique(y, return_inverse=True)
-        if len(classes) == 1:
-            raise ValueError(f"y has only one class, {classes[0]}; expected two or more")
-        loss, outputs = ("logistic", 1) if len(classes) == 2 else ("cross_entropy", len(classes))
-        self._fit(x, indices[:, None].astype(np.float64), sample_weight, loss, outputs)
+        with self._all_or_nothing():
+            x, y = validate_data(self, X, y, dtype=np.float64)
+            check_classification_targets(y)
+            classes, indices = np.unique(y, return_inverse=True)
+            if len(classes) == 1:
+                raise ValueError(f"y has only one class, {classes[0]}; expected two or more")
+            loss, outputs = (
+                ("logistic", 1) if len(classes) == 2 else ("cross_entropy", len(classes))
+            )
+            self._fit(x, indices[:, None].astype(np.float64), sample_weight, loss, outputs)
         self.classes_ = classes
         return self
 

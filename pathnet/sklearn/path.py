@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from pathnet.layer import TwoLayerReLU
 from pathnet.training import losses
@@ -18,6 +19,12 @@ if TYPE_CHECKING:
 
 PATIENCE = 2
 """The path ends after this many penalties in a row that are no better than the best."""
+
+FRESH_LENGTH = 0.3
+"""Of a new neuron's input weights. Under a small penalty, longer ones linger as false importance."""
+
+FINAL_LENGTH = 8
+"""The last run takes this many times the steps of a run on the path."""
 
 
 @dataclass
@@ -53,41 +60,63 @@ class PenaltyPath:
         right.plot(self.penalty, self.norm, "o-")
         for axes, name in ((left, "loss"), (right, "path norm")):
             axes.axvline(self.penalty[self.best], color="k", linestyle=":", label="chosen")
-            axes.set(xlabel="penalty", ylabel=name, xscale="log")
+            axes.set(xlabel="penalty", ylabel=name)
+            axes.set_xscale("symlog", linthresh=min(filter(None, self.penalty), default=1))
             axes.invert_xaxis()
         left.legend()
         return figure
 
 
 def default_penalties(n: int, in_features: int) -> list[float]:
-    """Falling threefold, from about where the best network is a constant."""
-    return [math.sqrt(math.log(2 * in_features) / n) * TOP / RATIO**index for index in range(COUNT)]
-
-
-TOP, RATIO, COUNT, FINAL, SHRINK = 0.6, 3, 8, 3, True
+    """Eight, falling threefold from about where the best network is a constant."""
+    largest = 0.6 * math.sqrt(math.log(2 * in_features) / n)
+    return [largest / 3**index for index in range(8)]
 
 
 @dataclass(frozen=True)
 class Trainer:
-    """Runs of `fit` that each continue from an earlier layer."""
+    """Runs of `fit` on scaled samples, which all draw on one random generator."""
 
     loss: str
+    outputs: int
     width: int
     steps: int
     batch_size: int
     lr: float
     generator: np.random.Generator
 
-    def start(self, samples: Samples, outputs: int) -> TwoLayerReLU:
-        x = samples.x
-        rows, biases, columns = x.new_empty(0, x.shape[1]), x.new_empty(0), x.new_empty(outputs, 0)
-        return TwoLayerReLU.from_weights(rows, biases, columns, x.new_zeros(outputs))
+    def follow(
+        self, penalties: Sequence[float], training: Samples, held_out: Samples
+    ) -> PenaltyPath:
+        """Train at each penalty in turn, from the layer that the last one left."""
+        path, layer = PenaltyPath(), self._without_neurons(training.x)
+        for index, penalty in enumerate(penalties):
+            layer = self._continue(layer, training, penalty, self.steps)
+            path.penalty.append(penalty)
+            path.training_loss.append(self._mean_loss(layer, training))
+            path.validation_loss.append(self._mean_loss(layer, held_out))
+            path.norm.append(layer.path_norm().item())
+            path.width.append(layer.width)
+            if index - path.best >= PATIENCE:
+                break
+        return path
+
+    def final_layer(self, samples: Samples, penalty: float) -> TwoLayerReLU:
+        """A long run from fresh weights, which scores better than going on from the path's."""
+        start = self._without_neurons(samples.x)
+        return self._continue(start, samples, penalty, FINAL_LENGTH * self.steps)
+
+    def _without_neurons(self, x: Tensor) -> TwoLayerReLU:
+        d, k = x.shape[1], self.outputs
+        return TwoLayerReLU.from_weights(*map(x.new_zeros, [(0, d), (0,), (k, 0), (k,)]))
 
     def _refilled(self, layer: TwoLayerReLU) -> TwoLayerReLU:
         """Fresh neurons take the places of the dead. They add nothing to the output yet."""
         rows, biases, columns, offsets = (p.detach() for p in layer.parameters())
         count, d = self.width - layer.width, layer.in_features
-        fresh = rows.new_tensor(self.generator.normal(0, (d + 1) ** -0.5, (count, d + 1)))
+        fresh = rows.new_tensor(
+            self.generator.normal(0, FRESH_LENGTH / math.sqrt(d + 1), (count, d + 1))
+        )
         return TwoLayerReLU.from_weights(
             torch.cat([rows, fresh[:, :d]]),
             torch.cat([biases, fresh[:, d]]),
@@ -95,8 +124,8 @@ class Trainer:
             offsets,
         )
 
-    def train(
-        self, layer: TwoLayerReLU, samples: Samples, penalty: float, length: int = 1
+    def _continue(
+        self, layer: TwoLayerReLU, samples: Samples, penalty: float, steps: int
     ) -> TwoLayerReLU:
         result = fit(
             self._refilled(layer),
@@ -105,39 +134,20 @@ class Trainer:
             sample_weight=samples.weight,
             penalty=penalty,
             loss=self.loss,
-            steps=length * self.steps,
+            steps=steps,
             batch_size=self.batch_size,
             lr=self.lr,
+            shrink="drop",
             seed=int(self.generator.integers(2**31)),
             progress=False,
-            shrink=SHRINK,
         )
         if result.interrupted:
             raise KeyboardInterrupt
         return result.layer
 
     @torch.no_grad()
-    def mean_loss(self, layer: TwoLayerReLU, samples: Samples) -> float:
-        assert samples.weight is not None
-        function, output = losses.resolve(self.loss), layer(samples.x)
-        return float(
-            losses.value(function, output, samples.target, samples.weight / samples.weight.mean())
-        )
-
-    def follow(
-        self, layer: TwoLayerReLU, penalties: Sequence[float], training: Samples, held_out: Samples
-    ) -> tuple[PenaltyPath, TwoLayerReLU]:
-        """The path, and its best layer."""
-        path, best = PenaltyPath(), layer
-        for index, penalty in enumerate(penalties):
-            layer = self.train(layer, training, penalty)
-            path.penalty.append(penalty)
-            path.training_loss.append(self.mean_loss(layer, training))
-            path.validation_loss.append(self.mean_loss(layer, held_out))
-            path.norm.append(layer.path_norm().item())
-            path.width.append(layer.width)
-            if path.best == index:
-                best = layer
-            elif index - path.best >= PATIENCE:
-                break
-        return path, best
+    def _mean_loss(self, layer: TwoLayerReLU, samples: Samples) -> float:
+        x, target, weight = samples
+        assert weight is not None
+        function = losses.resolve(self.loss)
+        return float(losses.value(function, layer(x), target, weight / weight.mean()))

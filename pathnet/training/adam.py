@@ -68,6 +68,11 @@ class FusedAdam(torch.optim.Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Also the last part of `load_state_dict`, perhaps with a state of torch.optim.Adam's."""
+        for name in ("weight_decay", "amsgrad", "maximize"):
+            if any(group.get(name) for group in state["param_groups"]):
+                raise ValueError(
+                    f"this state is of an optimiser with {name}, which FusedAdam lacks"
+                )
         super().__setstate__(state)
         for name, default in self.defaults.items():
             self.param_groups[0].setdefault(name, default)

@@ -148,3 +148,12 @@ def test_built_in_losses_match_autograd(name, k, target, expected):
 def test_the_scales_of_lambda():
     assert pathnet.experiment_penalty(0.5, 12, 1000) == pytest.approx(0.25)
     assert pathnet.theorem_penalty(4, 200, 50, 3) == pytest.approx(1.2 * math.log(100) ** 0.5)
+
+
+@pytest.mark.parametrize("option", [{"weight_decay": 0.1}, {"amsgrad": True}, {"maximize": True}])
+def test_the_state_of_another_kind_of_adam_is_refused(option):
+    layer = pathnet.TwoLayerReLU(3, 4)
+    optimizer = pathnet.FusedAdam(layer, lr=0.5)
+    with pytest.raises(ValueError, match=next(iter(option))):
+        optimizer.load_state_dict(torch.optim.Adam(layer.parameters(), **option).state_dict())
+    assert optimizer.param_groups[0]["lr"] == 0.5
