@@ -10,7 +10,7 @@
 
 namespace pathnet {
 
-constexpr int kSlice = std::max(2 * kLanes, kLine);
+constexpr int kSlice = kLine;  // a wider slice leaves L1 room for fewer groups
 constexpr int kSliceVecs = kSlice / kLanes;
 constexpr int kGroup = 4;
 constexpr int kSubsets = 1 << kGroup;
@@ -76,16 +76,16 @@ class alignas(64) MaskedSum {
 #pragma GCC unroll 2
     for (Index group = 0; group < groups; ++group) {
       const float* entries = table_[group][0];
-      std::uint32_t codes = 0;  // one load for all the rows leaves the load ports to the table
+      std::uint64_t codes = 0;  // one load for all the rows leaves the load ports to the table
       std::memcpy(&codes, subsets[group], kLookUpRows);
-#pragma GCC unroll 4
+#pragma GCC unroll 8
       for (int r = 0; r < kLookUpRows; ++r) {
         const Index offset = (codes >> 8 * r) & 0xff;
 #pragma GCC unroll 4
         for (int v = 0; v < kSliceVecs; ++v) sum[r][v] += load(entries + 2 * offset + v * kLanes);
       }
     }
-#pragma GCC unroll 4
+#pragma GCC unroll 8
     for (int r = 0; r < kLookUpRows; ++r) {
 #pragma GCC unroll 4
       for (int v = 0; v < kSliceVecs; ++v) {

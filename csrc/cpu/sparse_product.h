@@ -28,8 +28,8 @@ inline double density(const float* x, Index n, Index d) {
 }
 
 // The terms are shares of a dense product's time, measured with AVX2: the multiply-adds, the loops
-// around them, listing the nonzeros, and transposing the left operand and the result. Wider vectors
-// leave those overheads as they are, so they ask for a wider margin.
+// around them, listing the nonzeros, and transposing the left operand and the result. AVX-512 speeds
+// up the dense product more than this one, which then breaks even at about 0.75.
 inline bool skipping_zeros_pays(double density, Index rows, Index columns, Index depth) {
   const double time = 1.2 * density + 0.12 + 32.0 / rows + 8.0 / columns + 8.0 / depth;
   return time < (kLanes > 8 ? 0.6 : 0.9);
