@@ -32,7 +32,8 @@ class Task(NamedTuple):
 
 
 def tasks(folder: Path | None) -> Iterator[Task]:
-    yield Task("diabetes", *datasets.load_diabetes(return_X_y=True, scaled=False), regression=True)
+    x, y = datasets.load_diabetes(return_X_y=True, scaled=False)
+    yield Task("diabetes", x, y, regression=True)
     yield Task("breast cancer", *datasets.load_breast_cancer(return_X_y=True))
     yield Task("wine", *datasets.load_wine(return_X_y=True))
     yield Task("digits", *datasets.load_digits(return_X_y=True))

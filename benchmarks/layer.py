@@ -16,16 +16,26 @@ CASES = [(n, 784, 10_000, 1) for n in (16, 100, 1024, 8192, 16_384)]
 CASES += [(100, d, 10_000, 1) for d in (64, 3072)]
 CASES += [(100, 784, m, 1) for m in (1000, 30_000, 100_000)]
 CASES += [(n, 784, 10_000, 10) for n in (100, 1024, 16_384)]
+MNIST_DENSITY = 0.19
 HALF_CASES = [(n, 784, 10_000, 1) for n in (100, 8192)]
+SPARSE_CASES = [(n, 784, 10_000, k) for k in (1, 10) for n in (100, 1024)]
 
 
 def run_case(
-    n: int, d: int, m: int, k: int, dtype: torch.dtype, device: torch.device, budget: float
+    n: int,
+    d: int,
+    m: int,
+    k: int,
+    dtype: torch.dtype,
+    density: float,
+    device: torch.device,
+    budget: float,
 ) -> Iterator[measure.Row]:
     torch.manual_seed(0)
     layer = pathnet.TwoLayerReLU(d, m, k, device=device, dtype=dtype)
     model, parameters = layer.to_sequential(), list(layer.parameters())
     x, target = (torch.randn(n, size, device=device, dtype=dtype) for size in (d, k))
+    x *= torch.rand(n, d, device=device) < density
 
     def fused(x: Tensor, target: Tensor) -> Tensor:
         y, norm = layer(x, return_path_norm=True)
@@ -52,6 +62,7 @@ def run_case(
         peak, result = measure.peak_megabytes(work, device)
         yield {
             **{"n": n, "d": d, "m": m, "k": k, "dtype": str(dtype).removeprefix("torch.")},
+            "density": density,
             "contender": name,
             **timings[name]._asdict(),
             "over_pathnet": timings[name].median_ms / timings["pathnet"].median_ms,
@@ -64,11 +75,13 @@ def run_case(
 
 def main() -> None:
     options = measure.arguments(__doc__).parse_args()
-    cases = [(*case, torch.float32) for case in CASES]
+    cases = [(*case, torch.float32, 1.0) for case in CASES]
     if options.device.type == "cuda":
-        cases += [(*case, torch.bfloat16) for case in HALF_CASES]
+        cases += [(*case, torch.bfloat16, 1.0) for case in HALF_CASES]
+    else:
+        cases += [(*case, torch.float32, MNIST_DENSITY) for case in SPARSE_CASES]
     if options.quick:
-        cases = [(100, 64, 500, 1, torch.float32)]
+        cases = [(100, 64, 500, 1, torch.float32, 1.0)]
     budget = 0.1 if options.quick else 1.0 if options.device.type == "cuda" else 5.0
     rows = measure.reported(r for case in cases for r in run_case(*case, options.device, budget))
     measure.write_csv(options.out / "layer.csv", rows, options.device)

@@ -20,7 +20,8 @@ COLOURS = {
 
 def layer(path: Path) -> None:
     """Time against each size, with the other two at the paper's values."""
-    rows = [row for row in read_csv(path) if (row["k"], row["dtype"]) == ("1", "float32")]
+    shown = {"k": "1", "dtype": "float32", "density": "1"}
+    rows = [row for row in read_csv(path) if shown.items() <= row.items()]
     figure = Figure(figsize=(11, 3.4), layout="constrained")
     panels = figure.subplots(1, 3)
     for axes, (varied, label) in zip(panels, AXES.items(), strict=True):

@@ -21,7 +21,7 @@ PATIENCE = 2
 """The path ends after this many penalties in a row that are no better than the best."""
 
 FRESH_LENGTH = 0.3
-"""Of a new neuron's input weights. Under a small penalty, longer ones linger as false importance."""
+"""Of a new neuron's input weights. Longer ones linger, as false feature importance."""
 
 FINAL_LENGTH = 8
 """The last run takes this many times the steps of a run on the path."""
