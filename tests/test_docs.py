@@ -1,9 +1,12 @@
 """The manual's Python snippets run, page by page, and its links lead somewhere."""
 
+import inspect
+import operator
 import re
 
 import pytest
 
+import pathnet
 from tests.test_packaging import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -16,3 +19,13 @@ def test_a_page(page, tmp_path, monkeypatch):
     exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), {})
     for target in re.findall(r"\]\((?!https?:)([^)#]+)", text):
         assert (page.parent / target).exists(), target
+
+
+def test_the_reference_has_every_public_name_and_its_true_signature():
+    text = (ROOT / "docs/api.md").read_text()
+    assert [name for name in pathnet.__all__ if not re.search(rf"`{name}\b", text)] == []
+    first_column = " ".join(re.findall(r"^\| (.*?) \|", text, re.MULTILINE))
+    for name, documented in re.findall(r"`([\w.]+)(\(.*?\))`", first_column):
+        parameters = inspect.signature(operator.attrgetter(name)(pathnet)).parameters.values()
+        bare = [p.replace(annotation=p.empty) for p in parameters if p.name != "self"]
+        assert documented == str(inspect.Signature(bare)), name
