@@ -67,7 +67,8 @@ class TwoLayerReLU(nn.Module):
         self.register_parameter("hidden_bias", parameter(width) if bias else None)
         self.register_parameter("output_weight", parameter(out_features, width))
         self.register_parameter("output_bias", parameter(out_features) if output_bias else None)
-        self.reset_parameters()
+        if not self.hidden_weight.is_meta:  # where drawing nothing would take a millisecond
+            self.reset_parameters()
 
     @property
     def in_features(self) -> int:

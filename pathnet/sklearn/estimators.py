@@ -79,7 +79,7 @@ class _PathNormEstimator(BaseEstimator):
             raise ValueError(
                 f"validation_fraction is {self.validation_fraction}; expected between 0 and 1"
             )
-        steps = max(200, round(6 * math.sqrt(n))) if self.steps is None else self.steps
+        steps = max(200, round(3 * math.sqrt(n))) if self.steps is None else self.steps
         generator = np.random.default_rng(check_random_state(self.random_state).randint(2**31))
         return Trainer(loss, outputs, self.width, steps, self.batch_size, self.lr, generator)
 
@@ -209,7 +209,7 @@ class PathNormClassifier(ClassifierMixin, _PathNormEstimator):
             multiplies the path norm of the network on standardised features.
         width: the most neurons. Those that die are dropped.
         steps: of Adam for each penalty; the last run takes eight times as many. The default is
-            6 √n, and at least 200.
+            3 √n, and at least 200.
         validation_fraction: the share of rows held out to choose the penalty. The last run
             trains on all rows.
         device: where training runs. The fitted layer is on the CPU.

@@ -22,12 +22,14 @@ def canonical_rows(x: Array, y: Array, weight: Array) -> tuple[Array, Array, Arr
 
     A weight of 2 then trains exactly as two copies do, and no copy leaks into the held-out part.
     """
-    rows = np.ascontiguousarray(np.hstack([x, y])[weight > 0])
+    rows, used = np.ascontiguousarray(np.hstack([x, y])), np.flatnonzero(weight)
     keys = rows.view(np.dtype((np.void, rows[0].nbytes)))[:, 0]
-    _, first, group, copies = np.unique(keys, True, True, True)
+    # Equal rows get equal ranks. `np.unique` on the keys themselves would copy the table thrice.
+    ranks = keys.searchsorted(keys, sorter=keys.argsort())
+    _, first, group, copies = np.unique(ranks[used], True, True, True)
     copies[copies < MANY_COPIES] = 1
-    rows = rows[first.repeat(copies)]
-    merged = (np.bincount(group, weight[weight > 0]) / copies).repeat(copies)
+    rows = rows[used[first].repeat(copies)]
+    merged = (np.bincount(group, weight[used]) / copies).repeat(copies)
     return rows[:, : x.shape[1]], rows[:, x.shape[1] :], merged / merged.max()
 
 
@@ -51,7 +53,8 @@ class Scaling(NamedTuple):
         low, high = values.min(0), values.max(0)
         centre = (weight / weight.sum() @ values).clip(low, high)
         reach = np.maximum(high - centre, centre - low)
-        variance = weight / weight.sum() @ np.square(cls(centre, reach).apply(values))
+        scaled = cls(centre, reach).apply(values)
+        variance = weight / weight.sum() @ np.square(scaled, out=scaled)
         return cls(centre, reach * np.maximum(np.sqrt(variance), 1 / MOST_DEVIATIONS))
 
     @classmethod
@@ -67,7 +70,8 @@ class Scaling(NamedTuple):
         return np.divide(1, self.unit, out=np.zeros_like(self.unit), where=self.unit > 0)
 
     def apply(self, values: Array) -> Array:
-        return (values - self.centre) * self.factor
+        shifted = values - self.centre
+        return np.multiply(shifted, self.factor, out=shifted)
 
     def inverse(self) -> "Scaling":
         return Scaling(-self.centre * self.factor, self.factor)
