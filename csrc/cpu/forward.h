@@ -146,7 +146,7 @@ class Forward {
         if (norms) add_row_norms(strip, rows, depth.size, row_norms + r);
       }
     }
-    if (norms) std::transform(row_norms, row_norms + neurons.size, norms, sum_lanes);
+    for (Index r = 0; norms && r < neurons.size; ++r) norms[r] = sum_lanes(row_norms[r]);
   }
 
   PATHNET_INLINE void prefetch_row(Index neuron, Range columns) const {

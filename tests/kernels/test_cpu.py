@@ -143,6 +143,12 @@ def test_adam_on_mostly_zeros(build, k):
     assert_matches_adam(layer_of(tensors), tensors[0] * (torch.rand(50, 431) < 0.05), target)
 
 
+def test_it_compiles_at_the_sanitizers_optimisation_level(tmp_path):
+    command = [sys.executable, ROOT / "csrc/build.py", "--out", tmp_path, "--only", "portable"]
+    subprocess.run([*command, "--flags=-O1"], check=True)
+    assert (tmp_path / "libpathnet_portable.so").exists()
+
+
 def test_nan_passes_relu(build):
     tensors, _ = problem(40, 5, 9)
     tensors[0][33, 1] = torch.nan
