@@ -36,15 +36,18 @@ ROOT = Path(__file__).parents[2]
 SANITIZED = "libasan" in os.environ.get("LD_PRELOAD", "")
 
 
+def compile_portable(folder, flags):
+    command = [sys.executable, ROOT / "csrc/build.py", "--out", folder, "--only", "portable"]
+    subprocess.run([*command, f"--flags={flags}"], check=True)
+
+
 @pytest.fixture(scope="module", params=[*cpu.INSTRUCTION_SETS, "sixteen-lanes"])
 def build(request, tmp_path_factory):
     """Puts one build in the CPU back end's place. "sixteen-lanes" has AVX-512's tiling anywhere."""
     environment = {"PATHNET_CPU_ISA": request.param}
     if request.param == "sixteen-lanes":
         folder = tmp_path_factory.mktemp("build")
-        flags = f"--flags=-DPATHNET_LANES=16 {os.environ.get('SANITIZE', '')}"
-        command = [sys.executable, ROOT / "csrc/build.py", "--out", folder, "--only", "portable"]
-        subprocess.run([*command, flags], check=True)
+        compile_portable(folder, f"-DPATHNET_LANES=16 {os.environ.get('SANITIZE', '')}")
         environment = {"PATHNET_CPU_ISA": "portable", "PATHNET_LIBRARY_DIR": str(folder)}
     with mock.patch.dict(os.environ, environment):
         kernels = cpu.CpuKernels()
@@ -144,8 +147,7 @@ def test_adam_on_mostly_zeros(build, k):
 
 
 def test_it_compiles_at_the_sanitizers_optimisation_level(tmp_path):
-    command = [sys.executable, ROOT / "csrc/build.py", "--out", tmp_path, "--only", "portable"]
-    subprocess.run([*command, "--flags=-O1"], check=True)
+    compile_portable(tmp_path, "-O1")
     assert (tmp_path / "libpathnet_portable.so").exists()
 
 
