@@ -68,7 +68,7 @@ struct alignas(64) BackwardWorkspace {
   }
 
   MaskedSum masked;
-  float packed[kDenseTerms * kShortColumns];
+  float packed[kDenseTerms * round_up(kShortColumns, kPanel)];  // `pack` writes whole panels
 
  private:
   float hidden_[(kMostRows + kLine) * (kDenseTerms + kLine)];

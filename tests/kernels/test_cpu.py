@@ -107,6 +107,13 @@ def test_accuracy_over_many_blocks(build, shape, count):
         assert_matches_eager(*problem(*shape))
 
 
+@pytest.mark.parametrize("shape", [(128, 784, 512, 10), (128, 400, 64, 2)], ids=str)
+def test_a_last_panel_that_is_not_full(build, shape):
+    tensors, grad_y = integer_problem(*shape)
+    with threads(1):
+        assert_equal(run(fused, tensors, grad_y), run(eager, tensors, grad_y))
+
+
 @pytest.mark.parametrize("shape", [(7, 1031, 23, 1), (9, 331, 21, 10)], ids=str)
 def test_adam_and_prox_over_many_blocks(build, shape):
     tensors, target = problem(*shape)
