@@ -10,7 +10,7 @@
 namespace pathnet {
 
 // Raise this, and ABI_VERSION in kernels/native.py, when an exported signature changes.
-constexpr int kAbiVersion = 1;
+constexpr int kAbiVersion = 2;
 
 using Index = std::int64_t;
 
@@ -20,6 +20,7 @@ struct Layer {
   float* output_weight;  // (k, m)
   float* output_bias;    // (k), or null
   Index d, m, k;
+  Index order;  // of the path norm: 1 or 2, or 0 where there is none
 };
 
 // Shaped as the layer's arrays. A null pointer marks a gradient that is not wanted.
@@ -29,5 +30,54 @@ struct Gradients {
   float* output_weight;
   float* output_bias;
 };
+
+// The CPU kernels' cache blocks. Each is a multiple of 16.
+struct Tiles {
+  Index samples, depth;  // of the forward's product
+  Index rows, columns;   // of a backward product's result; at most 384 rows
+  Index long_columns;    // in place of `columns`, where a task streams over the weights
+};
+
+// One parameter's optimiser settings. SGD's momentum is beta1.
+struct Settings {
+  double lr, beta1, beta2, eps, coupled_decay, decoupled_decay;
+};
+
+// One parameter's optimiser state: Adam's count and moments, or SGD's momentum as `mean`.
+struct State {
+  float* step;
+  float* mean;
+  float* square;
+  const Settings* settings;  // null if the parameter is frozen
+};
+
+enum StepKind : Index { kAdam, kSgd };
+
+struct Step {
+  StepKind kind;
+  State hidden_weight, hidden_bias, output_weight, output_bias;
+  Index* skipped;  // counts the steps that were not taken
+};
+
+enum LossKind : Index { kSquared, kTruncatedSquared, kLogistic, kHinge, kCrossEntropy };
+
+// A run of training steps on rows of a table.
+struct Stretch {
+  const void* x;               // (table_rows, d) of bytes, float32 or float64
+  const float* targets;        // (table_rows, k), or null
+  const Index* labels;         // (table_rows) classes, in place of targets
+  const float* weights;        // (table_rows), or null
+  const Index* rows;           // (steps, n)
+  const double* rate_factors;  // (steps): they multiply each learning rate
+  const float* centre;         // (d), or null: Adam then runs in the coordinates of x - centre
+  float* losses;               // (steps), written
+  Index element_size, table_rows, steps, n;
+  LossKind loss;
+  double loss_parameter, penalty, allowance;
+  double density;  // the share of x that is not zero
+};
+
+// What a CPU kernel returns.
+enum Status { kDone, kSkippedZeros, kOutOfMemory };
 
 }  // namespace pathnet

@@ -1,19 +1,22 @@
-"""Compile the native libraries. Needs only the standard library and a compiler.
+"""Compile the native libraries with ninja, in parallel and incrementally.
 
 `setup.py` calls this, and `python csrc/build.py` builds in place. A library that fails to build
 leaves its compiler's message in a `.log` file, which pathnet quotes when it has to do without.
 """
 
 import argparse
+import fcntl
 import os
 import platform
 import shlex
 import shutil
 import subprocess
 import sys
+import zlib
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+
+import ninja
 
 SOURCES = Path(__file__).resolve().parent
 
@@ -44,29 +47,49 @@ def command(library: str, extra_flags: Sequence[str]) -> list[str]:
     return [*compiler, *flags, str(SOURCES / "cpu/library.cpp")]
 
 
-def build_one(library: str, folder: Path, extra_flags: Sequence[str]) -> bool:
-    """Build one library. False means that its compiler is there and failed."""
-    target = folder / f"libpathnet_{library}.so"
-    log = target.with_suffix(".log")
-    target.unlink(missing_ok=True)
-    log.unlink(missing_ok=True)
-    arguments = [*command(library, extra_flags), "-o", str(target)]
-    if not shutil.which(arguments[0]):
-        log.write_text(f"the compiler `{arguments[0]}` was not found")
-        return True
-    result = subprocess.run(arguments, capture_output=True, text=True, check=False)
-    print(result.stderr, end="", file=sys.stderr)
-    if result.returncode:
-        log.write_text(f"`{arguments[0]}` failed: {result.stderr[:1000]}")
-    return result.returncode == 0
+def run_ninja(work: Path, commands: dict[str, list[str]]) -> None:
+    """Bring each <name>.so in `work` up to date. One that fails is absent, and has <name>.log."""
+    with (work / "build.ninja").open("w") as file:
+        writer = ninja.Writer(file, width=10_000)
+        writer.rule(
+            "compile",
+            "rm -f $out && $compiler -MMD -MF $out.d -o $out 2> $log",
+            description="building $out",
+            depfile="$out.d",
+            deps="gcc",
+        )
+        for name, arguments in commands.items():
+            variables = {"compiler": ninja.escape(shlex.join(arguments)), "log": f"{name}.log"}
+            writer.build(f"{name}.so", "compile", variables=variables)
+    subprocess.run([Path(ninja.BIN_DIR, "ninja"), "--quiet", "-k", "0"], cwd=work, check=False)
 
 
 def build(
     folder: Path, libraries: Sequence[str] = LIBRARIES, extra_flags: Sequence[str] = ()
 ) -> bool:
+    """Put the libraries in `folder`. False means that a compiler is there and failed."""
+    commands = {name: command(name, extra_flags) for name in libraries}
+    found = {name: arguments for name, arguments in commands.items() if shutil.which(arguments[0])}
+    work = SOURCES.parent / "build" / f"ninja-{zlib.crc32(bytes(folder.resolve())):08x}"
+    work.mkdir(parents=True, exist_ok=True)
     folder.mkdir(parents=True, exist_ok=True)
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        return all(list(pool.map(lambda name: build_one(name, folder, extra_flags), libraries)))
+    with (work / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        run_ninja(work, found)
+        for name, (compiler, *_) in commands.items():
+            built, target = work / f"{name}.so", folder / f"libpathnet_{name}.so"
+            log = target.with_suffix(".log")
+            said = built.with_suffix(".log").read_text(errors="replace") if name in found else ""
+            print(said, end="", file=sys.stderr)
+            if name in found and built.exists():
+                # A rename, since a process may have the old file loaded.
+                Path(shutil.copy(built, target.with_suffix(".partial"))).replace(target)
+                log.unlink(missing_ok=True)
+            else:
+                target.unlink(missing_ok=True)
+                missing = f"the compiler `{compiler}` was not found"
+                log.write_text(f"`{compiler}` failed: {said[:1000]}" if name in found else missing)
+        return all((work / f"{name}.so").exists() for name in found)
 
 
 if __name__ == "__main__":

@@ -1,77 +1,47 @@
-// What the weights' and the input's backward share: their arguments, tiling and scratch memory.
-//
-// With M the mask of active neurons, both are products with the hidden gradient (g A) * M. For
-// one output it is never formed: the products are masked sums.
+// How the backward products share out their result among the threads.
 #pragma once
 
-#include "masked_sum.h"
-#include "saved.h"
+#include "operands.h"
+#include "primitives/product.h"
 
 namespace pathnet {
 
-struct Batch {
-  const float* x;       // (n, d)
-  const float* grad_y;  // (n, k)
-  Saved saved;
-  Index n;
-};
-
-// Long blocks suit a task that streams over the weights, since memory likes long runs. Short
-// ones keep the sums, or a packed operand, in L2.
-constexpr Index kLongColumns = 4096, kShortColumns = 416;
-constexpr Index kDenseTerms = 128;
-
-// A grid of blocks over a (rows, columns) result, with enough of them to occupy the threads.
-struct Grid {
-  Grid(Index row_count, Index column_count, Index most_columns, int threads)
-      : columns(Blocks(column_count, most_columns, kSlice)
-                    .at_least(ceil_div(threads, ceil_div(row_count, kMostRows)))),
-        rows(Blocks(row_count, kMostRows, kWord)
-                 .at_least(ceil_div(threads, std::max<Index>(columns.count(), 1)))) {}
-
-  Index count() const { return rows.count() * columns.count(); }
-
-  const Blocks columns, rows;
-};
+constexpr int kMostRows = 384;
 
 // An odd number of cache lines between rows spreads a slice over all the cache's sets.
 constexpr Index stride_for(Index columns) { return round_up(columns, 2 * kLine) + kLine; }
 
-// For each thread, room for the sums of any one block of a grid.
-class BlockSums {
+inline int backward_threads(const Call& call) {
+  return threads_for(1.0 * (call.n + 32) * call.layer.m * (call.layer.d + kLine), call.threads);
+}
+
+// Blocks of a (rows, columns) result, enough of them to occupy the threads, and for each thread
+// room for the sums of one.
+class Grid {
  public:
-  BlockSums(const Grid& grid, int threads)
-      : stride_(stride_for(grid.columns.largest())),
-        size_((grid.rows.largest() + kTileRows) * stride_),
-        data_(threads * size_) {}
+  Grid(Index row_count, Index most_rows, Index column_count, Index most_columns, int threads)
+      : columns(Blocks(column_count, most_columns, kLine)
+                    .at_least(ceil_div(threads, ceil_div(row_count, most_rows)))),
+        rows(Blocks(row_count, most_rows, kWord).at_least(ceil_div(threads, columns.count()))),
+        threads(threads),
+        stride_(stride_for(columns.largest())),
+        sums_((rows.largest() + kTileRows - 1) * stride_, threads) {}  // a tile starts on any row
 
-  Block operator[](int thread) const { return {data_.get() + thread * size_, stride_}; }
-
- private:
-  const Index stride_, size_;
-  Buffer<float> data_;
-};
-
-struct alignas(64) BackwardWorkspace {
-  // (g A) * M as (neurons, samples), for several outputs.
-  Block hidden_gradient(const Layer& layer, const Batch& batch, Range neurons, Range samples) {
-    const Block out{hidden_, stride_for(samples.size)};
-    pack_transposed(batch.grad_y + samples.begin * layer.k, samples.size, layer.k, packed);
-    multiply({layer.output_weight + neurons.begin, 1, layer.m}, neurons.size,
-             Right::packed(packed, layer.k), samples.size, layer.k, out, false);
-    for (Index i = 0; i < samples.size; i += kLanes) {
-      const float* activations = batch.saved.activations(samples.begin + i, neurons.begin);
-      for (Index r = 0; r < neurons.size; ++r)
-        store(out[r] + i, where_active(load(activations + r * kWord), load(out[r] + i)));
-    }
-    return out;
+  // Calls body(rows, index of the columns' block, sums, thread) for each block.
+  template <class Body>
+  void run(Body body) const {
+    run_tasks(rows.count() * columns.count(), threads, [&](Index task, int thread) {
+      body(rows[task / columns.count()], task % columns.count(), Block{sums_[thread], stride_},
+           thread);
+    });
   }
 
-  MaskedSum masked;
-  float packed[kDenseTerms * round_up(kShortColumns, kPanel)];  // `pack` writes whole panels
+  const Blocks columns, rows;
+  const int threads;
 
  private:
-  float hidden_[(kMostRows + kLine) * (kDenseTerms + kLine)];
+  const Index stride_;
+  PerThread<float> sums_;
 };
 
 }  // namespace pathnet

@@ -5,35 +5,44 @@
 // Where x is mostly zeros, the product skips them.
 #pragma once
 
-#include "saved.h"
-#include "sparse_product.h"
+#include "operands.h"
+#include "primitives/zero_skipping.h"
 
 namespace pathnet {
 
+constexpr Index kForwardNeurons = 16 * kTileRows;
+constexpr Index kNeuronsPerPacking = 256;
+
+// `Saved` is a route's saved layout, which also finishes each block of pre-activations.
+template <class Saved>
 class Forward {
  public:
-  Forward(const Layer& layer, const float* x, Index n, void* saved, bool with_norm, int threads)
-      : layer_(layer),
-        x_(x),
-        n_(n),
-        saved_{saved, layer.m},
-        with_norm_(with_norm),
-        threads_(threads_for(1.0 * round_up(n, kWord) * layer.m * (layer.d + 8), threads)),
-        samples_(sample_blocks(n, layer.m, threads_)),
-        neurons_(neuron_ranges(samples_.count(), layer.m, threads_)),
-        packed_size_(round_up(samples_.largest(), kPanel) * layer.d),
-        packed_(packed_size_ * threads_),
-        sparse_(sparse_products(skipping_zeros_pays(density(x, n, layer.d), neurons_.largest(),
-                                                    std::min(n, samples_.largest()), layer.d),
-                                threads_, samples_.largest(), layer.d)),
-        work_(threads_),
-        partial_y_(neurons_.count() * layer.k * n),
+  explicit Forward(const Call& call)
+      : layer_(call.layer),
+        x_(call.x),
+        n_(call.n),
+        saved_(call),
+        incoming_(call.incoming),
+        threads_(threads_for(1.0 * round_up(n_, kWord) * layer_.m * (layer_.d + 8), call.threads)),
+        samples_(sample_blocks(n_, call.tiles.samples, layer_.m, threads_)),
+        neurons_(neuron_ranges(samples_.count(), layer_.m, threads_)),
+        depths_(layer_.d, call.tiles.depth, kLine),
+        packed_(packed_size(samples_.largest(), layer_.d), threads_),
+        skipping_(skipping_products(
+            skipping_zeros_pays(density(x_, n_, layer_.d, call.density), neurons_.largest(),
+                                std::min(n_, samples_.largest()), layer_.d),
+            threads_, samples_.largest(), layer_.d)),
+        z_(kMostNeurons * samples_.largest(), threads_),
+        y_(round_up(layer_.k, kTileRows) * samples_.largest(), threads_),
+        held_(threads_),
+        partial_y_(neurons_.count() * layer_.k * n_),
         partial_norm_(neurons_.count()) {}
 
+  bool skips_zeros() const { return !skipping_.empty(); }
+
   // Returns the path norm, or 0 if it was not asked for.
-  float run(float* y) {
-    for (int thread = 0; thread < threads_; ++thread)
-      work_[thread].packed_block = work_[thread].listed_block = -1;
+  float run(Out y) {
+    for (int thread = 0; thread < threads_; ++thread) held_[thread] = {};
     run_tasks(samples_.count() * neurons_.count(), threads_, [&](Index task, int thread) {
       run_task(task / neurons_.count(), task % neurons_.count(), thread);
     });
@@ -45,17 +54,13 @@ class Forward {
   }
 
  private:
-  static constexpr Index kSamples = 192;
-  static constexpr Index kNeurons = 16 * kTileRows;
-  static constexpr Index kMostNeurons = std::max(kNeurons, round_up(kSparseRows, kTileRows));
-  static constexpr Index kDepth = 256;  // kDepth x kSamples inputs stay in L2
+  static constexpr Index kMostNeurons = std::max(kForwardNeurons, round_up(kSkipRows, kTileRows));
   static constexpr Index kTasksPerThread = 8;
-  static constexpr Index kNeuronsPerPacking = 256;
 
   // Each thread that works on a block of samples packs it, so a narrow layer shares out only
   // its samples, evenly.
-  static Blocks sample_blocks(Index n, Index m, int threads) {
-    const Blocks blocks(n, kSamples, kWord);
+  static Blocks sample_blocks(Index n, Index most, Index m, int threads) {
+    const Blocks blocks(n, most, kWord);
     return m < kNeuronsPerPacking * threads ? blocks.at_least(round_up(blocks.count(), threads))
                                             : blocks;
   }
@@ -67,71 +72,66 @@ class Forward {
     return Blocks(m, round_up(m, kTileRows), kTileRows).at_least(count);
   }
 
-  struct alignas(64) Workspace {
-    float z[kMostNeurons * kSamples];
-    float y[round_up(kMostOutputs, kTileRows) * kSamples];
-    float row_norms[kMostNeurons];
-    Index packed_block, listed_block;
+  // The blocks of samples that a thread has packed, and has listed the nonzeros of.
+  struct alignas(64) Held {
+    Index packed = -1, listed = -1;
   };
 
   void run_task(Index block, Index part, int thread) {
     const Range samples = samples_[block], range = neurons_[part];
-    Workspace& work = work_[thread];
     const Index stride = round_up(samples.size, kWord);
-    const Block z{work.z, stride}, y{work.y, stride};
-    std::fill_n(work.y, round_up(layer_.k, kTileRows) * stride, 0.0f);
-    float* row_norms = with_norm_ && block == 0 ? work.row_norms : nullptr;
-    const Index step = sparse_.empty() ? kNeurons : kSparseRows;
+    const Block z{z_[thread], stride}, y{y_[thread], stride};
+    zero(y.data, round_up(layer_.k, kTileRows) * stride);
+    Array<float, kMostNeurons> norms;
+    const Out row_norms = layer_.norm.order && block == 0 ? norms.get() : Out{};
+    const Index step = skips_zeros() ? kSkipRows : kForwardNeurons;
     double norm = 0;
     for (Index first = range.begin; first < range.end(); first += step) {
       const Range neurons{first, std::min(step, range.end() - first)};
-      if (sparse_.empty() || !multiply_sparse(neurons, block, thread, z, row_norms))
+      if (!skips_zeros() || !multiply_skipping(neurons, block, thread, z, row_norms))
         multiply_dense(neurons, packed(block, thread), samples.size, z, row_norms);
       if (row_norms) norm += total_mass(neurons, row_norms);
-      if (layer_.k == 1)
-        finish_one_output(neurons, samples, z, y[0]);
-      else
-        finish_outputs(neurons, samples, z, y);
+      saved_.finish_forward(layer_, neurons, samples, z, y);
     }
     for (Index j = 0; j < layer_.k; ++j)
-      std::copy_n(y[j], samples.size, &partial_y_[(part * layer_.k + j) * n_ + samples.begin]);
+      copy(y[j], samples.size, partial_y_.get() + (part * layer_.k + j) * n_ + samples.begin);
     if (block == 0) partial_norm_[part] = norm;
   }
 
-  bool multiply_sparse(Range neurons, Index block, int thread, Block z, float* norms) {
-    const Index d = layer_.d, after = std::min<Index>(kSparseRows, layer_.m - neurons.end());
-    SparseProduct& product = sparse_[thread];
-    if (std::exchange(work_[thread].listed_block, block) != block) {
-      const float* x = x_ + samples_[block].begin * d;
+  bool multiply_skipping(Range neurons, Index block, int thread, Block z, Out norms) {
+    const Index d = layer_.d, after = std::min<Index>(kSkipRows, layer_.m - neurons.end());
+    SkippingProduct& product = skipping_[thread];
+    if (std::exchange(held_[thread].listed, block) != block) {
+      const In x = x_ + samples_[block].begin * d;
       product.set_right(samples_[block].size, d, [=](Index t, Index i) { return x[i * d + t]; });
     }
+    product.square_norms(layer_.norm.order == 2);
     if (!product.run(layer_.hidden_weight + neurons.begin * d, d, neurons.size, after, z, false))
       return false;
-    if (norms) std::copy_n(product.row_norms(), neurons.size, norms);
+    if (norms) copy(product.row_norms(), neurons.size, norms);
     return true;
   }
 
-  const float* packed(Index block, int thread) {
-    float* to = &packed_[thread * packed_size_];
-    if (std::exchange(work_[thread].packed_block, block) != block)
-      pack_transposed(x_ + samples_[block].begin * layer_.d, samples_[block].size, layer_.d, to);
-    return to;
+  In packed(Index block, int thread) {
+    const Range samples = samples_[block];
+    if (std::exchange(held_[thread].packed, block) != block)
+      pack_transposed(x_ + samples.begin * layer_.d, samples.size, layer_.d, packed_[thread]);
+    return packed_[thread];
   }
 
-  // z = W x^T for a block of neurons. Each strip of weights also gives its l1 norms while it is
+  // z = W x^T for a block of neurons. Each strip of weights also gives its rows' norms while it is
   // in L1, and the next strip is fetched from memory meanwhile.
-  void multiply_dense(Range neurons, const float* packed, Index count, Block z, float* norms) {
+  void multiply_dense(Range neurons, In packed, Index count, Block z, Out norms) {
     const Index d = layer_.d, panels = ceil_div(count, kPanel);
-    const Blocks depths(d, kDepth, kLine);
-    Vec row_norms[kMostNeurons];
-    if (norms) std::fill_n(row_norms, neurons.size, Vec{});
-    for (Index chunk = 0; chunk < depths.count(); ++chunk) {
-      const Range depth = depths[chunk];
-      const Range next_depth = depths[(chunk + 1) % depths.count()];
+    Array<Vec, kMostNeurons> row_norms;
+    if (norms) zero(row_norms.get(), neurons.size);
+    for (Index chunk = 0; chunk < depths_.count(); ++chunk) {
+      const Range depth = depths_[chunk];
+      const Range next_depth = depths_[(chunk + 1) % depths_.count()];
       const Right right{packed + depth.begin * kPanel, kPanel, d * kPanel};
       for (Index r = 0; r < neurons.size; r += kTileRows) {
         const Index rows = std::min<Index>(kTileRows, neurons.size - r);
-        const float* strip = layer_.hidden_weight + (neurons.begin + r) * d + depth.begin;
+        const In strip = layer_.hidden_weight + (neurons.begin + r) * d + depth.begin;
         const bool last = r + kTileRows >= neurons.size;
         const Index next = !last              ? neurons.begin + r + kTileRows
                            : next_depth.begin ? neurons.begin
@@ -143,7 +143,7 @@ class Forward {
           multiply_panel({strip, d, 1}, rows, right, panel * kPanel, count, depth.size,
                          {z[r], z.stride}, chunk > 0);
         }
-        if (norms) add_row_norms(strip, rows, depth.size, row_norms + r);
+        if (norms) add_row_norms(strip, rows, depth.size, row_norms.get() + r);
       }
     }
     for (Index r = 0; norms && r < neurons.size; ++r) norms[r] = sum_lanes(row_norms[r]);
@@ -151,76 +151,36 @@ class Forward {
 
   PATHNET_INLINE void prefetch_row(Index neuron, Range columns) const {
     if (neuron >= layer_.m) return;
-    const float* row = layer_.hidden_weight + neuron * layer_.d;
-    for (Index c = columns.begin; c < columns.end(); c += kLine) __builtin_prefetch(row + c, 0, 2);
+    const In row = layer_.hidden_weight + neuron * layer_.d;
+    for (Index c = columns.begin; c < columns.end(); c += kLine) prefetch<2>(row + c);
   }
 
-  void add_row_norms(const float* strip, Index rows, Index count, Vec* row_norms) const {
+  void add_row_norms(In strip, Index rows, Index count, Ptr<Vec> row_norms) const {
     for (Index r = 0; r < rows; ++r) {
-      const float* row = strip + r * layer_.d;
+      const In row = strip + r * layer_.d;
       Vec even{}, odd{};
       Index c = 0;
       for (; c + 2 * kLanes <= count; c += 2 * kLanes) {
-        even += magnitude(load(row + c));
-        odd += magnitude(load(row + c + kLanes));
+        even += terms(layer_.norm, load(row + c));
+        odd += terms(layer_.norm, load(row + c + kLanes));
       }
-      for (; c < count; c += kLanes) even += magnitude(load(row + c, count - c));
+      for (; c < count; c += kLanes) even += terms(layer_.norm, load(row + c, count - c));
       row_norms[r] += even + odd;
     }
   }
 
-  float bias(Index neuron) const { return layer_.hidden_bias ? layer_.hidden_bias[neuron] : 0; }
-
-  double total_mass(Range neurons, const float* row_norms) const {
+  double total_mass(Range neurons, In row_norms) const {
     double total = 0;
     for (Index r = 0; r < neurons.size; ++r) {
       const Index neuron = neurons.begin + r;
-      double outgoing = 0;
-      for (Index j = 0; j < layer_.k; ++j)
-        outgoing += std::abs(layer_.output_weight[j * layer_.m + neuron]);
-      total += outgoing * (row_norms[r] + std::abs(bias(neuron)));
+      const float in = layer_.norm.size(row_norms[r] + layer_.norm.term(layer_.bias(neuron)));
+      if (incoming_) incoming_[neuron] = in;
+      total += double{in} * layer_.outgoing_norm(neuron);
     }
     return total;
   }
 
-  void finish_one_output(Range neurons, Range samples, Block z, float* y) const {
-    constexpr int kVecs = kWord / kLanes;
-    for (Index i = 0; i < samples.size; i += kWord) {
-      const Index vecs = ceil_div(samples.size - i, kLanes);
-      std::uint16_t* mask = saved_.data ? saved_.mask(samples.begin + i, neurons.begin) : nullptr;
-      Vec sum[kVecs] = {};
-      for (Index r = 0; r < neurons.size; ++r) {
-        const Vec c = splat(bias(neurons.begin + r));
-        const Vec a = splat(layer_.output_weight[neurons.begin + r]);
-        unsigned bits = 0;
-#pragma GCC unroll 4
-        for (int v = 0; v < kVecs; ++v) {
-          if (v >= vecs) break;
-          const Vec value = load(z[r] + i + v * kLanes) + c;
-          bits |= active_bits(value) << v * kLanes;
-          sum[v] += a * where_active(value, value);
-        }
-        if (mask) mask[r] = static_cast<std::uint16_t>(bits);
-      }
-      for (int v = 0; v < kVecs; ++v) store(y + i + v * kLanes, load(y + i + v * kLanes) + sum[v]);
-    }
-  }
-
-  void finish_outputs(Range neurons, Range samples, Block z, Block y) const {
-    for (Index i = 0; i < z.stride; i += kLanes) {
-      float* kept = saved_.data ? saved_.activations(samples.begin + i, neurons.begin) : nullptr;
-      for (Index r = 0; r < neurons.size; ++r) {
-        const Vec value = i < samples.size ? load(z[r] + i) + bias(neurons.begin + r) : Vec{};
-        const Vec activation = where_active(value, value);
-        store(z[r] + i, activation);
-        if (kept) store(kept + r * kWord, activation);
-      }
-    }
-    multiply({layer_.output_weight + neurons.begin, layer_.m, 1}, layer_.k,
-             Right::plain(z.data, z.stride), samples.size, neurons.size, y, true);
-  }
-
-  void add_partial_outputs(Range samples, float* y) const {
+  void add_partial_outputs(Range samples, Out y) const {
     for (Index j = 0; j < layer_.k; ++j) {
       for (Index i = samples.begin; i < samples.end(); ++i) {
         double sum = layer_.output_bias ? layer_.output_bias[j] : 0;
@@ -231,17 +191,17 @@ class Forward {
     }
   }
 
-  const Layer layer_;
-  const float* x_;
+  const Weights layer_;
+  const In x_;
   const Index n_;
   const Saved saved_;
-  const bool with_norm_;
+  const Out incoming_;
   const int threads_;
-  const Blocks samples_, neurons_;
-  const Index packed_size_;
-  Buffer<float> packed_;
-  std::vector<SparseProduct> sparse_;
-  Buffer<Workspace> work_;
+  const Blocks samples_, neurons_, depths_;
+  PerThread<float> packed_;
+  std::vector<SkippingProduct> skipping_;
+  PerThread<float> z_, y_;  // (neurons, samples) and (k, samples)
+  Buffer<Held> held_;
   Buffer<float> partial_y_;  // (neuron ranges, k, n)
   Buffer<double> partial_norm_;
 };

@@ -1,45 +1,20 @@
-// The C interface of the CPU library. Callers have checked shapes: n, d, m >= 1, and
-// 1 <= k <= kMostOutputs for the products. Each kernel returns 0, or 1 if memory ran out.
-#include <sys/mman.h>
-
-#include "forward.h"
-#include "input_backward.h"
+// The C interface of the CPU library. Callers have checked shapes: n, d, m >= 1, k = 1 on the mask
+// route, and 1 <= k <= kMostOutputs on the dense one. Each kernel returns a Status.
 #include "neurons.h"
-#include "weight_backward.h"
+#include "route.h"
+#include "stretch/stretch.h"
 
 using namespace pathnet;
 
 namespace {
 
-struct AdamStep {
-  AdamState states[4];  // in the order of Layer's arrays
-  AdamSettings settings;
-  double penalty, allowance;
-};
-
 template <class Body>
-int guarded(Body body) {
+Status guarded(Body body) {
   try {
-    body();
-    return 0;
+    return body();
   } catch (const std::bad_alloc&) {
-    return 1;
+    return kOutOfMemory;
   }
-}
-
-// A large, fresh output costs more in page faults than in arithmetic. Huge pages cut their
-// number 512-fold. This is only advice, so its result is ignored.
-void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] Index floats) {
-#if defined(MADV_HUGEPAGE)
-  constexpr Index kHugePage = 2 << 20;
-  const Index begin = reinterpret_cast<std::intptr_t>(data), first = round_up(begin, kHugePage);
-  const Index size = (begin + floats * Index{sizeof(float)} - first) / kHugePage * kHugePage;
-  if (data && size >= 2 * kHugePage) madvise(reinterpret_cast<void*>(first), size, MADV_HUGEPAGE);
-#endif
-}
-
-bool all_finite(const float* values, Index count) {
-  return HostWarp{}.sum<float>(count, [=](Index i) { return values[i] * 0; }) == 0;
 }
 
 }  // namespace
@@ -58,60 +33,107 @@ PATHNET_EXPORT int pathnet_instruction_level() {
 #endif
 }
 
-// `norm` and `saved` may be null.
-PATHNET_EXPORT int pathnet_forward(const Layer* layer, const float* x, Index n, float* y,
-                                   float* norm, void* saved, int threads) {
-  return guarded([&] {
-    if (layer->k > 1) prefer_huge_pages(saved, n * layer->m);
-    const float total = Forward(*layer, x, n, saved, norm, threads).run(y);
-    if (norm) *norm = total;
-  });
+// The sizes that this build fixes, by what they divide. With the Tiles they are all the places at
+// which a kernel changes its path. Each list ends at its first zero.
+struct BlockSizes {
+  Index samples[12], inputs[12], neurons[12], outputs[12];
+};
+
+PATHNET_EXPORT int pathnet_block_sizes(BlockSizes* sizes) {
+  *sizes = {{kLanes, kWord, kPanel, mask::kGroup, kTileRows, mask::kLookUpRows, mask::kTableTerms,
+             kSkipDepth, dense::kTerms, dense::kShortSum},
+            {kLanes, mask::kSlice, kPanel, kSkipDepth},
+            {kLanes, kWord, mask::kGroup, kTileRows, mask::kLookUpRows, mask::kTableTerms,
+             kSkipRows, kForwardNeurons, kNeuronsPerPacking, kNeuronBlock, dense::kNeuronTerms},
+            {kLanes, kTileRows, kMostOutputs}};
+  return kDone;
+}
+
+// `saved` and `norm` may be null.
+PATHNET_EXPORT int pathnet_forward(int route, const Tiles* tiles, const Layer* layer,
+                                   const float* x, Index n, float* saved, float* y, float* norm,
+                                   int threads) {
+  if (route == kDense) prefer_huge_pages(saved, n * layer->m);
+  const Call call(*layer, x, n, saved, *tiles, threads);
+  return guarded(
+      [&] { return on_route(route, [&](auto chosen) { return chosen.forward(call, y, norm); }); });
 }
 
 // `grad_norm` and `grad_x` may be null.
-PATHNET_EXPORT int pathnet_backward(const Layer* layer, const float* x, Index n, void* saved,
-                                    const float* grad_y, const float* grad_norm, float* grad_x,
-                                    const Gradients* out, int threads) {
+PATHNET_EXPORT int pathnet_backward(int route, const Tiles* tiles, const Layer* layer,
+                                    const float* x, Index n, float* saved, const float* grad_y,
+                                    const float* grad_norm, float* grad_x, const Gradients* out,
+                                    int threads) {
+  const Call call(*layer, x, n, saved, *tiles, threads);
+  const In g = bounded(grad_y, n * layer->k);
+  prefer_huge_pages(out->hidden_weight, layer->m * layer->d);
   return guarded([&] {
-    const Batch batch{x, grad_y, {saved, layer->m}, n};
-    prefer_huge_pages(grad_x, n * layer->d);
-    prefer_huge_pages(out->hidden_weight, layer->m * layer->d);
-    if (grad_x) InputBackward(*layer, batch, threads).run(grad_x);
-    const Targets targets{Target(out->hidden_weight), Target(out->hidden_bias),
-                          Target(out->output_weight), Target(out->output_bias)};
-    WeightBackward(*layer, batch, grad_norm, targets, threads).run();
+    return on_route(route, [&](auto chosen) {
+      chosen.backward_to_input(call, g, grad_x);
+      return chosen.backward_to_weights(call, g,
+                                        storing(call.layer, *out, grad_norm ? *grad_norm : 0));
+    });
   });
 }
 
-// Changes nothing unless the loss, the norm, x and grad_y are all finite.
-PATHNET_EXPORT int pathnet_adam_step(const Layer* layer, const float* x, Index n, void* saved,
-                                     const float* grad_y, const float* loss, const float* norm,
-                                     const AdamStep* step, int threads) {
+// The same, with an optimiser's step in place of storing. It changes no weight unless the loss,
+// the norm, x and grad_y are all finite.
+PATHNET_EXPORT int pathnet_step(int route, const Tiles* tiles, const Layer* layer, const float* x,
+                                Index n, float* saved, const float* grad_y, const float* grad_norm,
+                                float* grad_x, const Step* step, const float* loss,
+                                const float* norm, int threads) {
+  const Call call(*layer, x, n, saved, *tiles, threads);
+  const In g = bounded(grad_y, n * layer->k);
   return guarded([&] {
-    if (!std::isfinite(*loss) || !std::isfinite(*norm) || !all_finite(x, n * layer->d) ||
-        !all_finite(grad_y, n * layer->k))
-      return;
-    const float p = *norm > step->allowance ? static_cast<float>(step->penalty) : 0;
-    const Targets targets{{layer->hidden_weight, step->states[0], step->settings},
-                          {layer->hidden_bias, step->states[1], step->settings},
-                          {layer->output_weight, step->states[2], step->settings},
-                          {layer->output_bias, step->states[3], step->settings}};
-    WeightBackward(*layer, {x, grad_y, {saved, layer->m}, n}, &p, targets, threads).run();
-    for (const AdamState& state : step->states)
-      if (state.step) *state.step += 1;
+    return on_route(route, [&](auto chosen) {
+      chosen.backward_to_input(call, g, grad_x);
+      if (!std::isfinite(*loss) || !std::isfinite(*norm) || !all_finite(call.x, n * layer->d) ||
+          !all_finite(g, n * layer->k)) {
+        ++*step->skipped;
+        return kDone;
+      }
+      const Status status =
+          step->kind == kAdam
+              ? chosen.backward_to_weights(call, g, stepping<Adam>(call.layer, *step, *grad_norm))
+              : chosen.backward_to_weights(call, g, stepping<Sgd>(call.layer, *step, *grad_norm));
+      count_step(*step);
+      return status;
+    });
+  });
+}
+
+// A centre needs Adam, a hidden bias, and no frozen parameter.
+PATHNET_EXPORT int pathnet_stretch(int route, const Tiles* tiles, const Layer* layer,
+                                   const Step* step, const Stretch* stretch, int threads) {
+  return guarded([&] {
+    return on_route(route, [&](auto chosen) {
+      using Chosen = decltype(chosen);
+      const auto run = stretch->centre       ? run_stretch<Chosen, Store>
+                       : step->kind == kAdam ? run_stretch<Chosen, Adam>
+                                             : run_stretch<Chosen, Sgd>;
+      run(*layer, *step, *stretch, *tiles, threads);
+      return kDone;
+    });
   });
 }
 
 PATHNET_EXPORT int pathnet_path_norm(const Layer* layer, float* norm, int threads) {
-  return guarded([&] { *norm = path_norm(*layer, threads); });
+  return guarded([&] {
+    *norm = path_norm(*layer, threads);
+    return kDone;
+  });
 }
 
 PATHNET_EXPORT int pathnet_path_norm_backward(const Layer* layer, const float* grad_norm,
                                               const Gradients* out, int accumulate, int threads) {
   if (!accumulate) prefer_huge_pages(out->hidden_weight, layer->m * layer->d);
-  return guarded([&] { path_norm_backward(*layer, *grad_norm, *out, accumulate, threads); });
+  path_norm_backward(*layer, *grad_norm, *out, accumulate, threads);
+  return kDone;
 }
 
 PATHNET_EXPORT int pathnet_prox(const Layer* layer, double step, int threads) {
-  return guarded([&] { prox_all(*layer, step, threads); });
+  return guarded([&] {
+    prox_all(*layer, step, threads);
+    return kDone;
+  });
 }

@@ -4,7 +4,8 @@
 #include <functional>
 
 #include "../neuron/prox.h"
-#include "tasks.h"
+#include "../neuron/prox_l2.h"
+#include "primitives/tasks.h"
 
 namespace pathnet {
 
@@ -44,14 +45,15 @@ inline int neuron_threads(const Layer& layer, int threads) {
   return threads_for(8.0 * layer.m * (layer.d + layer.k), threads);
 }
 
-// |a|_1 for a block of neurons, read along the rows of the output weights.
-inline void outgoing_norms(const Layer& layer, Range neurons, float* norms) {
-  double sums[kNeuronBlock] = {};
+// |a| for a block of neurons, read along the rows of the output weights.
+inline void outgoing_norms(const Layer& layer, Range neurons, Out norms) {
+  const Norm norm{layer.order};
+  Array<double, kNeuronBlock> sums = {};
   for (Index j = 0; j < layer.k; ++j) {
     const float* row = layer.output_weight + j * layer.m + neurons.begin;
-    for (Index r = 0; r < neurons.size; ++r) sums[r] += std::abs(row[r]);
+    for (Index r = 0; r < neurons.size; ++r) sums[r] += norm.term(row[r]);
   }
-  std::copy_n(sums, neurons.size, norms);
+  for (Index r = 0; r < neurons.size; ++r) norms[r] = norm.size(static_cast<float>(sums[r]));
 }
 
 inline float path_norm(const Layer& layer, int threads) {
@@ -59,11 +61,12 @@ inline float path_norm(const Layer& layer, int threads) {
   Buffer<double> partial(blocks.count());
   run_tasks(blocks.count(), neuron_threads(layer, threads), [&](Index block, int) {
     const Range neurons = blocks[block];
-    float outgoing[kNeuronBlock];
-    outgoing_norms(layer, neurons, outgoing);
+    Array<float, kNeuronBlock> outgoing;
+    outgoing_norms(layer, neurons, outgoing.get());
     double sum = 0;
     for (Index r = 0; r < neurons.size; ++r)
-      sum += double{outgoing[r]} * incoming_norm(HostWarp{}, Neuron(layer, neurons.begin + r));
+      sum += double{outgoing[r]} *
+             incoming_norm(HostWarp{}, Neuron(layer, neurons.begin + r), {layer.order});
     partial[block] = sum;
   });
   double norm = 0;
@@ -76,30 +79,37 @@ inline void path_norm_backward(const Layer& layer, float p, const Gradients& out
   const Blocks blocks = neuron_blocks(layer);
   run_tasks(blocks.count(), neuron_threads(layer, threads), [&](Index block, int) {
     const Range neurons = blocks[block];
-    float outgoing[kNeuronBlock], pulls[kNeuronBlock];
-    outgoing_norms(layer, neurons, outgoing);
+    Array<float, kNeuronBlock> outgoing, pulls;
+    const Norm norm{layer.order};
+    outgoing_norms(layer, neurons, outgoing.get());
     for (Index r = 0; r < neurons.size; ++r) {
       const Neuron neuron(layer, neurons.begin + r);
-      incoming_subgradient(HostWarp{}, neuron, neurons.begin + r, p * outgoing[r], out, accumulate);
-      if (out.output_weight) pulls[r] = p * incoming_norm(HostWarp{}, neuron);
+      const float in = incoming_norm(HostWarp{}, neuron, norm);
+      incoming_subgradient(HostWarp{}, neuron, neurons.begin + r, norm,
+                           norm.pull(p, in, outgoing[r]), out, accumulate);
+      pulls[r] = norm.pull(p, outgoing[r], in);
     }
     for (Index j = 0; out.output_weight && j < layer.k; ++j) {
       const Index first = j * layer.m + neurons.begin;
       const float* row = layer.output_weight + first;
       float* to = out.output_weight + first;
-      HostWarp{}.for_each(neurons.size,
-                          [&](Index r) { put_sign(to + r, pulls[r], row[r], accumulate); });
+      HostWarp{}.for_each(neurons.size, [&](Index r) {
+        put(to + r, pulls[r] * norm.direction(row[r]), accumulate);
+      });
     }
   });
 }
 
 inline void prox_all(const Layer& layer, double step, int threads) {
   const Blocks blocks = neuron_blocks(layer);
-  const Index stride = round_up(layer.k, kLine);
-  Buffer<float> scratch(stride * threads);
+  const PerThread<float> scratch(layer.k, threads);
   run_tasks(blocks.count(), neuron_threads(layer, threads), [&](Index block, int thread) {
-    float* sizes = scratch.get() + thread * stride;
+    float* sizes = reach(scratch[thread], layer.k);
     for (Index index = blocks[block].begin; index < blocks[block].end(); ++index) {
+      if (layer.order == 2) {
+        prox_l2(HostWarp{}, layer, index, step);
+        continue;
+      }
       // fmax drops NaN, which std::sort must not see.
       for (Index j = 0; j < layer.k; ++j)
         sizes[j] = std::fmax(std::abs(layer.output_weight[j * layer.m + index]), 0.0f);

@@ -4,6 +4,7 @@
 #include <cuda_runtime.h>
 
 #include "../neuron/prox.h"
+#include "../neuron/prox_l2.h"
 
 using namespace pathnet;
 
@@ -53,6 +54,11 @@ __global__ void __launch_bounds__(kBlockSize) prox_kernel(Layer layer, double st
   if (index < layer.m) prox_one_output(DeviceWarp{}, layer, index, step);
 }
 
+__global__ void __launch_bounds__(kBlockSize) prox_l2_kernel(Layer layer, double step) {
+  const Index index = own_neuron();
+  if (index < layer.m) prox_l2(DeviceWarp{}, layer, index, step);
+}
+
 // The caller has made `device` current in PyTorch; this library's own runtime follows it.
 template <class Kernel, class... Arguments>
 int launch(Kernel kernel, int device, cudaStream_t stream, const Layer& layer,
@@ -89,7 +95,7 @@ PATHNET_EXPORT int pathnet_path_norm_backward(const Layer* layer, const float* g
   return launch(subgradient_kernel, device, stream, *layer, grad_norm, *out, accumulate != 0);
 }
 
-// One output only.
+// Under the l1 norm, for one output only.
 PATHNET_EXPORT int pathnet_prox(const Layer* layer, double step, int device, cudaStream_t stream) {
-  return launch(prox_kernel, device, stream, *layer, step);
+  return launch(layer->order == 2 ? prox_l2_kernel : prox_kernel, device, stream, *layer, step);
 }

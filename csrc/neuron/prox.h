@@ -1,4 +1,5 @@
-// The exact proximal step of one neuron. With x its output weights and y = (b, c), minimise
+// The exact proximal step of one neuron under the l1 path norm. With x its output weights and
+// y = (b, c), minimise
 //   |v - x|^2 / 2 + |w - y|^2 / 2 + t |v|_1 |w|_1.
 //
 // Given V = |v|_1, the best w is soft(y, tV) and the best v is soft(x, theta), where
@@ -64,7 +65,8 @@ template <class Warp>
 PATHNET_BODY void prox(const Warp& warp, const Layer& layer, Index index, const float* sizes,
                        double t) {
   const Neuron neuron(layer, index);
-  if (!(0 * incoming_norm(warp, neuron) + 0 * outgoing_norm(warp, neuron) == 0)) return;
+  if (!(0 * incoming_norm(warp, neuron, Norm{1}) + 0 * outgoing_norm(warp, neuron, Norm{1}) == 0))
+    return;
 
   double best_cost = 0, best_v = 0, best_theta = sizes[0];
   double x_sum = 0, x_squares = 0;

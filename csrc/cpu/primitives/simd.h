@@ -9,13 +9,11 @@
 #include <cstring>
 #include <utility>
 
-#include "../abi.h"
+#include "memory.h"
 
 #if defined(__SSE2__)
 #include <immintrin.h>
 #endif
-
-#define PATHNET_INLINE inline __attribute__((always_inline))
 
 namespace pathnet {
 
@@ -36,22 +34,20 @@ constexpr int kLanes = 4;
 #endif
 
 constexpr int kLine = 16;  // floats in a cache line
+constexpr int kWord = 16;  // samples that the saved layouts keep together
 
 using Vec = float __attribute__((vector_size(4 * kLanes)));
 using IntVec = std::int32_t __attribute__((vector_size(4 * kLanes)));
 
-constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
-constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
-
 PATHNET_INLINE Vec splat(float value) { return value - Vec{}; }
 
-PATHNET_INLINE Vec load(const float* from) {
+PATHNET_INLINE Vec load(In from) {
   Vec v;
-  std::memcpy(&v, from, sizeof v);
+  std::memcpy(&v, reach(from, kLanes), sizeof v);
   return v;
 }
 
-PATHNET_INLINE void store(float* to, Vec v) { std::memcpy(to, &v, sizeof v); }
+PATHNET_INLINE void store(Out to, Vec v) { std::memcpy(reach(to, kLanes), &v, sizeof v); }
 
 // All ones in the first `count` lanes.
 PATHNET_INLINE IntVec first_lanes(Index count) {
@@ -61,12 +57,12 @@ PATHNET_INLINE IntVec first_lanes(Index count) {
 }
 
 // Reads at most `count` > 0 floats, and zeros the other lanes.
-PATHNET_INLINE Vec load(const float* from, Index count) {
+PATHNET_INLINE Vec load(In from, Index count) {
   if (count >= kLanes) return load(from);
 #if defined(PATHNET_AVX512)
-  return _mm512_maskz_loadu_ps((1u << count) - 1, from);
+  return _mm512_maskz_loadu_ps((1u << count) - 1, reach(from, count));
 #elif defined(PATHNET_AVX2)
-  return _mm256_maskload_ps(from, (__m256i)first_lanes(count));
+  return _mm256_maskload_ps(reach(from, count), (__m256i)first_lanes(count));
 #else
   Vec v{};
   for (Index i = 0; i < count; ++i) v[i] = from[i];
@@ -75,12 +71,12 @@ PATHNET_INLINE Vec load(const float* from, Index count) {
 }
 
 // Writes at most `count` > 0 floats.
-PATHNET_INLINE void store(float* to, Vec v, Index count) {
+PATHNET_INLINE void store(Out to, Vec v, Index count) {
   if (count >= kLanes) return store(to, v);
 #if defined(PATHNET_AVX512)
-  _mm512_mask_storeu_ps(to, (1u << count) - 1, v);
+  _mm512_mask_storeu_ps(reach(to, count), (1u << count) - 1, v);
 #elif defined(PATHNET_AVX2)
-  _mm256_maskstore_ps(to, (__m256i)first_lanes(count), v);
+  _mm256_maskstore_ps(reach(to, count), (__m256i)first_lanes(count), v);
 #else
   for (Index i = 0; i < count; ++i) to[i] = v[i];
 #endif
@@ -94,19 +90,20 @@ PATHNET_INLINE Vec mix_quads(Vec a, Vec b, std::index_sequence<Lane...>) {
 }
 
 // columns[c][lane] = row[lane][t + c]. The loads do the moves that cross groups of four lanes.
-PATHNET_INLINE void load_columns(const float* const (&row)[kLanes], Index t, Vec (&columns)[4]) {
+PATHNET_INLINE void load_columns(const In (&row)[kLanes], Index t, Vec (&columns)[4]) {
+  const auto quad = [&](int r) __attribute__((always_inline)) { return reach(row[r] + t, 4); };
   Vec q[4];
   for (int r = 0; r < 4; ++r) {
 #if defined(PATHNET_AVX512)
-    q[r] = _mm512_zextps128_ps512(_mm_loadu_ps(row[r] + t));
-    q[r] = _mm512_insertf32x4(q[r], _mm_loadu_ps(row[r + 4] + t), 1);
-    q[r] = _mm512_insertf32x4(q[r], _mm_loadu_ps(row[r + 8] + t), 2);
-    q[r] = _mm512_insertf32x4(q[r], _mm_loadu_ps(row[r + 12] + t), 3);
+    q[r] = _mm512_zextps128_ps512(_mm_loadu_ps(quad(r)));
+    q[r] = _mm512_insertf32x4(q[r], _mm_loadu_ps(quad(r + 4)), 1);
+    q[r] = _mm512_insertf32x4(q[r], _mm_loadu_ps(quad(r + 8)), 2);
+    q[r] = _mm512_insertf32x4(q[r], _mm_loadu_ps(quad(r + 12)), 3);
 #elif defined(PATHNET_AVX2)
-    q[r] = _mm256_set_m128(_mm_loadu_ps(row[r + 4] + t), _mm_loadu_ps(row[r] + t));
+    q[r] = _mm256_set_m128(_mm_loadu_ps(quad(r + 4)), _mm_loadu_ps(quad(r)));
 #else
     for (int i = 0; i < kLanes; i += 4)
-      std::memcpy(reinterpret_cast<float*>(&q[r]) + i, row[r + i] + t, 4 * sizeof(float));
+      std::memcpy(reinterpret_cast<float*>(&q[r]) + i, quad(r + i), 4 * sizeof(float));
 #endif
   }
   constexpr std::make_index_sequence<kLanes> kAll;

@@ -15,32 +15,32 @@ constexpr int kPanel = kTileVecs * kLanes;
 
 // Element (r, t) is data[r * row_stride + t * step].
 struct Left {
-  const float* data;
+  In data;
   Index row_stride, step;
 };
 
 // Element (t, c) is data[c / kPanel * panel_stride + t * step + c % kPanel]. Rows are readable
 // up to a whole vector.
 struct Right {
-  const float* data;
+  In data;
   Index step, panel_stride;
 
-  static Right packed(const float* data, Index depth) { return {data, kPanel, depth * kPanel}; }
-  static Right plain(const float* data, Index stride) { return {data, stride, kPanel}; }
+  static Right packed(In data, Index depth) { return {data, kPanel, depth * kPanel}; }
+  static Right plain(In data, Index stride) { return {data, stride, kPanel}; }
 };
 
 // A block of scratch memory, with room for whole tiles.
 struct Block {
-  float* data;
+  Out data;
   Index stride;
-  float* operator[](Index row) const { return data + row * stride; }
+  Out operator[](Index row) const { return data + row * stride; }
 };
 
 template <int Vecs>
-void multiply_tile(Left left, Index rows, const float* right, Index right_step, Index depth,
-                   Block out, bool accumulate) {
+void multiply_tile(Left left, Index rows, In right, Index right_step, Index depth, Block out,
+                   bool accumulate) {
   // Rows past the end repeat the last one, and land in the block's padding.
-  const float* row[kTileRows];
+  In row[kTileRows];
   for (int r = 0; r < kTileRows; ++r)
     row[r] = left.data + std::min<Index>(r, rows - 1) * left.row_stride;
 
@@ -61,7 +61,7 @@ void multiply_tile(Left left, Index rows, const float* right, Index right_step, 
   for (int r = 0; r < kTileRows; ++r) {
 #pragma GCC unroll 4
     for (int v = 0; v < Vecs; ++v) {
-      float* to = out[r] + v * kLanes;
+      const Out to = out[r] + v * kLanes;
       store(to, accumulate ? load(to) + sum[r][v] : sum[r][v]);
     }
   }
@@ -91,11 +91,11 @@ inline void multiply(Left left, Index rows, Right right, Index columns, Index de
 }
 
 // to[t][i] (+)= from[i * stride + t], for i < count and t < depth. Zeros fill the last vector.
-PATHNET_INLINE void transpose(const float* from, Index stride, Index count, Index depth, Block to,
+PATHNET_INLINE void transpose(In from, Index stride, Index count, Index depth, Block to,
                               bool accumulate = false) {
   for (Index i = 0; i < count; i += kLanes) {
     const Index rows = std::min<Index>(kLanes, count - i);
-    const float* row[kLanes];
+    In row[kLanes];
     for (int r = 0; r < kLanes; ++r) row[r] = from + (i + std::min<Index>(r, rows - 1)) * stride;
     const IntVec kept = first_lanes(rows);
     const auto put = [&](Index t, Vec column) __attribute__((always_inline)) {
@@ -116,8 +116,13 @@ PATHNET_INLINE void transpose(const float* from, Index stride, Index count, Inde
   }
 }
 
+// The floats that a packed operand takes: its last panel is whole too.
+constexpr Index packed_size(Index columns, Index depth) {
+  return round_up(columns, kPanel) * depth;
+}
+
 // Packs the transpose of `count` rows of `depth` floats for Right::packed.
-inline void pack_transposed(const float* from, Index count, Index depth, float* to) {
+inline void pack_transposed(In from, Index count, Index depth, Out to) {
   for (Index i = 0; i < count; i += kPanel)
     transpose(from + i * depth, depth, std::min<Index>(kPanel, count - i), depth,
               {to + i * depth, kPanel});
@@ -126,7 +131,7 @@ inline void pack_transposed(const float* from, Index count, Index depth, float* 
 // A row-major matrix of d columns, seen with a column d of ones and zeros after that. The ones
 // make the bias's gradient one more column of the weights' gradient.
 struct Source {
-  const float* data;
+  In data;
   Index d;
 
   PATHNET_INLINE Vec at(Index row, Index column) const {
@@ -139,7 +144,7 @@ struct Source {
 };
 
 // Packs a block of `source` for Right::packed.
-inline void pack(Source source, Range rows, Range columns, float* to) {
+inline void pack(Source source, Range rows, Range columns, Out to) {
   for (Index t = 0; t < rows.size; ++t)
     for (Index c = 0; c < columns.size; c += kLanes)
       store(to + (c / kPanel * rows.size + t) * kPanel + c % kPanel,

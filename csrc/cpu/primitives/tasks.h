@@ -6,9 +6,6 @@
 
 #include <omp.h>
 
-#include <new>
-#include <utility>
-
 #include "simd.h"
 
 namespace pathnet {
@@ -42,23 +39,6 @@ class Blocks {
 
  private:
   Index total_, unit_, units_, count_;
-};
-
-// Uninitialised scratch memory. Allocate it before the threads start and before any weight
-// changes: std::bad_alloc can then reach the caller, and nothing is half done.
-template <class T>
-class Buffer {
- public:
-  explicit Buffer(Index count)
-      : data_(static_cast<T*>(::operator new(count * sizeof(T), kAlign))) {}
-  Buffer(Buffer&& other) noexcept : data_(std::exchange(other.data_, nullptr)) {}
-  ~Buffer() { ::operator delete(data_, kAlign); }
-  T* get() const { return data_; }
-  T& operator[](Index i) const { return data_[i]; }
-
- private:
-  static constexpr std::align_val_t kAlign{64};
-  T* data_;
 };
 
 // Waking the other threads takes about as long as this many multiply-adds.

@@ -5,10 +5,11 @@
 // where a plain product takes four multiply-adds.
 #pragma once
 
-#include "prefetcher.h"
-#include "product.h"
+#include <array>
 
-namespace pathnet {
+#include "../backward.h"
+
+namespace pathnet::mask {
 
 constexpr int kSlice = kLine;  // a wider slice leaves L1 room for fewer groups
 constexpr int kSliceVecs = kSlice / kLanes;
@@ -17,7 +18,6 @@ constexpr int kSubsets = 1 << kGroup;
 constexpr int kTableGroups = 26 * 1024 / (kSubsets * kSlice * sizeof(float));
 constexpr int kTableTerms = kTableGroups * kGroup;
 constexpr int kLookUpRows = 8 / kSliceVecs;  // eight sums in flight hide the latency of an add
-constexpr int kMostRows = 384;
 static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__);
 
 class alignas(64) MaskedSum {
@@ -27,12 +27,12 @@ class alignas(64) MaskedSum {
   static constexpr int kEncode = kSlice * sizeof(float) / 8;
 
   // Says which subset of `group` each row takes. `codes` is filled to a multiple of kLookUpRows.
-  void choose(Index group, const std::uint8_t* codes, Index rows) {
+  void choose(Index group, Ptr<const std::uint8_t> codes, Index rows) {
     for (Index r = 0; r < rows; r += kLookUpRows)
-      std::memcpy(subsets_[r / kLookUpRows][group], codes + r, kLookUpRows);
+      std::memcpy(&subsets_[r / kLookUpRows][group], reach(codes + r, kLookUpRows), kLookUpRows);
   }
 
-  void run(Source source, const float* scale, Range terms, Range columns, Index rows, Block out,
+  void run(Source source, In scale, Range terms, Range columns, Index rows, Block out,
            bool accumulate, Prefetcher& prefetcher) {
     const Index groups = ceil_div(terms.size, kGroup);
     for (Index c = 0; c < columns.size; c += kSlice) {
@@ -45,12 +45,12 @@ class alignas(64) MaskedSum {
   }
 
  private:
-  void fill_table(Source source, const float* scale, Range terms, Index column) {
+  void fill_table(Source source, In scale, Range terms, Index column) {
     for (Index group = 0; group * kGroup < terms.size; ++group) {
       const Index first = terms.begin + group * kGroup;
       for (Index t = first; t < std::min(first + kGroup, terms.end()); ++t)
         if (column + 2 * kSlice < source.d)
-          __builtin_prefetch(source.data + t * source.d + column + 2 * kSlice);
+          prefetch<3>(source.data + t * source.d + column + 2 * kSlice);
       for (int v = 0; v < kSliceVecs; ++v) {
         Vec term[kGroup];
 #pragma GCC unroll 4
@@ -64,7 +64,7 @@ class alignas(64) MaskedSum {
         const Vec high[4] = {Vec{}, term[2], term[3], term[2] + term[3]};
 #pragma GCC unroll 16
         for (int subset = 0; subset < kSubsets; ++subset)
-          store(table_[group][subset] + v * kLanes,
+          store(table_.get() + (group * kSubsets + subset) * kSlice + v * kLanes,
                 subset < 4 ? low[subset] : low[subset % 4] + high[subset / 4]);
       }
     }
@@ -72,12 +72,12 @@ class alignas(64) MaskedSum {
 
   PATHNET_INLINE void look_up(Index groups, Index row, Block out, bool accumulate) const {
     Vec sum[kLookUpRows][kSliceVecs] = {};
-    const auto* subsets = subsets_[row / kLookUpRows];
+    const auto& subsets = subsets_[row / kLookUpRows];
 #pragma GCC unroll 2
     for (Index group = 0; group < groups; ++group) {
-      const float* entries = table_[group][0];
+      const In entries = table_.get() + group * kSubsets * kSlice;
       std::uint64_t codes = 0;  // one load for all the rows leaves the load ports to the table
-      std::memcpy(&codes, subsets[group], kLookUpRows);
+      std::memcpy(&codes, &subsets[group], kLookUpRows);
 #pragma GCC unroll 8
       for (int r = 0; r < kLookUpRows; ++r) {
         const Index offset = (codes >> 8 * r) & 0xff;
@@ -89,14 +89,15 @@ class alignas(64) MaskedSum {
     for (int r = 0; r < kLookUpRows; ++r) {
 #pragma GCC unroll 4
       for (int v = 0; v < kSliceVecs; ++v) {
-        float* to = out[r] + v * kLanes;
+        const Out to = out[r] + v * kLanes;
         store(to, accumulate ? load(to) + sum[r][v] : sum[r][v]);
       }
     }
   }
 
-  float table_[kTableGroups][kSubsets][kSlice];
-  std::uint8_t subsets_[kMostRows / kLookUpRows][kTableGroups][kLookUpRows];
+  using Codes = std::array<std::uint8_t, kLookUpRows>;
+  Array<float, kTableGroups * kSubsets * kSlice> table_;
+  Array<Array<Codes, kTableGroups>, kMostRows / kLookUpRows> subsets_;
 };
 
-}  // namespace pathnet
+}  // namespace pathnet::mask

@@ -1,0 +1,139 @@
+// The end of the weights' backward, on any route: add the norm's subgradient to each gradient of
+// the data term, and hand the sum to the update rule.
+//
+// The hidden weights are finished block by block, while their sums are in the cache. A second,
+// small pass finishes c and A, whose old values every block needs.
+#pragma once
+
+#include "backward.h"
+#include "rules.h"
+
+namespace pathnet {
+
+template <class Rule>
+class Epilogue {
+ public:
+  // The columns are those of x with its column of ones. Without `needs_rows` only that one is left.
+  Epilogue(const Call& call, const Update<Rule>& update, bool needs_rows, Index most_columns)
+      : layer_(call.layer),
+        incoming_(call.incoming),
+        update_(update),
+        needs_rows_(needs_rows),
+        first_column_(needs_rows ? 0 : layer_.d),
+        grid_(layer_.m, call.tiles.rows, layer_.d + 1 - first_column_, most_columns,
+              backward_threads(call)) {}
+
+  const Update<Rule>& update() const { return update_; }
+  const Grid& grid() const { return grid_; }
+  bool needs_rows() const { return needs_rows_; }
+
+  Range columns(Index chunk) const {
+    return {first_column_ + grid_.columns[chunk].begin, grid_.columns[chunk].size};
+  }
+
+  // Those of them that are weights. The bias follows, if there are fewer.
+  Range weight_columns(Index chunk) const {
+    const Range all = columns(chunk);
+    return {all.begin, std::min(all.end(), layer_.d) - all.begin};
+  }
+
+  // What finish_row will touch, to be fetched during the end of the product.
+  Prefetcher rows_to_finish(Range neurons, Index chunk) const {
+    const Range weights = weight_columns(chunk);
+    Prefetcher prefetcher;
+    const auto fetch = [&](In array) {
+      prefetcher.add(array + neurons.begin * layer_.d + weights.begin, neurons.size, weights.size,
+                     layer_.d);
+    };
+    if (weights.size > 0) {
+      fetch(layer_.hidden_weight);
+      if (update_.hidden_weight.wanted()) update_.hidden_weight.for_each_array(fetch);
+    }
+    return prefetcher;
+  }
+
+  // The data term is scale * sums. Returns the old weights . sums.
+  float finish_row(Index neuron, Index chunk, float scale, In sums) const {
+    const Rule rule = update_.hidden_weight;  // a copy, which no store below can alias
+    const bool wanted = rule.wanted();
+    const Norm norm = layer_.norm;
+    const Vec pull = splat(pulls(neuron).incoming);
+    const Range weights = weight_columns(chunk);
+    const Index offset = neuron * layer_.d + weights.begin;
+    const In row = layer_.hidden_weight + offset;
+
+    Vec dot{};
+    const auto finish = [&](Index c, Index count) __attribute__((always_inline)) {
+      const Vec weight = load(row + c, count), sum = load(sums + c, count);
+      dot += weight * sum;
+      if (wanted) rule.put(offset + c, scale * sum + pulled(norm, pull, weight), count);
+    };
+    Index c = 0;
+    for (; c + kLanes <= weights.size; c += kLanes) finish(c, kLanes);
+    if (c < weights.size) finish(c, weights.size - c);
+    return sum_lanes(dot);
+  }
+
+  // The data terms of at most `count` neurons from `at` on are bias_term(at, count) for c, and
+  // output_term(j, at, count) for output j's weights.
+  template <class BiasTerm, class OutputTerm>
+  void finish_neurons(BiasTerm bias_term, OutputTerm output_term) const {
+    const int threads = threads_for(64.0 * layer_.m * layer_.k, grid_.threads);
+    run_tasks(grid_.rows.count(), threads, [&](Index block, int) {
+      const Range neurons = grid_.rows[block];
+      for (Index at = neurons.begin; at < neurons.end(); at += kLanes)
+        finish_vector(at, std::min<Index>(kLanes, neurons.end() - at), bias_term, output_term);
+    });
+  }
+
+  void finish_output_bias(In grad_y, Index n) const {
+    if (!update_.output_bias.wanted()) return;
+    Array<double, kMostOutputs> sums = {};
+    for (Index i = 0; i < n; ++i)
+      for (Index j = 0; j < layer_.k; ++j) sums[j] += grad_y[i * layer_.k + j];
+    for (Index j = 0; j < layer_.k; ++j)
+      update_.output_bias.put(j, splat(static_cast<float>(sums[j])), 1);
+  }
+
+ private:
+  struct Pulls {
+    float incoming, outgoing;
+  };
+
+  PATHNET_INLINE Pulls pulls(Index neuron) const {
+    const Norm norm = layer_.norm;
+    if (!norm.order) return {0, 0};
+    const float in = incoming_[neuron], out = layer_.outgoing_norm(neuron);
+    return {norm.pull(update_.p, in, out), norm.pull(update_.p, out, in)};
+  }
+
+  template <class BiasTerm, class OutputTerm>
+  void finish_vector(Index at, Index count, BiasTerm bias_term, OutputTerm output_term) const {
+    Vec on_bias{}, on_outputs{};
+    for (Index r = 0; r < count; ++r) {
+      const Pulls pull = pulls(at + r);
+      on_bias[r] = pull.incoming, on_outputs[r] = pull.outgoing;
+    }
+    // Each term is formed from old weights: dc before A changes, and dA before c does.
+    const Vec grad_bias = update_.hidden_bias.wanted() ? bias_term(at, count) : Vec{};
+    for (Index j = 0; update_.output_weight.wanted() && j < layer_.k; ++j) {
+      const Vec weight = load(layer_.output_weight + j * layer_.m + at, count);
+      update_.output_weight.put(j * layer_.m + at,
+                                output_term(j, at, count) + pulled(layer_.norm, on_outputs, weight),
+                                count);
+    }
+    if (update_.hidden_bias.wanted())
+      update_.hidden_bias.put(
+          at, grad_bias + pulled(layer_.norm, on_bias, load(layer_.hidden_bias + at, count)),
+          count);
+  }
+
+  const Weights layer_;
+  const In incoming_;
+  const Update<Rule>& update_;
+  const bool needs_rows_;  // a pass over the hidden weights
+  const Index first_column_;
+  const Grid grid_;
+};
+
+}  // namespace pathnet

@@ -1,0 +1,65 @@
+// The caller's arrays, with their bounds.
+#pragma once
+
+#include "../neuron/norm.h"
+#include "primitives/simd.h"
+
+namespace pathnet {
+
+constexpr int kMostOutputs = 16;  // FUSED_OUTPUTS in kernels/contract.py
+
+struct Weights {
+  explicit Weights(const Layer& layer)
+      : d(layer.d),
+        m(layer.m),
+        k(layer.k),
+        norm{layer.order},
+        hidden_weight(bounded(layer.hidden_weight, m * d)),
+        hidden_bias(bounded(layer.hidden_bias, m)),
+        output_weight(bounded(layer.output_weight, k * m)),
+        output_bias(bounded(layer.output_bias, k)) {}
+
+  float bias(Index neuron) const { return hidden_bias ? hidden_bias[neuron] : 0; }
+
+  float outgoing_norm(Index neuron) const {
+    float sum = 0;
+    for (Index j = 0; j < k; ++j) sum += norm.term(output_weight[j * m + neuron]);
+    return norm.size(sum);
+  }
+
+  Index d, m, k;
+  Norm norm;
+  Out hidden_weight, hidden_bias, output_weight, output_bias;
+};
+
+// Norm::term and pull * Norm::direction, on vectors.
+PATHNET_INLINE Vec terms(Norm norm, Vec v) { return norm.order == 2 ? v * v : magnitude(v); }
+PATHNET_INLINE Vec pulled(Norm norm, Vec pull, Vec v) {
+  return norm.order == 2 ? pull * v : times_sign(pull, v);
+}
+
+// What every pass over a batch is given.
+struct Call {
+  // What the forward saves starts with each neuron's incoming norm. It is null in inference.
+  Call(const Layer& layer, const float* x, Index n, float* saved, const Tiles& tiles, int threads,
+       double known_density = -1)
+      : layer(layer),
+        x(bounded(x, n * layer.d)),
+        n(n),
+        incoming(bounded(saved, layer.m)),
+        saved(saved ? saved + round_up(layer.m, kLine) : nullptr),
+        tiles(tiles),
+        threads(threads),
+        density(known_density) {}
+
+  Weights layer;
+  In x;  // (n, d)
+  Index n;
+  Out incoming;
+  void* saved;  // the rest, in the route's layout
+  Tiles tiles;
+  int threads;
+  double density;  // the share of x that is not zero, or negative if it has to be estimated
+};
+
+}  // namespace pathnet

@@ -1,0 +1,45 @@
+// The built-in losses of pathnet/optim/losses.py, with their slopes.
+#pragma once
+
+#include "../operands.h"
+
+namespace pathnet {
+
+struct Term {
+  float value, slope;
+};
+
+inline Term elementwise_term(LossKind kind, float parameter, float y, float target) {
+  const float error = y - target, flip = target > 0 ? -1 : 1, z = flip * y;
+  if (kind == kSquared) return {error * error, 2 * error};
+  if (kind == kTruncatedSquared)  // in this order, NaN passes
+    return std::abs(error) > parameter ? Term{parameter * parameter, 0}
+                                       : Term{error * error, 2 * error};
+  if (kind == kHinge) return parameter + z <= 0 ? Term{0, 0} : Term{parameter + z, flip};
+  const float small = std::exp(-std::abs(z));
+  return {std::max(z, 0.0f) + std::log1p(small), flip * (z > 0 ? 1 : small) / (1 + small)};
+}
+
+// Replaces one sample's k outputs by the slopes of its loss, and returns that loss. `target` has k
+// numbers, or is null for the class `label`.
+inline float sample_loss(const Stretch& stretch, Out y, Index k, In target, Index label) {
+  float total = 0;
+  if (stretch.loss != kCrossEntropy) {
+    for (Index j = 0; j < k; ++j) {
+      const Term term = elementwise_term(stretch.loss, stretch.loss_parameter, y[j], target[j]);
+      total += term.value, y[j] = term.slope / k;
+    }
+    return total / k;
+  }
+  const auto share = [&](Index j) { return target ? target[j] : j == label; };
+  float top = y[0], sum = 0, mass = 0;
+  for (Index j = 1; j < k; ++j) top = std::max(top, y[j]);
+  for (Index j = 0; j < k; ++j) {
+    total -= share(j) * (y[j] - top), mass += share(j);
+    sum += y[j] = std::exp(y[j] - top);
+  }
+  for (Index j = 0; j < k; ++j) y[j] = y[j] / sum * mass - share(j);
+  return total + mass * std::log(sum);
+}
+
+}  // namespace pathnet

@@ -1,0 +1,240 @@
+// One thread's neurons during a stretch of steps, with all the scratch memory that they need.
+//
+// A share is a layer of its own. Its hidden weights stay where they are. Its columns of the output
+// weights, and of their state, are copied in at the start and out at the end.
+#pragma once
+
+#include "../route.h"
+#include "losses.h"
+
+namespace pathnet {
+
+// Each of the stretch's batches, as float32 rows.
+class Batches {
+ public:
+  Batches(const Stretch& stretch, Index d) : stretch_(stretch), d_(d) {}
+
+  Index row(Index step, Index i) const {
+    return bounded(stretch_.rows, stretch_.steps * stretch_.n)[step * stretch_.n + i];
+  }
+
+  void gather(Index step, Out to) const {
+    if (stretch_.element_size == 1) return gather_from<std::uint8_t>(step, to);
+    stretch_.element_size == 4 ? gather_from<float>(step, to) : gather_from<double>(step, to);
+  }
+
+ private:
+  template <class T>
+  void gather_from(Index step, Out to) const {
+    const auto table = bounded(static_cast<const T*>(stretch_.x), stretch_.table_rows * d_);
+    for (Index i = 0; i < stretch_.n; ++i) {
+      for (Index c = 0; i + 2 < stretch_.n && c < d_; c += 64 / sizeof(T))
+        prefetch<2>(table + row(step, i + 2) * d_ + c);
+      std::copy_n(reach(table + row(step, i) * d_, d_), d_, reach(to + i * d_, d_));
+    }
+  }
+
+  const Stretch& stretch_;
+  const Index d_;
+};
+
+// Adam in the coordinates of x - centre, where the bias is c + b.centre. That conditions it much
+// better on inputs with an offset. The weights, and so the objective, stay in their own.
+inline void centred_step(const Weights& layer, In centre, const Gradients& stored,
+                         const Update<Adam>& adam) {
+  const Index d = layer.d, m = layer.m;
+  const In rows = bounded(stored.hidden_weight, m * d), biases = bounded(stored.hidden_bias, m);
+  const auto put_all = [](const Adam& rule, In gradient, Index size) {
+    for (Index at = 0; at < size; at += kLanes)
+      rule.put(at, load(gradient + at, size - at), size - at);
+  };
+  put_all(adam.hidden_bias, biases, m);
+  put_all(adam.output_weight, bounded(stored.output_weight, layer.k * m), layer.k * m);
+  if (layer.output_bias) put_all(adam.output_bias, bounded(stored.output_bias, layer.k), layer.k);
+  const Adam rule = adam.hidden_weight;
+  for (Index neuron = 0; neuron < m; ++neuron) {
+    const Vec grad_bias = splat(biases[neuron]);
+    Vec moved{};
+    const auto step = [&](Index c, Index count) __attribute__((always_inline)) {
+      const Index at = neuron * d + c;
+      const Vec mean = load(centre + c, count);
+      moved += mean * rule.put(at, load(rows + at, count) - grad_bias * mean, count);
+    };
+    Index c = 0;
+    for (; c + kLanes <= d; c += kLanes) step(c, kLanes);
+    if (c < d) step(c, d - c);
+    layer.hidden_bias[neuron] -= sum_lanes(moved);
+  }
+}
+
+// With the rule Store, the update is `centred_step`.
+template <class Route, class Rule>
+class Share {
+  static constexpr bool kCentred = std::is_same_v<Rule, Store>;
+
+ public:
+  Share(const Layer& whole, const Step& step, const Stretch& stretch, const Tiles& tiles,
+        Range neurons)
+      : whole_(whole),
+        whole_step_(step),
+        stretch_(stretch),
+        neurons_(neurons),
+        columns_(3 * whole.k * neurons.size),
+        x_(stretch.n * whole.d),
+        grad_y_(stretch.n * whole.k),
+        saved_(round_up(neurons.size, kLine) + Route::Saved::floats(stretch.n, neurons.size)),
+        stored_(kCentred * (neurons.size * (whole.d + 1 + whole.k) + whole.k)),
+        step_(own_step()),
+        call_(own_layer(), reach(x_.get(), 0), stretch.n, reach(saved_.get(), 0), tiles, 1,
+              stretch.density),
+        update_(rules(0)),
+        forward_(call_),
+        backward_(call_, grad_y_.get(), update_) {
+    copy_columns(true);
+  }
+
+  // This share's part of the outputs, and then of the norm.
+  void forward(Index step, Out to) {
+    Batches(stretch_, whole_.d).gather(step, x_.get());
+    to[stretch_.n * whole_.k] = forward_.run(to);
+  }
+
+  // Every share sums the parts in the same order, and so comes to the same decisions.
+  void finish(Index step, In parts, Index count, Index stride) {
+    const Index size = stretch_.n * whole_.k;
+    float norm = 0;
+    zero(grad_y_.get(), size);
+    for (Index part = 0; part < count; ++part) {
+      for (Index i = 0; i < size; ++i) grad_y_[i] += parts[part * stride + i];
+      norm += parts[part * stride + size];
+    }
+    const float loss = loss_and_slopes(step);
+    const bool finite =
+        std::isfinite(loss) && std::isfinite(norm) && all_finite(grad_y_.get(), size);
+    if (is_first()) bounded(stretch_.losses, stretch_.steps)[step] = loss;
+    if (!finite) {
+      if (is_first()) ++*whole_step_.skipped;
+      return;
+    }
+    for (int p = 0; p < 4; ++p)
+      if (const Settings* given = state(whole_step_, p).settings)
+        settings_[p].lr = given->lr * bounded(stretch_.rate_factors, stretch_.steps)[step];
+    update_ = rules(norm > stretch_.allowance ? static_cast<float>(stretch_.penalty) : 0);
+    backward_.run();
+    if constexpr (kCentred)
+      centred_step(call_.layer, bounded(stretch_.centre, whole_.d), gradients(),
+                   stepping<Adam>(call_.layer, step_, 0));
+    count_step(step_);
+  }
+
+  void write_back() {
+    copy_columns(false);
+    for (int p = 0; is_first() && p < 4; ++p)
+      if (float* count = state(whole_step_, p).step) *count = counts_[p];
+  }
+
+ private:
+  bool is_first() const { return neurons_.begin == 0; }
+
+  template <class AnyStep>
+  static auto& state(AnyStep& step, int parameter) {
+    return parameter == 0   ? step.hidden_weight
+           : parameter == 1 ? step.hidden_bias
+           : parameter == 2 ? step.output_weight
+                            : step.output_bias;
+  }
+
+  static float* from(float* array, Index offset) { return array ? array + offset : nullptr; }
+  float* own_columns(int array) const {
+    const Index size = whole_.k * neurons_.size;
+    return reach(columns_.get() + array * size, size);
+  }
+
+  Layer own_layer() const {
+    return {whole_.hidden_weight + neurons_.begin * whole_.d,
+            from(whole_.hidden_bias, neurons_.begin),
+            own_columns(0),
+            is_first() ? whole_.output_bias : nullptr,
+            whole_.d,
+            neurons_.size,
+            whole_.k,
+            whole_.order};
+  }
+
+  Step own_step() {
+    Step own = whole_step_;
+    if (!is_first()) own.output_bias = {};
+    const Index offsets[] = {neurons_.begin * whole_.d, neurons_.begin, 0, 0};
+    for (int p = 0; p < 4; ++p) {
+      State& mine = state(own, p);
+      if (!mine.settings) continue;
+      settings_[p] = *mine.settings, mine.settings = &settings_[p];
+      if (mine.step) counts_[p] = *mine.step, mine.step = &counts_[p];
+      mine.mean = from(mine.mean, offsets[p]), mine.square = from(mine.square, offsets[p]);
+    }
+    if (own.output_weight.mean) own.output_weight.mean = own_columns(1);
+    if (own.output_weight.square) own.output_weight.square = own_columns(2);
+    return own;
+  }
+
+  void copy_columns(bool inward) {
+    float* arrays[] = {whole_.output_weight, whole_step_.output_weight.mean,
+                       whole_step_.output_weight.square};
+    for (int array = 0; array < 3; ++array) {
+      for (Index j = 0; arrays[array] && j < whole_.k; ++j) {
+        const Out theirs =
+            bounded(arrays[array], whole_.k * whole_.m) + j * whole_.m + neurons_.begin;
+        const Out mine = columns_.get() + (array * whole_.k + j) * neurons_.size;
+        copy(inward ? theirs : mine, neurons_.size, inward ? mine : theirs);
+      }
+    }
+  }
+
+  Gradients gradients() const {
+    const Index m = neurons_.size, d = whole_.d, k = whole_.k;
+    float* first = reach(stored_.get(), m * (d + 1 + k) + k);
+    return {first, first + m * d, first + m * (d + 1),
+            call_.layer.output_bias ? first + m * (d + 1 + k) : nullptr};
+  }
+
+  Update<Rule> rules(float p) const {
+    if constexpr (kCentred)
+      return storing(call_.layer, gradients(), p);
+    else
+      return stepping<Rule>(call_.layer, step_, p);
+  }
+
+  // Replaces the outputs in grad_y_ by the mean loss's gradient.
+  float loss_and_slopes(Index step) {
+    const Index n = stretch_.n, k = whole_.k, rows = stretch_.table_rows;
+    const In targets = bounded(stretch_.targets, rows * k),
+             weights = bounded(stretch_.weights, rows);
+    double total = 0;
+    for (Index i = 0; i < n; ++i) {
+      const Index row = Batches(stretch_, whole_.d).row(step, i);
+      const Out y = grad_y_.get() + i * k;
+      const float weight = weights ? weights[row] : 1;
+      total += weight *
+               (targets ? sample_loss(stretch_, y, k, targets + row * k, 0)
+                        : sample_loss(stretch_, y, k, In{}, bounded(stretch_.labels, rows)[row]));
+      for (Index j = 0; j < k; ++j) y[j] *= weight / n;
+    }
+    return static_cast<float>(total / n);
+  }
+
+  const Layer& whole_;
+  const Step& whole_step_;
+  const Stretch& stretch_;
+  const Range neurons_;
+  Buffer<float> columns_;  // (3, k, neurons): the output weights, their mean and their square
+  Buffer<float> x_, grad_y_, saved_, stored_;
+  Array<Settings, 4> settings_;
+  Array<float, 4> counts_;
+  const Step step_;
+  const Call call_;
+  Update<Rule> update_;
+  Forward<typename Route::Saved> forward_;
+  typename Route::template WeightBackward<Rule> backward_;
+};
+
+}  // namespace pathnet
