@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 OUT ?= results
 LIBRARY := kernels/libpathnet_portable.so
-PER_BACKEND := tests/kernels/test_layer.py tests/kernels/test_adam.py
+PER_BACKEND := tests/kernels/test_layer.py tests/kernels/test_steps.py
 
 .PHONY: train setup test lint test-full test-sanitized test-old-torch benchmark gpu-check
 
@@ -18,13 +18,14 @@ $(VENV)/installed: pyproject.toml setup.py
 	$(BIN)/pip install --quiet -e '.[dev]'
 	touch $@
 
-$(LIBRARY): $(wildcard csrc/*.* csrc/*/*.h csrc/*/*.c*) | $(VENV)/installed
+$(LIBRARY): $(shell find csrc -name "*.h" -o -name "*.c*" -o -name "*.py") | $(VENV)/installed
 	$(BIN)/python csrc/build.py
 
 # Triton's interpreter needs a process of its own.
 test: setup
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2 --dist worksteal
-	OMP_WAIT_POLICY=passive TRITON_INTERPRET=1 $(BIN)/pytest -q -n 2 $(PER_BACKEND)
+	OMP_WAIT_POLICY=passive TRITON_INTERPRET=1 $(BIN)/pytest -q -n 2 --dist worksteal $(PER_BACKEND) \
+		tests/kernels/test_triton.py
 
 lint: setup
 	$(BIN)/ruff check
@@ -40,13 +41,14 @@ test-sanitized: setup
 	LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0 PATHNET_LIBRARY_DIR=build/sanitized \
 	$(BIN)/pytest -q $(PER_BACKEND) tests/kernels/test_prox.py tests/kernels/test_cpu.py \
-		-k 'not reference and not two_to_the_31'
+		-k 'not reference and not checked and not two_to_the_31'
 
-OLD_TORCH ?= 2.13.0
+# Triton 3.6's interpreter needs numpy under 2.4.
+OLD_TORCH ?= 2.11.0
 test-old-torch: setup
 	$(PYTHON) -m venv .venv-old
-	.venv-old/bin/pip install --quiet torch==$(OLD_TORCH) -e '.[dev]'
-	OMP_WAIT_POLICY=passive .venv-old/bin/pytest -q -n 2 --dist worksteal
+	.venv-old/bin/pip install --quiet torch==$(OLD_TORCH) 'numpy<2.4' -e '.[dev]'
+	$(MAKE) --old-file=setup test BIN=.venv-old/bin
 
 benchmark: setup
 	for name in layer step sweep; do $(BIN)/python -m benchmarks.$$name --out $(OUT) || exit; done

@@ -10,6 +10,7 @@ from torch import Tensor
 
 import pathnet
 from benchmarks import measure, peers, plots
+from pathnet.kernels import oracle
 
 # n, d, m, k
 CASES = [(n, 784, 10_000, 1) for n in (16, 100, 1024, 8192, 16_384)]
@@ -17,7 +18,7 @@ CASES += [(100, d, 10_000, 1) for d in (64, 3072)]
 CASES += [(100, 784, m, 1) for m in (1000, 30_000, 100_000)]
 CASES += [(n, 784, 10_000, 10) for n in (100, 1024, 16_384)]
 MNIST_DENSITY = 0.19
-HALF_CASES = [(n, 784, 10_000, 1) for n in (100, 8192)]
+HEADLINE_CASES = [(n, 784, 10_000, 1) for n in (100, 8192)]
 SPARSE_CASES = [(n, 784, 10_000, k) for k in (1, 10) for n in (100, 1024)]
 
 
@@ -36,6 +37,7 @@ def run_case(
     model, parameters = layer.to_sequential(), list(layer.parameters())
     x, target = (torch.randn(n, size, device=device, dtype=dtype) for size in (d, k))
     x *= torch.rand(n, d, device=device) < density
+    oracle.clear_of_kink_(x, layer.weights, dtype)
 
     def fused(x: Tensor, target: Tensor) -> Tensor:
         y, norm = layer(x, return_path_norm=True)
@@ -47,19 +49,26 @@ def run_case(
         objectives["eager-onednn"] = peers.onednn_objective(model)
 
     def gradients(objective: peers.Objective) -> tuple[Tensor, ...]:
-        return torch.autograd.grad(objective(x, target), parameters)
+        value = objective(x, target)
+        return value.detach(), *torch.autograd.grad(value, parameters)
 
     contenders = {name: functools.partial(gradients, f) for name, f in objectives.items()}
+    wide = copy.deepcopy(model).double()
+    value = peers.objective(wide)(x.double(), target.double())
+    exact = value.detach(), *torch.autograd.grad(value, list(wide.parameters()))
+    eager, case = contenders["eager"](), f"at n={n}, d={d}, m={m}, k={k}"
+    errors = {
+        name: measure.verified_error(f"{name} {case}", work(), eager, exact)
+        for name, work in contenders.items()
+    }
+    del wide, exact, eager
+
     product = functools.partial(torch.mm, x, layer.hidden_weight.detach().T, out=x.new_empty(n, m))
     timings = measure.race({**contenders, "product": product}, device, budget, least_rounds=3)
 
-    # ∂A, since it takes in both products and, unlike ∂W, has no jump at ReLU's kink.
-    wide = copy.deepcopy(model).double()
-    objective = peers.objective(wide)(x.double(), target.double())
-    (exact,) = torch.autograd.grad(objective, list(wide.parameters())[2])
     moved = x.element_size() * (3 * m * d + 2 * n * d)
     for name, work in contenders.items():
-        peak, result = measure.peak_megabytes(work, device)
+        peak, _ = measure.peak_megabytes(work, device)
         yield {
             **{"n": n, "d": d, "m": m, "k": k, "dtype": str(dtype).removeprefix("torch.")},
             "density": density,
@@ -67,21 +76,25 @@ def run_case(
             **timings[name]._asdict(),
             "over_pathnet": timings[name].median_ms / timings["pathnet"].median_ms,
             "peak_mb": peak,
-            "error": float((result[2] - exact).norm() / exact.norm()),
+            "error": errors[name],
             "floor_ms": measure.floor_ms(4 * n * d * m, moved, device, dtype),
             "product_ms": timings["product"].median_ms,
         }
 
 
 def main() -> None:
-    options = measure.arguments(__doc__).parse_args()
+    parser = measure.arguments(__doc__)
+    parser.add_argument("--headline", action="store_true", help="only the README's shapes")
+    options = parser.parse_args()
     cases = [(*case, torch.float32, 1.0) for case in CASES]
     if options.device.type == "cuda":
-        cases += [(*case, torch.bfloat16, 1.0) for case in HALF_CASES]
+        cases += [(*case, torch.bfloat16, 1.0) for case in HEADLINE_CASES]
     else:
         cases += [(*case, torch.float32, MNIST_DENSITY) for case in SPARSE_CASES]
+    if options.headline:
+        cases = [case for case in cases if case[:4] in HEADLINE_CASES and case[5] == 1]
     if options.quick:
-        cases = [(100, 64, 500, 1, torch.float32, 1.0)]
+        cases = [(128, 400, 64, 2, torch.float32, 1.0), (100, 64, 500, 1, torch.float32, 1.0)]
     budget = 0.1 if options.quick else 1.0 if options.device.type == "cuda" else 5.0
     rows = measure.reported(r for case in cases for r in run_case(*case, options.device, budget))
     measure.write_csv(options.out / "layer.csv", rows, options.device)

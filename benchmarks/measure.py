@@ -15,8 +15,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
-from pathnet.cli.check import hardware
+from pathnet.kernels import oracle
+from pathnet.kernels.tuned import hardware
 
 Row = dict[str, Any]
 Work = Callable[[], object]
@@ -28,6 +30,17 @@ def arguments(description: str | None) -> argparse.ArgumentParser:
     parser.add_argument("--out", type=Path, default=Path("results"), help="folder for the results")
     parser.add_argument("--quick", action="store_true", help="small sizes, to try the script")
     return parser
+
+
+def verified_error(
+    what: str, found: Sequence[Tensor], eager: Sequence[Tensor], exact: Sequence[Tensor]
+) -> float:
+    """The worst relative error against float64. A mismatch ends the benchmark."""
+    coarsest = max((result.dtype for result in eager), key=lambda dtype: torch.finfo(dtype).eps)
+    error = oracle.worst_error(found, exact)
+    if not oracle.agrees(found, eager, exact, coarsest):
+        raise SystemExit(f"{what} does not match float64: its relative error is {error:.2g}")
+    return error
 
 
 class Timing(NamedTuple):
@@ -116,7 +129,9 @@ def write_csv(path: Path, rows: Sequence[Row], device: torch.device) -> None:
         context["triton"] = importlib.metadata.version("triton")
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("w", newline="") as file:
-        writer = csv.DictWriter(file, [*rows[0], *context], lineterminator="\n")
+        writer = csv.DictWriter(
+            file, [*{name: 0 for row in rows for name in row}, *context], lineterminator="\n"
+        )
         writer.writeheader()
         writer.writerows({**_short(row), **context} for row in rows)
 

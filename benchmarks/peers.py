@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pathnet.cli.check import hardware
+from pathnet.kernels.tuned import hardware
 
 PENALTY = 7e-4
 """About the paper's, on full MNIST."""
@@ -14,15 +14,17 @@ PENALTY = 7e-4
 Objective = Callable[[Tensor, Tensor], Tensor]
 
 
-def path_norm(model: nn.Sequential) -> Tensor:
+def path_norm(model: nn.Sequential, norm: str = "l1") -> Tensor:
     hidden_weight, hidden_bias, output_weight, *_ = model.parameters()
+    if norm == "l2":
+        return (output_weight.norm(dim=0) * hidden_weight.norm(dim=1).hypot(hidden_bias)).sum()
     wide = torch.promote_types(hidden_weight.dtype, torch.float32)
     incoming = hidden_weight.abs().sum(1, dtype=wide) + hidden_bias.abs()
     return (output_weight.abs().sum(0) * incoming).sum()
 
 
-def objective(model: nn.Sequential, penalty: float = PENALTY) -> Objective:
-    return lambda x, target: F.mse_loss(model(x), target) + penalty * path_norm(model)
+def objective(model: nn.Sequential, penalty: float = PENALTY, norm: str = "l1") -> Objective:
+    return lambda x, target: F.mse_loss(model(x), target) + penalty * path_norm(model, norm)
 
 
 def compiled(function: Objective) -> Objective:
@@ -47,8 +49,12 @@ def onednn_objective(model: nn.Sequential) -> Objective:
 
 
 def stepper(model: nn.Module, function: Objective, fused: bool) -> Callable[[Tensor, Tensor], None]:
-    optimizer = torch.optim.Adam(model.parameters(), fused=fused or None)
+    return steps_of(torch.optim.Adam(model.parameters(), fused=fused or None), function)
 
+
+def steps_of(
+    optimizer: torch.optim.Optimizer, function: Objective
+) -> Callable[[Tensor, Tensor], None]:
     def step(x: Tensor, target: Tensor) -> None:
         optimizer.zero_grad()
         function(x, target).backward()

@@ -1,18 +1,24 @@
 """The drop-in layer against the Sequential that it replaces, over many shapes.
 
 Writes sweep.csv and a heat map. The modes are inference, training on the loss alone, and training
-with the penalty.
+with the penalty. Every result is compared with float64 before it is timed.
 """
 
+import copy
+import functools
 import itertools
+import os
+import tempfile
 from collections.abc import Iterator
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 import pathnet
 from benchmarks import measure, peers, plots
+from pathnet.kernels import oracle
+from pathnet.tuning import Mode
 
 BATCHES, INPUTS, WIDTHS, OUTPUTS = (
     (1, 8, 100, 1024, 8192),
@@ -20,6 +26,8 @@ BATCHES, INPUTS, WIDTHS, OUTPUTS = (
     (16, 256, 10_000),
     (1, 10, 768),
 )
+MODES: list[Mode] = ["inference", "training", "penalised"]
+TUNING_SECONDS = 5
 LARGE = 5e9
 """Past this many multiply-adds, a call is long enough to need no warm-up and few rounds."""
 
@@ -28,29 +36,40 @@ def is_slower(ours_ms: float, eager_ms: float) -> bool:
     return ours_ms - eager_ms > max(0.05 * eager_ms, 0.02)
 
 
-def run_case(n: int, d: int, m: int, k: int, device: torch.device) -> Iterator[measure.Row]:
+def run_case(
+    n: int, d: int, m: int, k: int, device: torch.device, tunes: bool
+) -> Iterator[measure.Row]:
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(d, m), nn.ReLU(), nn.Linear(m, k)).to(device)
-    layer, parameters = pathnet.TwoLayerReLU.from_sequential(model), list(model.parameters())
-    x, target = torch.randn(n, d, device=device), torch.randn(n, k, device=device)
+    layer, wide = pathnet.TwoLayerReLU.from_sequential(model), copy.deepcopy(model)
+    x, grad_y = torch.randn(n, d, device=device), torch.randn(n, k, device=device) + 0.5
+    layer.output_bias.data += 1  # so that a lone output cannot be nearly zero
+    oracle.clear_of_kink_(x, layer.weights, x.dtype)
+    wide.double().load_state_dict(model.state_dict())
+    if tunes:
+        pathnet.tune(layer, x, modes=MODES, seconds=TUNING_SECONDS, progress=False)
 
-    def train(y: Tensor, norm: Tensor | None = None) -> object:
-        loss = F.mse_loss(y, target)
-        return torch.autograd.grad(
-            loss if norm is None else loss + peers.PENALTY * norm, parameters
-        )
+    def call(mode: str, module: Any, x: Tensor, grad_y: Tensor) -> list[Tensor]:
+        if mode == "inference":
+            return [module(x)]
+        if mode == "training":
+            roots, seeds = [module(x)], [grad_y]
+        else:
+            roots = module(x, True) if module is layer else [module(x), peers.path_norm(module)]
+            seeds = [grad_y, grad_y[0, 0]]
+        return [*roots, *torch.autograd.grad(roots, parameters[module], seeds)]
 
-    modes: dict[str, tuple[measure.Work, measure.Work]] = {
-        "inference": (lambda: layer(x), lambda: model(x)),
-        "training": (lambda: train(layer(x)), lambda: train(model(x))),
-        "penalised": (
-            lambda: train(*layer(x, True)),
-            lambda: train(model(x), peers.path_norm(model)),
-        ),
-    }
-    for mode, (fused, eager) in modes.items():
+    parameters = {module: list(module.parameters()) for module in (layer, model, wide)}
+    for mode in MODES:
+        fused, eager = (functools.partial(call, mode, own, x, grad_y) for own in (layer, model))
         with torch.set_grad_enabled(mode != "inference"):
-            contenders = {"pathnet": fused, "eager": eager}
+            contenders, chosen = (
+                {"pathnet": fused, "eager": eager},
+                pathnet.plan_for(layer, x, return_path_norm=mode == "penalised"),
+            )
+            exact, case = call(mode, wide, x.double(), grad_y.double()), f"{mode} at {n, d, m, k}"
+            error = measure.verified_error(case, fused(), eager(), exact)
+            del exact
             if n * m * (d + k) > LARGE and device.type == "cpu":
                 ours, theirs = measure.race(contenders, device, 0, 2, warm_up=False).values()
             else:
@@ -61,15 +80,20 @@ def run_case(n: int, d: int, m: int, k: int, device: torch.device) -> Iterator[m
             **{"mode": mode, "n": n, "d": d, "m": m, "k": k},
             **{"pathnet_ms": ours.median_ms, "eager_ms": theirs.median_ms},
             "speed_up": theirs.median_ms / ours.median_ms,
+            **{"route": chosen.route, "tiling": chosen.tiling, "error": error},
             "slower": is_slower(ours.median_ms, theirs.median_ms),
         }
 
 
 def main() -> None:
-    options = measure.arguments(__doc__).parse_args()
+    parser = measure.arguments(__doc__)
+    parser.add_argument("--tune", action="store_true", help="tune each shape first")
+    options = parser.parse_args()
     cases = list(itertools.product(BATCHES, INPUTS, WIDTHS, OUTPUTS))
     cases = cases[:2] if options.quick else cases
-    rows = measure.reported(row for case in cases for row in run_case(*case, options.device))
+    with tempfile.TemporaryDirectory() as os.environ["PATHNET_CACHE"]:  # apart from the user's
+        runs = (run_case(*case, options.device, options.tune) for case in cases)
+        rows = measure.reported(row for run in runs for row in run)
     measure.write_csv(options.out / "sweep.csv", rows, options.device)
     plots.sweep(options.out / "sweep.csv")
     print(f"{sum(row['slower'] for row in rows)} of {len(rows)} are slower by over 5% and 20 µs")

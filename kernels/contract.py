@@ -1,19 +1,23 @@
-"""The operations that a back end provides.
+"""What a back end provides, and the three things that its routes are given: a request to plan for,
+a saved layout and an update rule.
 
 n samples, d inputs, m neurons, k outputs. Callers have checked shapes, dtypes and devices; every
 tensor is contiguous and none is empty. The products run in x's dtype or wider. The weights have
 that dtype too, except under autocast. Each gradient has its parameter's dtype.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 FUSED_OUTPUTS = 16
-"""The fused kernels serve k up to this. Past it, library products are the right tool."""
+"""The dense route serves k up to this."""
+
+ORDERS = {"l1": 1, "l2": 2}
+"""Kernels know a path norm by its order. Order 0 means that none is wanted."""
 
 
 class Weights(NamedTuple):
@@ -27,61 +31,154 @@ class Weights(NamedTuple):
         bias = None if self.hidden_bias is None else self.hidden_bias[indices]
         return Weights(self.hidden_weight[indices], bias, self.output_weight[:, indices], None)
 
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Weights":
+        return Weights._make([None if w is None else function(w) for w in self])
+
 
 Gradients = Sequence[Tensor | None]
 """In the order of `Weights`. None marks one that is not wanted."""
 
-
-class Moments(NamedTuple):
-    """`torch.optim.Adam`'s state for one parameter, on that parameter's device."""
-
-    step: Tensor
-    mean: Tensor
-    square: Tensor
+RuleName = Literal["store", "adam", "sgd", "momentum"]
 
 
-class AdamStep(NamedTuple):
-    """An Adam update on loss + penalty * max(norm - allowance, 0)."""
+class Request(NamedTuple):
+    """All that a plan may depend on."""
 
-    moments: Sequence[Moments | None]  # in the order of `Weights`; None leaves a parameter as is
-    lr: Tensor  # on the device, so that a CUDA graph sees it change
-    betas: tuple[float, float]
-    eps: float
+    device: torch.device
+    dtype: torch.dtype  # of x, and so of the products
+    weight_dtypes: tuple[torch.dtype | None, ...]  # None for a bias that is absent
+    n: int | None  # None in a compiled graph, which serves any batch size
+    d: int
+    m: int
+    k: int
+    order: int
+    wanted: tuple[bool, ...]  # the gradients of x and of each weight; none in inference
+    rule: RuleName = "store"
+    tf32: bool = False
+
+    @property
+    def training(self) -> bool:
+        return any(self.wanted)
+
+
+# ------------------------------------------------------------------------------------ update rules
+
+
+class Store(NamedTuple):
+    """Write each gradient to memory."""
+
+    gradients: Gradients
+
+    @property
+    def wanted(self) -> list[bool]:
+        return [gradient is not None for gradient in self.gradients]
+
+
+class Settings(NamedTuple):
+    """One parameter's, as in csrc/abi.h. SGD's momentum is beta1."""
+
+    lr: float
+    beta1: float = 0.0
+    beta2: float = 0.0
+    eps: float = 0.0
+    coupled_decay: float = 0.0
+    decoupled_decay: float = 0.0
+
+
+class State(NamedTuple):
+    """One parameter's: Adam's count and moments, or SGD's momentum as `mean`."""
+
+    step: Tensor | None = None
+    mean: Tensor | None = None
+    square: Tensor | None = None
+
+
+class Step(NamedTuple):
+    """Take an optimiser's step in place, unless x, grad_y, the loss or the norm is not finite."""
+
+    name: RuleName
+    states: Sequence[State | None]  # in the order of `Weights`; None leaves a parameter as it is
+    settings: Sequence[Settings]
+    table: Tensor  # the same as (4, 6) float64, where a CUDA graph sees them change
+    skipped: Tensor  # an int64 count of the steps that were not taken
+    loss: Tensor
+    norm: Tensor
+
+    @property
+    def wanted(self) -> list[bool]:
+        return [state is not None for state in self.states]
+
+
+UpdateRule = Store | Step
+
+
+class Stretch(NamedTuple):
+    """Many steps on rows of a table, with a built-in loss. csrc/abi.h describes each field."""
+
+    x: Tensor
+    target: Tensor
+    weights: Tensor | None
+    rows: Tensor
+    rate_factors: Sequence[float]
+    centre: Tensor | None
+    loss: tuple[int, float]
     penalty: float
     allowance: float
+    density: float
 
 
-class NeuronKernels(Protocol):
-    """Work on each neuron's own weights."""
-
-    def path_norm(self, weights: Weights) -> Tensor:
-        """The path norm, in float32 or wider."""
-
-    def path_norm_backward(
-        self, weights: Weights, grad_norm: Tensor, out: Gradients, accumulate: bool
-    ) -> None:
-        """Write grad_norm times the subgradient to `out`, or add it. Skips the output bias."""
-
-    def prox_(self, weights: Weights, step: float) -> None:
-        """The exact proximal step of step * norm, in place."""
+# ----------------------------------------------------------------------------------- saved layouts
 
 
-class LayerKernels(Protocol):
-    """Work on a batch."""
+class SavedLayout(Protocol):
+    @property
+    def is_small(self) -> bool:
+        """Whether it is always kept whole. Otherwise some samples' part may be recomputed."""
 
-    def saves_mask(self, weights: Weights) -> bool:
-        """Whether the forward saves one bit for each activation, and not the activation."""
+    def empty(self, x: Tensor, rows: int, m: int) -> Tensor:
+        """Room for what the forward saves about `rows` samples."""
 
-    def empty_saved(self, x: Tensor, rows: int, weights: Weights) -> Tensor:
-        """Room for what the forward saves about `rows` samples, in a layout of its own.
 
-        A mask is flat: torch.compile would recompile when a leading size of 1 became 2.
-        """
+class Packed(NamedTuple):
+    """A fused route's: each neuron's incoming norm, then `bits` for each activation.
+
+    It is flat, with gaps that nothing reads: torch.compile would recompile when a leading size of 1 became 2.
+    """
+
+    bits: int
+    group: int  # samples that lie together
+
+    @property
+    def is_small(self) -> bool:
+        return self.bits == 1
+
+    def empty(self, x: Tensor, rows: int, m: int) -> Tensor:
+        words = (padded(rows, self.group) * m * self.bits + 31) // 32
+        return x.new_empty(padded(m, 16) + words, dtype=torch.int32)
+
+
+class Matrix:
+    """The (rows, m) activations, in x's dtype."""
+
+    is_small = False
+
+    def empty(self, x: Tensor, rows: int, m: int) -> Tensor:
+        return x.new_empty(rows, m)
+
+
+# --------------------------------------------------------------------------------------- back ends
+
+
+class Route(Protocol):
+    """One algorithm, made for one request and one tiling. It may get fewer rows than requested."""
+
+    @property
+    def layout(self) -> SavedLayout: ...
 
     def forward(
-        self, x: Tensor, weights: Weights, saved: Tensor | None, with_norm: bool
+        self, x: Tensor, weights: Weights, saved: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
-        """The (n, k) output and, if asked for, the path norm. Fills `saved`."""
+        """The (n, k) output and, if it was requested, the path norm. Fills `saved`."""
 
     def backward(
         self,
@@ -91,28 +188,37 @@ class LayerKernels(Protocol):
         grad_y: Tensor,
         grad_norm: Tensor | None,
         grad_x: Tensor | None,
-        out: Gradients,
+        rule: UpdateRule,
     ) -> None:
-        """Write the gradients of <grad_y, y> + grad_norm * norm to `grad_x` and `out`."""
+        """Of <grad_y, y> + grad_norm * norm: write `grad_x`, and give `rule` the other gradients."""
 
-    def adam_step(
-        self,
-        x: Tensor,
-        weights: Weights,
-        saved: Tensor,
-        grad_y: Tensor,
-        loss: Tensor,
-        norm: Tensor,
-        step: AdamStep,
+
+class NeuronKernels(Protocol):
+    """Work on each neuron's own weights."""
+
+    def path_norm(self, weights: Weights, order: int) -> Tensor:
+        """The path norm, in float32 or wider."""
+
+    def path_norm_backward(
+        self, weights: Weights, order: int, grad_norm: Tensor, out: Gradients, accumulate: bool
     ) -> None:
-        """Update in place, unless x, grad_y, the loss or the norm is not finite."""
+        """Write grad_norm times the subgradient to `out`, or add it. Skips the output bias."""
+
+    def prox_(self, weights: Weights, order: int, step: float) -> None:
+        """The exact proximal step of step * norm, in place."""
+
+
+class FusedRoute(NamedTuple):
+    most_outputs: int
+    tilings: Callable[[Request], Mapping[str, Any]]  # by name, with the default first
+    make: Callable[[Request, Any], Route]
 
 
 @dataclass(frozen=True, eq=False)
 class Backend:
     name: str
-    layer: LayerKernels
     neurons: NeuronKernels
+    routes: Mapping[str, FusedRoute]
 
 
 def norm_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -124,11 +230,16 @@ def padded(rows: int, unit: int) -> int:
 
 
 def cast(weights: Weights, dtype: torch.dtype) -> Weights:
-    return Weights._make(w if w is None or w.dtype == dtype else w.to(dtype) for w in weights)
+    for weight in weights:
+        if weight is not None and weight.dtype != dtype:
+            return weights.map(lambda w: w.to(dtype))
+    return weights
 
 
 def empty_gradients(weights: Weights, wanted: Sequence[bool]) -> list[Tensor | None]:
     return [
-        w.new_empty(w.shape) if want and w is not None else None
+        torch.empty_like(w, memory_format=torch.contiguous_format)
+        if want and w is not None
+        else None
         for w, want in zip(weights, wanted, strict=True)
     ]

@@ -1,27 +1,51 @@
 """The CPU back end: the SIMD kernels of csrc/cpu. 16-bit tensors are computed in float32."""
 
+import functools
 import os
-import struct
+from ctypes import POINTER, c_double, c_int, c_int64, c_void_p
 
 import torch
 from torch import Tensor
 
 from pathnet.kernels import native
-from pathnet.kernels.contract import AdamStep, Gradients, Weights, cast, padded
-from pathnet.kernels.native import address, as_float32, gradients_struct, layer_struct
+from pathnet.kernels.contract import (
+    FUSED_OUTPUTS,
+    Backend,
+    FusedRoute,
+    Gradients,
+    Packed,
+    Request,
+    Step,
+    Stretch,
+    UpdateRule,
+    Weights,
+    cast,
+)
+from pathnet.kernels.native import address, as_float32
 
 INSTRUCTION_SETS = ("portable", "avx2", "avx512")
 
-_SIGNATURES = {
-    "pathnet_forward": "ppqpppi",
-    "pathnet_backward": "ppqpppppi",
-    "pathnet_adam_step": "ppqpppppi",
-    "pathnet_path_norm": "ppi",
-    "pathnet_path_norm_backward": "pppii",
-    "pathnet_prox": "pdi",
+# The default is from a Zen 3. The others suit a smaller or a larger L2 cache.
+TILINGS = {
+    "default": native.Tiles(192, 256, 384, 416, 4096),
+    "small": native.Tiles(128, 128, 192, 256, 1024),
+    "large": native.Tiles(384, 512, 384, 832, 4096),
 }
-_ADAM_STEP = struct.Struct("12P6d")
-_WORD = 16  # samples, as in csrc/cpu/saved.h
+LAYOUTS = {"mask": Packed(bits=1, group=16), "dense": Packed(bits=32, group=16)}
+"""In the order of csrc/cpu/route.h's codes."""
+
+_LAYER, _GRADIENTS = POINTER(native.Layer), POINTER(native.Gradients)
+_BATCH = [c_int, POINTER(native.Tiles), _LAYER, c_void_p, c_int64, c_void_p]
+_SIGNATURES: native.Signatures = {
+    "pathnet_block_sizes": [POINTER(native.BlockSizes)],
+    "pathnet_forward": [*_BATCH, c_void_p, c_void_p, c_int],
+    "pathnet_backward": [*_BATCH, *[c_void_p] * 3, _GRADIENTS, c_int],
+    "pathnet_step": [*_BATCH, *[c_void_p] * 3, POINTER(native.Step), c_void_p, c_void_p, c_int],
+    "pathnet_stretch": [*_BATCH[:3], POINTER(native.Step), POINTER(native.Stretch), c_int],
+    "pathnet_path_norm": [_LAYER, c_void_p, c_int],
+    "pathnet_path_norm_backward": [_LAYER, c_void_p, _GRADIENTS, c_int, c_int],
+    "pathnet_prox": [_LAYER, c_double, c_int],
+}
 
 
 def best_instruction_set() -> str:
@@ -34,35 +58,77 @@ def best_instruction_set() -> str:
 
 
 class CpuKernels:
+    """One build of the library, with its per-neuron kernels."""
+
     def __init__(self) -> None:
         self.instruction_set = best_instruction_set()
         self._library = native.load(self.instruction_set, _SIGNATURES)
 
-    def _call(self, function: str, weights: Weights, *arguments: bytes | float) -> None:
+    def backend(self) -> Backend:
+        routes = {
+            name: FusedRoute(most, lambda _: TILINGS, functools.partial(CpuRoute, self, name))
+            for name, most in (("mask", 1), ("dense", FUSED_OUTPUTS))
+        }
+        return Backend("cpu", self, routes)
+
+    def block_sizes(self) -> dict[str, list[int]]:
+        """The sizes that this build fixes, by what they divide. `TILINGS` has the others."""
+        sizes = native.BlockSizes()
+        self._library.pathnet_block_sizes(sizes)
+        return {name: sorted(set(getattr(sizes, name)) - {0}) for name, *_ in sizes._fields_}
+
+    def call(self, function: str, *arguments: object) -> int:
         # The thread count is explicit, since OpenMP's own is wrong in a new Python thread.
-        wide = cast(weights, torch.float32)
-        if getattr(self._library, function)(
-            layer_struct(wide), *arguments, torch.get_num_threads()
-        ):
+        status = getattr(self._library, function)(*arguments, torch.get_num_threads())
+        if status == native.OUT_OF_MEMORY:
             raise MemoryError(f"{function} could not allocate its scratch memory")
+        return status
 
-    def saves_mask(self, weights: Weights) -> bool:
-        return weights.output_weight.shape[0] == 1
+    def path_norm(self, weights: Weights, order: int) -> Tensor:
+        wide = cast(weights, torch.float32)
+        norm = wide.hidden_weight.new_empty(())
+        self.call("pathnet_path_norm", native.layer(wide, order), address(norm))
+        return norm
 
-    def empty_saved(self, x: Tensor, rows: int, weights: Weights) -> Tensor:
-        m, rows = weights.hidden_weight.shape[0], padded(rows, _WORD)
-        if self.saves_mask(weights):
-            return x.new_empty(rows // _WORD * m, dtype=torch.int16)
-        return x.new_empty(rows, m, dtype=torch.float32)
+    def path_norm_backward(
+        self, weights: Weights, order: int, grad_norm: Tensor, out: Gradients, accumulate: bool
+    ) -> None:
+        wide = cast(weights, torch.float32)
+        with native.float32_outputs(out, read=accumulate) as gradients:
+            arguments = address(grad_norm), native.gradients(gradients), accumulate
+            self.call("pathnet_path_norm_backward", native.layer(wide, order), *arguments)
+
+    def prox_(self, weights: Weights, order: int, step: float) -> None:
+        with native.float32_outputs(weights, read=True) as wide:
+            self.call("pathnet_prox", native.layer(Weights._make(wide), order), step)
+
+
+class CpuRoute:
+    """The mask or the dense route. `skipped_zeros` records what its last passes did."""
+
+    def __init__(
+        self, library: CpuKernels, name: str, request: Request, tiles: native.Tiles
+    ) -> None:
+        self.library, self.layout, self.order = library, LAYOUTS[name], request.order
+        self.code, self.tiles = list(LAYOUTS).index(name), tiles
+        self.skipped_zeros = {"forward": False, "backward": False}
+
+    def _call(
+        self, function: str, x: Tensor, weights: Weights, saved: Tensor | None, *rest: object
+    ) -> bool:
+        wide = cast(weights, torch.float32)
+        batch = native.layer(wide, self.order), address(x), x.shape[0], address(saved)
+        status = self.library.call(function, self.code, self.tiles, *batch, *rest)
+        return status == native.SKIPPED_ZEROS
 
     def forward(
-        self, x: Tensor, weights: Weights, saved: Tensor | None, with_norm: bool
+        self, x: Tensor, weights: Weights, saved: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
-        n, wide = x.shape[0], as_float32(x)
-        y = wide.new_empty(n, weights.output_weight.shape[0])
-        norm = wide.new_empty(()) if with_norm else None
-        self._call(
-            "pathnet_forward", weights, address(wide), n, address(y), address(norm), address(saved)
+        wide = as_float32(x)
+        y = wide.new_empty(x.shape[0], weights.output_weight.shape[0])
+        norm = wide.new_empty(()) if self.order else None
+        self.skipped_zeros["forward"] = self._call(
+            "pathnet_forward", wide, weights, saved, address(y), address(norm)
         )
         return y if wide is x else y.to(x.dtype), norm
 
@@ -74,45 +140,29 @@ class CpuKernels:
         grad_y: Tensor,
         grad_norm: Tensor | None,
         grad_x: Tensor | None,
-        out: Gradients,
+        rule: UpdateRule,
     ) -> None:
         x, grad_y = as_float32(x), as_float32(grad_y)
+        out = () if isinstance(rule, Step) else rule.gradients
         with native.float32_outputs([grad_x, *out], read=False) as (wide_x, *wide):
-            pointers = map(address, (saved, grad_y, grad_norm, wide_x))
-            self._call(
-                "pathnet_backward", weights, address(x), len(x), *pointers, gradients_struct(wide)
-            )
+            batch = x, weights, saved, address(grad_y), address(grad_norm), address(wide_x)
+            if isinstance(rule, Step):
+                loss = as_float32(rule.loss)
+                guards = address(loss), address(rule.norm)
+                skipped = self._call("pathnet_step", *batch, native.step(rule), *guards)
+            else:
+                skipped = self._call("pathnet_backward", *batch, native.gradients(wide))
+        self.skipped_zeros["backward"] = skipped
 
-    def adam_step(
-        self,
-        x: Tensor,
-        weights: Weights,
-        saved: Tensor,
-        grad_y: Tensor,
-        loss: Tensor,
-        norm: Tensor,
-        step: AdamStep,
-    ) -> None:
-        x, grad_y, loss = as_float32(x), as_float32(grad_y), as_float32(loss)
-        state = [address(t) for moments in step.moments for t in moments or (None, None, None)]
-        settings = _ADAM_STEP.pack(
-            *state, step.lr.item(), *step.betas, step.eps, step.penalty, step.allowance
+    def run_stretch(self, weights: Weights, step: Step, stretch: Stretch) -> Tensor:
+        """Returns each step's loss. The step's own loss and norm are not read."""
+        x, target, sample_weights, rows, factors, centre, loss, *numbers = stretch
+        rates, losses = x.new_tensor(factors, dtype=torch.float64), step.norm.new_empty(len(rows))
+        targets = (target, None) if target.is_floating_point() else (None, target)
+        arrays = map(address, (x, *targets, sample_weights, rows, rates, centre, losses))
+        packed = native.Stretch(*arrays, x.element_size(), len(x), *rows.shape, *loss, *numbers)
+        layer = native.layer(weights, self.order)
+        self.library.call(
+            "pathnet_stretch", self.code, self.tiles, layer, native.step(step), packed
         )
-        pointers = map(address, (saved, grad_y, loss, norm))
-        self._call("pathnet_adam_step", weights, address(x), x.shape[0], *pointers, settings)
-
-    def path_norm(self, weights: Weights) -> Tensor:
-        norm = weights.hidden_weight.new_empty((), dtype=torch.float32)
-        self._call("pathnet_path_norm", weights, address(norm))
-        return norm
-
-    def path_norm_backward(
-        self, weights: Weights, grad_norm: Tensor, out: Gradients, accumulate: bool
-    ) -> None:
-        with native.float32_outputs(out, read=accumulate) as wide:
-            arguments = address(grad_norm), gradients_struct(wide), accumulate
-            self._call("pathnet_path_norm_backward", weights, *arguments)
-
-    def prox_(self, weights: Weights, step: float) -> None:
-        with native.float32_outputs(weights, read=True) as wide:
-            self._call("pathnet_prox", Weights._make(wide), step)
+        return losses

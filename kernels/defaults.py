@@ -1,14 +1,8 @@
-"""Which way of running a batch is fastest. `python -m benchmarks.sweep` sets the CPU's limits."""
-
-import functools
-from typing import Literal
+"""The route that a request takes when nothing has been tuned or forced."""
 
 import torch
 
-from pathnet.kernels.contract import FUSED_OUTPUTS
-
-Way = Literal["fused", "products", "formula"]
-"""The fused kernels; PyTorch's products with the norm's kernels; or the plain formula."""
+from pathnet.kernels.contract import FUSED_OUTPUTS, Request
 
 _FEATURES = torch.cpu.get_capabilities()
 _HAS_INSTRUCTIONS = {
@@ -16,30 +10,55 @@ _HAS_INSTRUCTIONS = {
     torch.float16: any(_FEATURES.get(name) for name in ("avx512_fp16", "amx_fp16", "fp16_arith")),
 }
 
+SLOW_TENSOR_CORES = {(8, 6), (8, 9), (12, 0)}
+"""Cards whose bfloat16 rate may be only twice that of float32. Nine split products then take as
+long as 4.5 plain ones, where PyTorch needs two."""
 
-@functools.lru_cache(maxsize=1024)
-def fastest(
-    n: int,
-    d: int,
-    m: int,
-    k: int,
-    dtype: torch.dtype,
-    on_cpu: bool,
-    with_norm: bool,
-    training: bool,
-) -> Way:
-    # A GPU makes one choice for every batch size, so that no new one compiles anything.
-    if k <= FUSED_OUTPUTS and (not on_cpu or _fusion_pays(n, d, m, k, dtype, with_norm, training)):
-        return "fused"
-    many_weights, many_activations = m * (d + k) >= 2**18, n * m >= 2**23
-    return "products" if (with_norm and many_weights) or many_activations else "formula"
+SPLIT_ROWS = 256
+"""On such a card, about the batch up to which fewer passes over the weights make up for that.
+It is calculated from an RTX 4090's rates, and not measured."""
 
 
-def _fusion_pays(
-    n: int, d: int, m: int, k: int, dtype: torch.dtype, with_norm: bool, training: bool
-) -> bool:
-    if dtype != torch.float32:  # widening the weights has to be earned back
-        return n >= 16 and not _HAS_INSTRUCTIONS.get(dtype, True)
+def fused_route(request: Request) -> str:
+    """The route of a back end's own kernels."""
+    return "mask" if request.k == 1 else "dense" if request.k <= FUSED_OUTPUTS else "products"
+
+
+def route(request: Request) -> tuple[str, str]:
+    """A route, and the reason for it."""
+    n, d, m, k = request.n, request.d, request.m, request.k
+    if k > FUSED_OUTPUTS:
+        reason = f"the fused kernels serve up to {FUSED_OUTPUTS} outputs"
+    elif request.device.type == "cuda" and _split_loses(request):
+        return "products", "this card's tensor cores are too slow for float32 at a large batch"
+    elif n is None:
+        return fused_route(request), "a compiled graph takes one route for every batch size"
+    elif request.device.type != "cpu" or _fusion_pays(n, request):
+        return fused_route(request), "the default for this shape"
+    else:
+        reason = "fusion does not pay at this shape and dtype"
+    if n is None or (request.order and m * (d + k) >= 2**18) or n * m >= 2**23:
+        return "products", reason
+    if request.rule != "store":
+        return fused_route(request), "the default for an optimiser's step"
+    return "formula", reason
+
+
+def _split_loses(request: Request) -> bool:
+    return (
+        request.dtype == torch.float32
+        and not request.tf32
+        and (request.n is None or request.n > SPLIT_ROWS)
+        and torch.cuda.get_device_capability(request.device) in SLOW_TENSOR_CORES
+    )
+
+
+def _fusion_pays(n: int, request: Request) -> bool:
+    """The limits come from `python -m benchmarks.sweep` on a Zen 3."""
+    d, m, k = request.d, request.m, request.k
+    with_norm, training = bool(request.order), request.training
+    if request.dtype != torch.float32:  # widening the weights has to be earned back
+        return n >= 16 and not _HAS_INSTRUCTIONS.get(request.dtype, True)
     if n < 8:  # samples lie on the vector lanes
         return with_norm and training and (k == 1 or d >= 16)
     # With no masked sum to gain from, few neurons do not earn back the packing of long rows.

@@ -2,29 +2,69 @@
 
 import ctypes
 import os
-import struct
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from ctypes import Structure, c_double, c_int64, c_void_p
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from pathnet.kernels.contract import Gradients, Weights
+from pathnet.kernels import contract
+from pathnet.kernels.contract import Weights
 
-ABI_VERSION = 1
+ABI_VERSION = 2
+DONE, SKIPPED_ZEROS, OUT_OF_MEMORY = range(3)
 
-_LAYER = struct.Struct("4P3q")
-_GRADIENTS = struct.Struct("4P")
-_C_TYPES = {"p": ctypes.c_void_p, "q": ctypes.c_int64, "i": ctypes.c_int, "d": ctypes.c_double}
+Signatures = Mapping[str, Sequence[type]]
+
+
+def _fields(kind: type, *names: str) -> list[tuple[str, type]]:
+    return [(name, kind) for name in names]
+
+
+class Layer(Structure):
+    _fields_ = _fields(c_void_p, *Weights._fields) + _fields(c_int64, "d", "m", "k", "order")
+
+
+class Gradients(Structure):
+    _fields_ = _fields(c_void_p, *Weights._fields)
+
+
+class Tiles(Structure):
+    _fields_ = _fields(c_int64, "samples", "depth", "rows", "columns", "long_columns")
+
+    def __repr__(self) -> str:
+        return f"Tiles({', '.join(f'{name}={getattr(self, name)}' for name, *_ in self._fields_)})"
+
+
+class State(Structure):
+    _fields_ = _fields(c_void_p, "step", "mean", "square", "settings")
+
+
+class Step(Structure):
+    _fields_ = [("kind", c_int64), *_fields(State, *Weights._fields), ("skipped", c_void_p)]
+
+
+class Stretch(Structure):
+    _fields_ = [
+        *_fields(c_void_p, "x", "targets", "labels", "weights", "rows"),
+        *_fields(c_void_p, "rate_factors", "centre", "losses"),
+        *_fields(c_int64, "element_size", "table_rows", "steps", "n", "loss"),
+        *_fields(c_double, "loss_parameter", "penalty", "allowance", "density"),
+    ]
+
+
+class BlockSizes(Structure):
+    _fields_ = _fields(c_int64 * 12, "samples", "inputs", "neurons", "outputs")
 
 
 class Unavailable(RuntimeError):
     """A back end cannot run here. The message says why."""
 
 
-def load(name: str, signatures: Mapping[str, str]) -> ctypes.CDLL:
-    """Load a library. `signatures` spells each function's arguments in the letters of _C_TYPES."""
+def load(name: str, signatures: Signatures) -> ctypes.CDLL:
+    """Load a library. `signatures` has each function's argument types."""
     folder = Path(os.environ.get("PATHNET_LIBRARY_DIR") or Path(__file__).parent)
     path = folder / f"libpathnet_{name}.so"
     if not path.exists():
@@ -37,8 +77,8 @@ def load(name: str, signatures: Mapping[str, str]) -> ctypes.CDLL:
         raise Unavailable(f"{path.name} does not load: {error}") from error
     if (version := library.pathnet_abi_version()) != ABI_VERSION:
         raise Unavailable(f"{path.name} is stale (ABI {version}, not {ABI_VERSION}): rebuild it")
-    for function, letters in signatures.items():
-        getattr(library, function).argtypes = [_C_TYPES[letter] for letter in letters]
+    for function, types in signatures.items():
+        getattr(library, function).argtypes = types
     return library
 
 
@@ -50,13 +90,22 @@ def address(tensor: Tensor | None) -> int:
     raise RuntimeError(f"a tensor of shape {tuple(tensor.shape)} has no storage: was it freed?")
 
 
-def layer_struct(weights: Weights) -> bytes:
+def layer(weights: Weights, order: int) -> Layer:
     m, d = weights.hidden_weight.shape
-    return _LAYER.pack(*map(address, weights), d, m, weights.output_weight.shape[0])
+    return Layer(*map(address, weights), d, m, weights.output_weight.shape[0], order)
 
 
-def gradients_struct(gradients: Gradients) -> bytes:
-    return _GRADIENTS.pack(*map(address, gradients))
+def gradients(tensors: contract.Gradients) -> Gradients:
+    return Gradients(*map(address, tensors))
+
+
+def step(rule: contract.Step) -> Step:
+    table, row_bytes = address(rule.table), 8 * len(contract.Settings._fields)
+    states = [
+        State() if state is None else State(*map(address, state), table + index * row_bytes)
+        for index, state in enumerate(rule.states)
+    ]
+    return Step(rule.name != "adam", *states, address(rule.skipped))
 
 
 def as_float32(tensor: Tensor) -> Tensor:
@@ -64,7 +113,7 @@ def as_float32(tensor: Tensor) -> Tensor:
 
 
 @contextmanager
-def float32_outputs(tensors: Gradients, read: bool) -> Iterator[Sequence[Tensor | None]]:
+def float32_outputs(tensors: contract.Gradients, read: bool) -> Iterator[Sequence[Tensor | None]]:
     """Stand-ins for 16-bit outputs, which are rounded into the real ones afterwards."""
     wide = [
         t

@@ -1,18 +1,15 @@
-"""The layer on PyTorch's own matrix products, with a back end's kernels for the norm.
-
-This is the reference back end's way. The others take it where their fused kernels would not win,
-as `crossovers` decides.
-"""
+"""The products route: PyTorch's own matrix products, with a back end's kernels for the norm."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.optim.adam import adam
 
+from pathnet.kernels import stored_step
 from pathnet.kernels.contract import (
-    AdamStep,
-    Gradients,
+    Matrix,
     NeuronKernels,
+    Step,
+    UpdateRule,
     Weights,
     cast,
     empty_gradients,
@@ -24,23 +21,19 @@ def chunk_rows(x: Tensor, width: int) -> int:
 
     On a CPU a chunk stays under 32 MiB, so that malloc reuses it with no page faults.
     """
-    return max(256, (2**25 if x.is_cuda else 7 * 2**20) // width)
+    return max(256, (2**25 if x.is_cuda else 7 * 2**20) // width // 16 * 16)
 
 
 class LibraryProducts:
-    def __init__(self, neurons: NeuronKernels) -> None:
-        self.neurons = neurons
+    layout = Matrix()
 
-    def saves_mask(self, weights: Weights) -> bool:
-        return False
-
-    def empty_saved(self, x: Tensor, rows: int, weights: Weights) -> Tensor:
-        return x.new_empty(rows, weights.hidden_weight.shape[0])
+    def __init__(self, neurons: NeuronKernels, order: int) -> None:
+        self.neurons, self.order = neurons, order
 
     def forward(
-        self, x: Tensor, weights: Weights, saved: Tensor | None, with_norm: bool
+        self, x: Tensor, weights: Weights, saved: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
-        norm = self.neurons.path_norm(weights) if with_norm else None
+        norm = self.neurons.path_norm(weights, self.order) if self.order else None
         hidden_weight, hidden_bias, output_weight, output_bias = cast(weights, x.dtype)
         if saved is not None:
             if hidden_bias is None:
@@ -66,8 +59,9 @@ class LibraryProducts:
         grad_y: Tensor,
         grad_norm: Tensor | None,
         grad_x: Tensor | None,
-        out: Gradients,
+        rule: UpdateRule,
     ) -> None:
+        out = empty_gradients(weights, rule.wanted) if isinstance(rule, Step) else rule.gradients
         grad_hidden_weight, grad_hidden_bias, grad_output_weight, grad_output_bias = out
         if grad_output_weight is not None:
             _multiply(grad_y.T, saved, grad_output_weight)
@@ -84,58 +78,9 @@ class LibraryProducts:
             if grad_hidden_bias is not None:
                 torch.sum(hidden, 0, dtype=grad_hidden_bias.dtype, out=grad_hidden_bias)
         if grad_norm is not None:
-            self.neurons.path_norm_backward(weights, grad_norm, out, True)
-
-    def adam_step(
-        self,
-        x: Tensor,
-        weights: Weights,
-        saved: Tensor,
-        grad_y: Tensor,
-        loss: Tensor,
-        norm: Tensor,
-        step: AdamStep,
-    ) -> None:
-        gradients = empty_gradients(weights, [moments is not None for moments in step.moments])
-        self.backward(x, weights, saved, grad_y, penalty_slope(norm, step), None, gradients)
-        apply_adam(weights, gradients, step, only_if_finite=[x, grad_y, loss, norm])
-
-
-def penalty_slope(norm: Tensor, step: AdamStep) -> Tensor:
-    """The derivative of penalty * max(norm - allowance, 0)."""
-    return (norm > step.allowance).to(norm.dtype) * step.penalty
-
-
-def apply_adam(
-    weights: Weights, gradients: Gradients, step: AdamStep, only_if_finite: list[Tensor]
-) -> None:
-    """Adam on stored gradients."""
-    live = [
-        (weight, gradient, *moments)
-        for weight, gradient, moments in zip(weights, gradients, step.moments, strict=True)
-        if moments is not None
-    ]
-    if not live:
-        return
-    parameters, grads, steps, means, squares = map(list, zip(*live, strict=True))
-    finite = torch.stack([tensor.isfinite().all() for tensor in only_if_finite]).all()
-    adam(
-        parameters,
-        grads,
-        means,
-        squares,
-        [],
-        steps,
-        fused=True,
-        found_inf=(~finite).float(),
-        amsgrad=False,
-        beta1=step.betas[0],
-        beta2=step.betas[1],
-        lr=step.lr,
-        weight_decay=0,
-        eps=step.eps,
-        maximize=False,
-    )
+            self.neurons.path_norm_backward(weights, self.order, grad_norm, out, True)
+        if isinstance(rule, Step):
+            stored_step.take(weights, out, rule, only_if_finite=[x, grad_y])
 
 
 def _multiply(left: Tensor, right: Tensor, out: Tensor) -> None:

@@ -12,33 +12,43 @@ def output(x: Tensor, weights: Weights) -> Tensor:
     return F.linear(hidden, weights.output_weight, weights.output_bias)
 
 
-def neuron_norms(weights: Weights) -> tuple[Tensor, Tensor]:
-    """Each neuron's ‖b‖₁ + |c| and ‖a‖₁. Their product is its mass."""
+def neuron_norms(weights: Weights, order: int = 1) -> tuple[Tensor, Tensor]:
+    """Each neuron's ‖(b, c)‖ and ‖a‖. Their product is its mass."""
     dtype = norm_dtype(weights.hidden_weight.dtype)
-    incoming = weights.hidden_weight.abs().sum(1, dtype=dtype)
-    if weights.hidden_bias is not None:
-        incoming = incoming + weights.hidden_bias.abs()
-    return incoming, weights.output_weight.abs().sum(0, dtype=dtype)
+    hidden_weight, hidden_bias, output_weight, _ = weights
+    if order == 2:  # unlike a square root, `vector_norm` has the subgradient 0 at 0
+        incoming = torch.linalg.vector_norm(hidden_weight, dim=1, dtype=dtype)
+        if hidden_bias is not None:
+            incoming = torch.linalg.vector_norm(torch.stack([incoming, hidden_bias]), dim=0)
+        return incoming, torch.linalg.vector_norm(output_weight, dim=0, dtype=dtype)
+    incoming = hidden_weight.abs().sum(1, dtype=dtype)
+    if hidden_bias is not None:
+        incoming = incoming + hidden_bias.abs()
+    return incoming, output_weight.abs().sum(0, dtype=dtype)
 
 
-def path_norm(weights: Weights) -> Tensor:
-    incoming, outgoing = neuron_norms(weights)
+def path_norm(weights: Weights, order: int = 1) -> Tensor:
+    incoming, outgoing = neuron_norms(weights, order)
     return (incoming * outgoing).sum()
 
 
 def path_norm_backward(
-    weights: Weights, grad_norm: Tensor, out: Gradients, accumulate: bool
+    weights: Weights, order: int, grad_norm: Tensor, out: Gradients, accumulate: bool
 ) -> None:
-    incoming, outgoing = neuron_norms(weights)
-    for weight, pull, gradient in zip(
-        weights, (outgoing[:, None], outgoing, incoming), out, strict=False
-    ):
+    incoming, outgoing = neuron_norms(weights, order)
+    on_inputs, on_outputs = grad_norm * outgoing, grad_norm * incoming
+    if order == 2:
+        on_inputs = (on_inputs / incoming).where(incoming != 0, 0)
+        on_outputs = (on_outputs / outgoing).where(outgoing != 0, 0)
+    pulls = on_inputs[:, None], on_inputs, on_outputs
+    for weight, pull, gradient in zip(weights, pulls, out, strict=False):
         if weight is not None and gradient is not None:
-            (gradient if accumulate else gradient.zero_()).addcmul_(weight.sign(), grad_norm * pull)
+            direction = weight if order == 2 else weight.sign()
+            (gradient if accumulate else gradient.zero_()).addcmul_(direction, pull)
 
 
-def prox_(weights: Weights, step: float) -> None:
-    """For each neuron, minimise ½‖v − x‖² + ½‖w − y‖² + step·‖v‖₁‖w‖₁, by sorting."""
+def prox_(weights: Weights, order: int, step: float) -> None:
+    """For each neuron, minimise ½‖v − x‖² + ½‖w − y‖² + step·‖v‖‖w‖."""
     hidden_weight, hidden_bias, output_weight, _ = weights
     m, d = hidden_weight.shape
     dtype = torch.float32 if hidden_weight.is_mps else torch.float64
@@ -49,16 +59,26 @@ def prox_(weights: Weights, step: float) -> None:
         if hidden_bias is not None:
             y = torch.cat([y, hidden_bias[rows, None].to(dtype)], 1)
         finite = x.isfinite().all(1, keepdim=True) & y.isfinite().all(1, keepdim=True)
-        x_cut, y_cut = _thresholds(x.abs(), y.abs(), step)
-        output_weight[:, rows] = _soft_threshold(x, x_cut.where(finite, 0)).T
-        y = _soft_threshold(y, y_cut.where(finite, 0))
+        v, w = (_prox_l2 if order == 2 else _prox_l1)(x, y, step)
+        output_weight[:, rows], y = v.where(finite, x).T, w.where(finite, y)
         hidden_weight[rows] = y[:, :d]
         if hidden_bias is not None:
             hidden_bias[rows] = y[:, d]
 
 
-def _soft_threshold(values: Tensor, cut: Tensor) -> Tensor:
-    return values - values.clamp(-cut, cut)
+def _prox_l2(x: Tensor, y: Tensor, t: float) -> tuple[Tensor, Tensor]:
+    """Both sides keep their directions. Where they cannot both shrink, the shorter one dies."""
+    a, b = x.norm(dim=1, keepdim=True), y.norm(dim=1, keepdim=True)
+    inside = (a > t * b) & (b > t * a)
+    return (
+        x * ((1 - t * b / a) / (1 - t * t)).where(inside, a > b),
+        y * ((1 - t * a / b) / (1 - t * t)).where(inside, a <= b),
+    )
+
+
+def _prox_l1(x: Tensor, y: Tensor, t: float) -> tuple[Tensor, Tensor]:
+    x_cut, y_cut = _thresholds(x.abs(), y.abs(), t)
+    return x - x.clamp(-x_cut, x_cut), y - y.clamp(-y_cut, y_cut)
 
 
 def _thresholds(x: Tensor, y: Tensor, t: float) -> tuple[Tensor, Tensor]:

@@ -3,10 +3,18 @@
 import importlib
 from types import ModuleType
 
-from pathnet import data, functional
-from pathnet.kernels.dispatch import use_backend
-from pathnet.layer import TwoLayerReLU, backend_for
+from pathnet import data, functional, moved
+from pathnet.analysis.masses import feature_masses, neuron_masses, plot_masses, plot_neurons
+from pathnet.analysis.pruning import prune, subsample
+from pathnet.analysis.robustness import certified_radius
+from pathnet.kernels.overrides import use_backend, use_route
+from pathnet.kernels.plan import Plan
+from pathnet.layer import TwoLayerReLU, backend_for, plan_for
 from pathnet.models import convert, total_path_norm
+from pathnet.optim.adam import FusedAdam
+from pathnet.optim.losses import Hinge, TruncatedSquared, experiment_penalty, theorem_penalty
+from pathnet.optim.proximal import ProximalSGD, prox_
+from pathnet.optim.sgd import FusedSGD
 from pathnet.theory.bounds import paper_gap, rademacher_bound, truncation_level
 from pathnet.theory.certificates import (
     Certificate,
@@ -16,25 +24,25 @@ from pathnet.theory.certificates import (
 )
 from pathnet.theory.certified_fit import fit_for_certificate
 from pathnet.theory.fourier import FourierTarget
-from pathnet.theory.masses import feature_masses, neuron_masses, plot_masses, plot_neurons
-from pathnet.theory.robustness import certified_radius
-from pathnet.training.adam import FusedAdam
 from pathnet.training.checkpoint import load_layer
 from pathnet.training.fit import FitResult, fit
 from pathnet.training.history import History
-from pathnet.training.losses import Hinge, TruncatedSquared, experiment_penalty, theorem_penalty
-from pathnet.training.proximal import ProximalSGD, prox_
-from pathnet.training.pruning import prune, subsample
+from pathnet.tuning import Tuning, tune
+
+moved.register()
 
 __all__ = [
     "Certificate",
     "FitResult",
     "FourierTarget",
     "FusedAdam",
+    "FusedSGD",
     "Hinge",
     "History",
+    "Plan",
     "ProximalSGD",
     "TruncatedSquared",
+    "Tuning",
     "TwoLayerReLU",
     "backend_for",
     "certified_radius",
@@ -50,6 +58,7 @@ __all__ = [
     "load_layer",
     "neuron_masses",
     "paper_gap",
+    "plan_for",
     "plot_masses",
     "plot_neurons",
     "prox_",
@@ -60,7 +69,9 @@ __all__ = [
     "total_path_norm",
     "truncated_risk",
     "truncation_level",
+    "tune",
     "use_backend",
+    "use_route",
 ]
 
 

@@ -8,19 +8,21 @@ from torch import Tensor
 
 from pathnet.checks import are_plain, dense, dense_weights, is_transformed
 from pathnet.kernels import passes, reference
-from pathnet.kernels.contract import Backend, Weights, cast
+from pathnet.kernels.contract import NeuronKernels, Weights, cast
+from pathnet.kernels.plan import Plan
 
 
 class Layer(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, backend: Backend, with_norm: bool, x: Tensor, *tensors: Tensor | None
+        ctx: Any, plan: Plan, x: Tensor, *tensors: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
-        y, norm, saved = passes.forward(backend, x, Weights._make(tensors), with_norm)
-        ctx.backend = backend  # the backward may run on another thread, outside use_backend
+        assert plan.kernels is not None
+        y, norm, saved = passes.forward(plan.kernels, plan.most_kept, x, Weights._make(tensors))
+        ctx.plan = plan  # the backward may run on another thread, outside use_backend
         _save(ctx, saved, x, *tensors)
         ctx.set_materialize_grads(False)
-        if norm is not None and not any(ctx.needs_input_grad[3:6]):
+        if norm is not None and not any(ctx.needs_input_grad[2:5]):
             ctx.mark_non_differentiable(norm)
         return y, norm
 
@@ -29,34 +31,37 @@ class Layer(torch.autograd.Function):
         ctx: Any, grad_y: Tensor | None, grad_norm: Tensor | None
     ) -> tuple[Tensor | None, ...]:
         saved, x, *tensors = _saved(ctx)
-        weights, wanted = Weights._make(tensors), ctx.needs_input_grad[2:]
+        weights, wanted, plan = Weights._make(tensors), ctx.needs_input_grad[1:], ctx.plan
         if grad_y is None and grad_norm is None:
-            return (None,) * 7
+            return (None,) * 6
         if _needs_formula(grad_y, grad_norm):
-            return None, None, *_formula_backward(x, weights, grad_y, grad_norm, wanted)
+            return None, *_formula_backward(x, weights, plan.order, grad_y, grad_norm, wanted)
         # A saved-tensor hook may hand back another layout than the forward saw.
         weights, grad_norm = dense_weights(weights), None if grad_norm is None else dense(grad_norm)
         if grad_y is not None:
             batch = dense(x), weights, dense(saved), dense(grad_y)
-            return None, None, *passes.backward(ctx.backend, *batch, grad_norm, wanted)
+            return None, *passes.backward(plan.kernels, plan.most_kept, *batch, grad_norm, wanted)
         assert grad_norm is not None
-        return None, None, None, *passes.norm_backward(ctx.backend, weights, grad_norm, wanted[1:])
+        found = passes.norm_backward(plan.neurons, weights, plan.order, grad_norm, wanted[1:])
+        return None, None, *found
 
 
 class PathNorm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, backend: Backend, *tensors: Tensor | None) -> Tensor:
-        ctx.backend = backend
+    def forward(ctx: Any, neurons: NeuronKernels, order: int, *tensors: Tensor | None) -> Tensor:
+        ctx.neurons, ctx.order = neurons, order
         _save(ctx, *tensors)
-        return backend.neurons.path_norm(Weights._make(tensors))
+        return neurons.path_norm(Weights._make(tensors), order)
 
     @staticmethod
     def backward(ctx: Any, grad_norm: Tensor) -> tuple[Tensor | None, ...]:
-        weights, wanted = Weights._make(_saved(ctx)), ctx.needs_input_grad[1:]
+        weights, wanted = Weights._make(_saved(ctx)), ctx.needs_input_grad[2:]
         if _needs_formula(grad_norm):
-            return _formula_backward(None, weights, None, grad_norm, [False, *wanted])
-        weights = dense_weights(weights)
-        return None, *passes.norm_backward(ctx.backend, weights, dense(grad_norm), wanted)
+            return None, *_formula_backward(
+                None, weights, ctx.order, None, grad_norm, [False, *wanted]
+            )
+        weights, grad_norm = dense_weights(weights), dense(grad_norm)
+        return None, None, *passes.norm_backward(ctx.neurons, weights, ctx.order, grad_norm, wanted)
 
 
 def _kinds(tensors: Sequence[Tensor | None]) -> list[object]:
@@ -91,6 +96,7 @@ def _needs_formula(*gradients: Tensor | None) -> bool:
 def _formula_backward(
     x: Tensor | None,
     weights: Weights,
+    order: int,
     grad_y: Tensor | None,
     grad_norm: Tensor | None,
     wanted: Sequence[bool],
@@ -104,7 +110,7 @@ def _formula_backward(
         if x is not None and grad_y is not None:
             roots.append((reference.output(x, cast(weights, x.dtype)), grad_y))
         if grad_norm is not None:
-            roots.append((reference.path_norm(weights), grad_norm))
+            roots.append((reference.path_norm(weights, order), grad_norm))
     outputs, seeds = zip(*roots, strict=True)
     inputs = [t for t, want in zip((x, *weights), wanted, strict=True) if want and t is not None]
     found = iter(

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 
-from pathnet.kernels.contract import Weights
+from pathnet.kernels.contract import ORDERS, Weights
 
 MAX_SIZE = 2**30
 """The most samples, inputs, neurons or outputs. Their products are not limited."""
@@ -46,6 +47,18 @@ def check_input(x: Tensor, weights: Weights, mixed_dtypes: bool = False) -> None
     if not isinstance(x, Tensor) or x.dim() == 0 or x.shape[-1] != d:
         raise _mismatch("x", x, f"(..., {d})")
     _check_matches("x", x, weights.hidden_weight, mixed_dtypes)
+
+
+def check_call(x: Tensor, weights: Weights) -> None:
+    mixed_dtypes = isinstance(x, Tensor) and autocast_dtype(x) is not None
+    check_weights(weights, mixed_dtypes)
+    check_input(x, weights, mixed_dtypes)
+
+
+def order_of(norm: str) -> int:
+    if not isinstance(norm, str) or norm not in ORDERS:
+        raise ValueError(f'norm is {norm!r}; expected "l1" or "l2"')
+    return ORDERS[norm]
 
 
 def check_rows(n: int) -> None:
@@ -104,13 +117,38 @@ def is_transformed() -> bool:
     )
 
 
+def has_other_ranks() -> bool:
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+
+
 def dense(tensor: Tensor) -> Tensor:
-    """The same values, lying in memory in row-major order."""
-    return tensor.resolve_neg().contiguous() if tensor.is_neg() else tensor.contiguous()
+    """The same values, lying in memory in row-major order.
+
+    On a GPU they are also aligned, or Triton would compile other code than was checked.
+    """
+    if tensor.is_neg() or (tensor.is_cuda and tensor.data_ptr() % 16):
+        return tensor.clone(memory_format=torch.contiguous_format)
+    return tensor.contiguous()
 
 
 def dense_weights(weights: Weights) -> Weights:
-    return Weights._make(None if w is None else dense(w) for w in weights)
+    return weights.map(dense)
+
+
+def as_numbers(name: str, values: Any) -> np.ndarray:
+    """An array in a dtype that torch has. An ordinary array or memory map is not copied."""
+    if np.ma.isMaskedArray(values) and np.ma.is_masked(values):
+        raise ValueError(f"{name} has masked entries; fill them first")
+    array = np.asarray(values)
+    if array.dtype == object:  # a data frame of mixed or nullable columns
+        whole = all(isinstance(value, Integral) for value in array.flat)
+        try:
+            return array.astype(np.int64 if whole else np.float64)
+        except (TypeError, ValueError, OverflowError) as error:
+            raise TypeError(f"{name} holds something other than numbers: {error}") from error
+    if array.dtype.kind not in "biuf":
+        raise TypeError(f"{name} is a {type(values).__name__} of {array.dtype}; expected numbers")
+    return array.astype(np.float64) if array.dtype == np.longdouble else array
 
 
 def as_finite_tensor(
@@ -118,11 +156,7 @@ def as_finite_tensor(
 ) -> Tensor:
     """A tensor, array or data frame, on the device and in the dtype of `like`."""
     if not isinstance(values, Tensor):
-        array = np.asarray(values)
-        if array.dtype.kind not in "biuf":
-            raise TypeError(
-                f"{name} is a {type(values).__name__} of {array.dtype}; expected numbers"
-            )
+        array = as_numbers(name, values)
         values = torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
     if values.is_complex() or values.layout != torch.strided:
         raise TypeError(f"{name} is complex or sparse; expected dense, real numbers")

@@ -1,14 +1,19 @@
 """The layer."""
 
 import math
+import typing
+from collections.abc import Sequence
 from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor, nn
 
-from pathnet import checks, functional
-from pathnet.kernels import dispatch, reference
-from pathnet.kernels.contract import Weights
+from pathnet import checks, functional, inspection, planning
+from pathnet.functional import NormName
+from pathnet.kernels import backends, plan
+from pathnet.kernels.contract import ORDERS, Weights
+from pathnet.kernels.overrides import forced
+from pathnet.kernels.plan import Plan
 
 SEQUENTIAL_KEYS = dict(
     zip(("0.weight", "0.bias", "2.weight", "2.bias"), Weights._fields, strict=True)
@@ -25,6 +30,9 @@ class TwoLayerReLU(nn.Module):
         bias: whether the hidden neurons have a bias.
         output_bias: whether the outputs have one. The paper's network has none.
         init_scale: the paper's κ. Weights start normal, with variance 2κ / fan-in.
+        bias_scale: the deviation of the hidden biases, which start normal. The paper's are zero.
+        generator: draws the initial weights. It may be on another device.
+        norm: "l1" for the paper's path norm, or "l2" for the one that weight decay minimises.
 
     Attributes:
         hidden_weight: (width, in_features), as in `nn.Linear`.
@@ -40,6 +48,9 @@ class TwoLayerReLU(nn.Module):
     hidden_bias: nn.Parameter | None
     output_weight: nn.Parameter
     output_bias: nn.Parameter | None
+    norm: NormName = "l1"  # here too, for layers that were pickled without them
+    bias_scale: float = 0.0
+    feature_units: list[float] | None = None  # an estimator sets them, for `plot_masses`
 
     def __init__(
         self,
@@ -50,6 +61,9 @@ class TwoLayerReLU(nn.Module):
         bias: bool = True,
         output_bias: bool = False,
         init_scale: float = 1.0,
+        bias_scale: float = 0.0,
+        generator: torch.Generator | None = None,
+        norm: NormName = "l1",
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -58,7 +72,11 @@ class TwoLayerReLU(nn.Module):
         checks.check_count("width", width)
         checks.check_count("out_features", out_features)
         checks.check_nonnegative("init_scale", init_scale)
-        self.init_scale = init_scale
+        checks.check_nonnegative("bias_scale", bias_scale)
+        checks.order_of(norm)
+        if bias_scale and not bias:
+            raise ValueError(f"bias_scale is {bias_scale}, but bias=False leaves no bias to draw")
+        self.init_scale, self.bias_scale, self.norm = init_scale, bias_scale, norm
 
         def parameter(*shape: int) -> nn.Parameter:
             return nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
@@ -68,7 +86,7 @@ class TwoLayerReLU(nn.Module):
         self.register_parameter("output_weight", parameter(out_features, width))
         self.register_parameter("output_bias", parameter(out_features) if output_bias else None)
         if not self.hidden_weight.is_meta:  # where drawing nothing would take a millisecond
-            self.reset_parameters()
+            self.reset_parameters(*[generator] if generator else [])
 
     @property
     def in_features(self) -> int:
@@ -85,15 +103,26 @@ class TwoLayerReLU(nn.Module):
     @property
     def weights(self) -> Weights:
         """The four parameters as a named tuple, with None for a bias that is absent."""
+        own: dict[str, Any] = self._parameters  # a third of the time of four attributes
+        if type(self) is TwoLayerReLU and tuple(own) == Weights._fields:
+            return Weights._make(own.values())
         return Weights(self.hidden_weight, self.hidden_bias, self.output_weight, self.output_bias)
 
-    def reset_parameters(self) -> None:
-        """The paper's initialisation."""
-        for weight in (self.hidden_weight, self.output_weight):
-            nn.init.normal_(weight, std=math.sqrt(2 * self.init_scale / weight.shape[1]))
-        for bias in (self.hidden_bias, self.output_bias):
-            if bias is not None:
-                nn.init.zeros_(bias)
+    def reset_parameters(self, generator: torch.Generator | None = None) -> None:
+        """Draw the initial weights again."""
+        scales = [math.sqrt(2 * self.init_scale / size) for size in (self.in_features, self.width)]
+        draws = zip(self.weights, (scales[0], self.bias_scale, scales[1], 0), strict=True)
+        with torch.no_grad():
+            for weight, deviation in draws:
+                if weight is None:
+                    continue
+                if not deviation and weight.dim() == 1:
+                    weight.zero_()
+                elif generator is None or generator.device == weight.device:
+                    nn.init.normal_(weight, std=deviation, generator=generator)
+                else:
+                    drawn = torch.empty_like(weight, device=generator.device)
+                    weight.copy_(drawn.normal_(std=deviation, generator=generator))
 
     @overload
     def forward(self, x: Tensor, return_path_norm: Literal[False] = False) -> Tensor: ...
@@ -101,22 +130,21 @@ class TwoLayerReLU(nn.Module):
     def forward(self, x: Tensor, return_path_norm: Literal[True]) -> tuple[Tensor, Tensor]: ...
     def forward(self, x: Tensor, return_path_norm: bool = False) -> Tensor | tuple[Tensor, Tensor]:
         """Map (..., in_features) to (..., out_features); on request, give the path norm too."""
-        weights = self.weights
         with_norm = not isinstance(return_path_norm, torch.fx.Proxy) and bool(return_path_norm)
-        if not torch.compiler.is_compiling() and dispatch.is_small(x, weights, with_norm):
-            # The checks would be a tenth of this call. They run only to name what PyTorch refused.
-            try:
-                y = reference.output(x, weights)
-            except RuntimeError:
-                pass
-            else:
-                return (y, reference.path_norm(weights)) if with_norm else y
-        y, norm = functional.evaluate(x, weights, with_norm)
+        y, norm = functional.evaluate(
+            x, self.weights, checks.order_of(self.norm) if with_norm else 0
+        )
         return y if norm is None else (y, norm)
 
     def path_norm(self) -> Tensor:
-        """The path norm alone. `layer(x, return_path_norm=True)` saves a pass over the weights."""
-        return functional.path_norm(self.hidden_weight, self.hidden_bias, self.output_weight)
+        """The norm that `layer(x, return_path_norm=True)` gives, at the cost of another pass.
+
+        It is that of the weights which a call would use. What a hook does to the input or the
+        output is no part of it.
+        """
+        if self._forward_pre_hooks:
+            inspection.refresh_weights(self)
+        return functional.norm_of(self.weights, checks.order_of(self.norm))
 
     @classmethod
     def from_weights(
@@ -125,11 +153,15 @@ class TwoLayerReLU(nn.Module):
         hidden_bias: Tensor | None,
         output_weight: Tensor,
         output_bias: Tensor | None = None,
+        *,
+        norm: NormName = "l1",
     ) -> "TwoLayerReLU":
         """A layer that shares these tensors. A Parameter is kept as the same object."""
         weights = Weights(hidden_weight, hidden_bias, output_weight, output_bias)
         checks.check_weights(weights, mixed_dtypes=True)
+        checks.order_of(norm)
         layer = cls(1, 1, device="meta")
+        layer.norm = norm
         for name, weight in weights._asdict().items():
             keep = weight is None or isinstance(weight, nn.Parameter)
             layer.register_parameter(name, weight if keep else nn.Parameter(weight))
@@ -144,7 +176,9 @@ class TwoLayerReLU(nn.Module):
         """
         if not isinstance(sequential, nn.Sequential):
             raise TypeError(f"expected an nn.Sequential, not a {type(sequential).__name__}")
-        if reason := why_not_fusable(list(sequential)) or why_not_plain(sequential, nn.Sequential):
+        if reason := why_not_fusable(list(sequential)) or inspection.why_not_replaceable(
+            sequential, nn.Sequential
+        ):
             raise ValueError(f"this Sequential cannot be replaced: {reason}")
         first, last = sequential[0], sequential[2]
         assert isinstance(first, nn.Linear)
@@ -154,6 +188,8 @@ class TwoLayerReLU(nn.Module):
 
     def to_sequential(self) -> nn.Sequential:
         """`nn.Sequential(Linear, ReLU, Linear)` that shares this layer's parameters."""
+        if reason := inspection.why_not_replaceable(self, TwoLayerReLU, *Weights._fields):
+            raise ValueError(f"this layer cannot be replaced: {reason}")
 
         def linear(weight: nn.Parameter, bias: nn.Parameter | None) -> nn.Linear:
             module = nn.Linear(weight.shape[1], weight.shape[0], device="meta")
@@ -174,6 +210,7 @@ class TwoLayerReLU(nn.Module):
             f"in_features={self.in_features}, width={self.width}, "
             f"out_features={self.out_features}, bias={self.hidden_bias is not None}, "
             f"output_bias={self.output_bias is not None}"
+            + (f", norm={self.norm!r}" if self.norm != "l1" else "")
         )
 
 
@@ -183,34 +220,71 @@ def rename_keys(state_dict: dict[str, Any], prefix: str, names: dict[str, str]) 
             state_dict[prefix + new] = state_dict.pop(prefix + old)
 
 
-def why_not_plain(module: nn.Module, kind: type[nn.Module]) -> str | None:
-    """What a replacement of this module would lose, if anything."""
-    name = type(module).__name__
-    if type(module).forward is not kind.forward or "forward" in vars(module):
-        return f"{name} has a forward of its own"
-    hooks = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
-    if any(getattr(module, kind_of_hook) for kind_of_hook in hooks):
-        return f"{name} has hooks, which would no longer run"
-    return None
-
-
-def why_not_fusable(modules: list[nn.Module]) -> str | None:
+def why_not_fusable(modules: Sequence[nn.Module | None]) -> str | None:
+    """Why these modules cannot become one `TwoLayerReLU` with nothing lost."""
     kinds = [nn.Linear, nn.ReLU, nn.Linear]
     if [type(module) for module in modules] != kinds:
         return f"it holds {', '.join(type(m).__name__ for m in modules)}, not Linear, ReLU, Linear"
-    reasons = (why_not_plain(module, kind) for module, kind in zip(modules, kinds, strict=True))
-    return next(filter(None, reasons), None)
+    first, middle, last = typing.cast(tuple[nn.Linear, nn.ReLU, nn.Linear], modules)
+    for module in (first, middle, last):
+        if reason := inspection.why_not_replaceable(module, type(module), "weight", "bias"):
+            return reason
+    weights = Weights(first.weight, first.bias, last.weight, last.bias)
+    if not all(w is None or isinstance(w, nn.Parameter) for w in weights):
+        return "a weight is no Parameter"
+    try:
+        checks.check_weights(weights, mixed_dtypes=True)
+    except (TypeError, ValueError) as error:
+        return str(error)
+    return None
+
+
+def plan_for(
+    layer: nn.Module,
+    x: Tensor,
+    *,
+    return_path_norm: bool = False,
+    step: bool = False,
+    compiled: bool = False,
+) -> Plan:
+    """What `layer(x, return_path_norm)` would run, here and now, and why.
+
+    It heeds the grad mode, autocast, `use_backend`, `use_route` and what `tune` has measured.
+
+    Args:
+        layer: a `TwoLayerReLU`, or what `torch.compile` made of one.
+        step: give the plan of `FusedAdam.train_step` instead.
+        compiled: give the plan inside a compiled model. Not needed for a compiled layer, nor in a
+            compiled function.
+
+    >>> print(plan_for(TwoLayerReLU(784, 1000), torch.rand(100, 784)))
+    mask route on cpu, default tiles: the default for this shape
+    """
+    compiled = compiled or getattr(layer, "_compiled_call_impl", None) is not None
+    if hasattr(layer, "_orig_mod"):
+        layer, compiled = layer.get_submodule("_orig_mod"), True
+    if not isinstance(layer, TwoLayerReLU):
+        raise TypeError(f"plan_for takes a TwoLayerReLU, not a {type(layer).__name__}")
+    weights, order = layer.weights, ORDERS[layer.norm] if return_path_norm or step else 0
+    if step:
+        checks.check_call(x, weights)
+        wanted = [False, *(w is not None and w.requires_grad for w in weights)]
+        return plan.make(planning.request_for(x, weights, order, wanted, "adam"), forced.choice)
+    if compiled or torch.compiler.is_compiling():
+        return Plan(*planning.traced_plan(x, weights, order))
+    return planning.eager_plan(x, weights, order)
 
 
 def backend_for(x: Tensor, layer: TwoLayerReLU | None = None) -> str:
-    """The name of the back end that `layer(x)` would run on.
+    """The name of the back end that `layer(x)` would run on: `plan_for(layer, x).backend`.
 
-    With no layer, it is the one for x's device and dtype.
+    With no layer, it is the one that has kernels for x's device and dtype.
 
     >>> backend_for(torch.zeros(1, 3))
     'cpu'
     """
-    weights = () if layer is None else layer.weights
-    if not checks.are_plain(x, *weights) or checks.is_transformed():
+    if layer is not None:
+        return plan_for(layer, x).backend
+    if not checks.are_plain(x) or checks.is_transformed():
         return "reference"
-    return dispatch.select(dispatch.forced.name, x.device, x.dtype).name
+    return backends.select(forced.choice.backend, x.device, x.dtype).name

@@ -10,9 +10,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pathnet import checks
-from pathnet.kernels import dispatch, passes
-from pathnet.kernels.contract import Weights, empty_gradients, norm_dtype
+from pathnet import checks, planning
+from pathnet.kernels import passes, plan
+from pathnet.kernels.contract import Route, Weights, empty_gradients, norm_dtype
+from pathnet.kernels.overrides import Choice
+
+
+def _route(
+    x: Tensor, weights: Weights, order: int, wanted: Sequence[bool], *choice: str | None
+) -> tuple[Route, int | None]:
+    """The plan that was made while tracing, and the rows that it keeps."""
+    (k, m), d = map(int, weights.output_weight.shape), int(x.shape[1])
+    dtypes = tuple(None if w is None else w.dtype for w in weights)
+    request = planning.any_batch(x.device, x.dtype, dtypes, d, k, m, order, tuple(wanted))
+    found = plan.make(request, Choice(*choice))
+    if found.kernels is None:
+        raise ValueError("pathnet's operators do not run the formula")
+    return found.kernels, found.most_kept
 
 
 @torch.library.custom_op("pathnet::layer", mutates_args=())
@@ -22,29 +36,32 @@ def layer(
     hidden_bias: Tensor | None,
     output_weight: Tensor,
     output_bias: Tensor | None,
-    with_norm: bool,
-    save: bool,
-    backend: str | None,
+    order: int,
+    wanted: Sequence[bool],
+    backend: str,
+    route: str,
+    tiling: str | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The (n, k) output, the norm, and what the backward needs."""
+    """The (n, k) output, the norm, and what a backward to the `wanted` gradients needs."""
     weights = _checked_weights(hidden_weight, hidden_bias, output_weight, output_bias)
     x = _checked_input(x, weights)
-    chosen = dispatch.for_any_batch(x, weights, backend)
-    if save:
-        y, norm, saved = passes.forward(chosen, x, weights, with_norm)
+    kernels, most_kept = _route(x, weights, order, wanted, backend, route, tiling)
+    if any(wanted):
+        y, norm, saved = passes.forward(kernels, most_kept, x, weights)
     else:
-        (y, norm), saved = chosen.layer.forward(x, weights, None, with_norm), x.new_empty(0)
+        (y, norm), saved = kernels.forward(x, weights, None), x.new_empty(0)
     return y, x.new_empty(0) if norm is None else norm, saved
 
 
 @layer.register_fake
 def _(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    weights, (with_norm, save, backend) = Weights._make(arguments[:4]), arguments[4:]
-    chosen = dispatch.for_any_batch(x, weights, backend)
+    weights, (order, wanted, *choice) = Weights._make(arguments[:4]), arguments[4:]
+    kernels, most_kept = _route(x, weights, order, wanted, *choice)
+    k, m = weights.output_weight.shape
     return (
-        x.new_empty(x.shape[0], weights.output_weight.shape[0]),
-        x.new_empty((), dtype=norm_dtype(x.dtype)) if with_norm else x.new_empty(0),
-        passes.empty_saved(chosen, x, weights) if save else x.new_empty(0),
+        x.new_empty(x.shape[0], k),
+        x.new_empty((), dtype=norm_dtype(x.dtype)) if order else x.new_empty(0),
+        passes.empty_saved(kernels, most_kept, x, m) if any(wanted) else x.new_empty(0),
     )
 
 
@@ -58,47 +75,52 @@ def layer_backward(
     saved: Tensor,
     grad_y: Tensor,
     grad_norm: Tensor | None,
+    order: int,
     wanted: Sequence[bool],
-    backend: str | None,
+    backend: str,
+    route: str,
+    tiling: str | None,
 ) -> list[Tensor]:
     """The wanted gradients among those of x and the four weights."""
     weights = _checked_weights(hidden_weight, hidden_bias, output_weight, output_bias)
     x = _checked_input(x, weights)
-    chosen = dispatch.for_any_batch(x, weights, backend)
-    like = passes.empty_saved(chosen, x.to("meta"), weights)
+    kernels, most_kept = _route(x, weights, order, wanted, backend, route, tiling)
+    like = passes.empty_saved(kernels, most_kept, x.to("meta"), len(hidden_weight))
     saved = _checked("saved", saved, like.shape, like.dtype, x.device)
     grad_y = _checked("grad_y", grad_y, (len(x), len(output_weight)), x.dtype, x.device)
     if grad_norm is not None:
         grad_norm = _checked("grad_norm", grad_norm, (), norm_dtype(x.dtype), x.device)
-    return _present(passes.backward(chosen, x, weights, saved, grad_y, grad_norm, wanted))
+    batch = x, weights, saved, grad_y, grad_norm if order else None
+    return _present(passes.backward(kernels, most_kept, *batch, wanted))
 
 
 @layer_backward.register_fake
 def _(x: Tensor, *arguments: Any) -> list[Tensor]:
-    weights, wanted = Weights._make(arguments[:4]), arguments[-2]
+    weights, wanted = Weights._make(arguments[:4]), arguments[8]
     grad_x = x.new_empty(x.shape) if wanted[0] else None
     return _present([grad_x, *empty_gradients(weights, wanted[1:])])
 
 
 def _save_layer(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    *tensors, ctx.with_norm, save, ctx.backend = inputs
-    if not save:
-        raise ValueError("pathnet::layer needs save=True when its arguments require gradients")
-    ctx.save_for_backward(*tensors, output[2])
-    ctx.mark_non_differentiable(*output[2 if ctx.with_norm else 1 :])
+    ctx.order, ctx.wanted, *ctx.choice = inputs[5:]
+    if any(need > want for need, want in zip(ctx.needs_input_grad, ctx.wanted, strict=False)):
+        raise ValueError("pathnet::layer's `wanted` must list each argument that needs a gradient")
+    ctx.save_for_backward(*inputs[:5], output[2])
+    ctx.mark_non_differentiable(*output[2 if ctx.order else 1 :])
     ctx.set_materialize_grads(False)
 
 
 def _layer_backward(
     ctx: Any, grad_y: Tensor | None, grad_norm: Tensor | None, _: Tensor | None
 ) -> tuple[Tensor | None, ...]:
-    wanted, grad_norm = list(ctx.needs_input_grad[:5]), grad_norm if ctx.with_norm else None
+    wanted, order, grad_norm = list(ctx.wanted), ctx.order, grad_norm if ctx.order else None
     if grad_y is not None:
-        found = layer_backward(*ctx.saved_tensors, grad_y, grad_norm, wanted, ctx.backend)
+        found = layer_backward(*ctx.saved_tensors, grad_y, grad_norm, order, wanted, *ctx.choice)
     else:
         wanted[0] = wanted[4] = False
-        found = path_norm_backward(*ctx.saved_tensors[1:4], grad_norm, wanted[1:4], ctx.backend)
-    return *_spread(found, wanted), None, None, None
+        weights = ctx.saved_tensors[1:4]
+        found = path_norm_backward(*weights, grad_norm, order, wanted[1:4], ctx.choice[0])
+    return *_spread(found, wanted), *[None] * 5
 
 
 layer.register_autograd(_layer_backward, setup_context=_save_layer)
@@ -106,10 +128,14 @@ layer.register_autograd(_layer_backward, setup_context=_save_layer)
 
 @torch.library.custom_op("pathnet::path_norm", mutates_args=())
 def path_norm(
-    hidden_weight: Tensor, hidden_bias: Tensor | None, output_weight: Tensor, backend: str | None
+    hidden_weight: Tensor,
+    hidden_bias: Tensor | None,
+    output_weight: Tensor,
+    order: int,
+    backend: str | None,
 ) -> Tensor:
     weights = _checked_weights(hidden_weight, hidden_bias, output_weight, None)
-    return dispatch.for_weights(weights, backend).neurons.path_norm(weights)
+    return plan.for_norm(weights, Choice(backend)).path_norm(weights, order)
 
 
 @path_norm.register_fake
@@ -123,30 +149,31 @@ def path_norm_backward(
     hidden_bias: Tensor | None,
     output_weight: Tensor,
     grad_norm: Tensor,
+    order: int,
     wanted: Sequence[bool],
     backend: str | None,
 ) -> list[Tensor]:
     weights = _checked_weights(hidden_weight, hidden_bias, output_weight, None)
-    chosen, dtype = dispatch.for_weights(weights, backend), norm_dtype(hidden_weight.dtype)
+    chosen, dtype = plan.for_norm(weights, Choice(backend)), norm_dtype(hidden_weight.dtype)
     grad_norm = _checked("grad_norm", grad_norm, (), dtype, hidden_weight.device)
-    return _present(passes.norm_backward(chosen, weights, grad_norm, wanted))
+    return _present(passes.norm_backward(chosen, weights, order, grad_norm, wanted))
 
 
 @path_norm_backward.register_fake
 def _(*arguments: Any) -> list[Tensor]:
-    weights, wanted = Weights._make([*arguments[:3], None]), arguments[4]
+    weights, wanted = Weights._make([*arguments[:3], None]), arguments[5]
     return _present(empty_gradients(weights, [*wanted, False]))
 
 
 def _save_norm(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    *tensors, ctx.backend = inputs
+    *tensors, ctx.order, ctx.backend = inputs
     ctx.save_for_backward(*tensors)
 
 
 def _norm_backward(ctx: Any, grad_norm: Tensor) -> tuple[Tensor | None, ...]:
     wanted = list(ctx.needs_input_grad[:3])
-    found = path_norm_backward(*ctx.saved_tensors, grad_norm, wanted, ctx.backend)
-    return *_spread(found, wanted), None
+    found = path_norm_backward(*ctx.saved_tensors, grad_norm, ctx.order, wanted, ctx.backend)
+    return *_spread(found, wanted), None, None
 
 
 path_norm.register_autograd(_norm_backward, setup_context=_save_norm)

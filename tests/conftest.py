@@ -1,12 +1,18 @@
 import os
+import subprocess
+import sys
+from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import hypothesis
 import pytest
 import torch
 
 import pathnet
+from pathnet.kernels import backends, cpu, plan, tuned
 
+ROOT = Path(__file__).parents[1]
 INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
 
 hypothesis.settings.register_profile("pathnet", derandomize=True, deadline=None, database=None)
@@ -51,3 +57,71 @@ def seeded_and_poisoned():
     torch._C._set_deterministic_algorithms(True, warn_only=True)
     yield
     torch._C._set_deterministic_algorithms(False, warn_only=False)
+
+
+@pytest.fixture(autouse=True)
+def untuned(tmp_path_factory, monkeypatch):
+    """No test sees the user's cache, or another test's plans."""
+    monkeypatch.setenv("PATHNET_CACHE", str(tmp_path_factory.mktemp("cache")))
+    monkeypatch.setattr(tuned, "entries_of_this_process", {})
+    plan.forget()
+
+
+LANES = {"portable": 4, "avx2": 8, "avx512": 16}
+
+
+def compile_library(folder, name, flags):
+    command = [sys.executable, ROOT / "csrc/build.py", "--out", folder, "--only", name]
+    subprocess.run([*command, f"--flags={flags}"], check=True)
+
+
+@pytest.fixture(scope="module", params=[*LANES, *(f"{name}-checked" for name in LANES)])
+def build(request):
+    """Puts one build in the CPU back end's place.
+
+    A checked one traps any access past an array. Where the CPU lacks its instructions, the portable
+    code runs in its tiling.
+    """
+    name, _, checked = request.param.partition("-")
+    flags, environment = f"-O2 -DPATHNET_CHECKED {os.environ.get('SANITIZE', '')}", {}
+    if LANES[name] > LANES[cpu.best_instruction_set()]:
+        if not checked:
+            pytest.skip(f"this CPU lacks {name}")
+        name, flags = "portable", f"{flags} -DPATHNET_LANES={LANES[name]}"
+    if checked:
+        environment["PATHNET_LIBRARY_DIR"] = str(ROOT / "build" / request.param)
+        compile_library(environment["PATHNET_LIBRARY_DIR"], name, flags)
+    with (
+        mock.patch.dict(os.environ, environment),
+        mock.patch.object(cpu, "best_instruction_set", lambda: name),
+    ):
+        kernels = cpu.CpuKernels()
+    with (
+        mock.patch.object(backends, "select", lambda *_, own=kernels.backend(): own),
+        pathnet.use_backend("cpu"),
+    ):
+        yield kernels
+
+
+@pytest.fixture(autouse=INTERPRETING, scope="session")
+def quick_interpreter():
+    """Triton patches its language anew for each call of a device function. Once a launch will do."""
+    from triton.runtime import interpreter
+
+    patched, launch = set(), interpreter.GridExecutor.__call__
+
+    def start(executor, *arguments, **constants):
+        patched.clear()
+        return launch(executor, *arguments, **constants)
+
+    def call(function, *arguments, **keywords):
+        if (package := function.fn.__module__.partition(".")[0]) not in patched:
+            patched.add(package)
+            interpreter._patch_lang(function.fn)
+        return function.rewrite()(*arguments, **keywords)
+
+    with (
+        mock.patch.object(interpreter.GridExecutor, "__call__", start),
+        mock.patch.object(interpreter.InterpretedFunction, "__call__", call),
+    ):
+        yield

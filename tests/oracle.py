@@ -1,5 +1,8 @@
 """Test problems, the PyTorch oracle, and the one tolerance that all accuracy tests share."""
 
+import functools
+from contextlib import contextmanager
+
 import torch
 import torch.nn.functional as F
 
@@ -9,10 +12,17 @@ NAMES = ("y", "norm", "x", "hidden_weight", "hidden_bias", "output_weight", "out
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
-def eager(x, hidden_weight, hidden_bias, output_weight, output_bias=None):
+def eager(x, hidden_weight, hidden_bias, output_weight, output_bias=None, norm="l1"):
     """The layer as a user would write it. It shares no code with pathnet."""
     y = F.linear(F.relu(F.linear(x, hidden_weight, hidden_bias)), output_weight, output_bias)
     wide = torch.promote_types(hidden_weight.dtype, torch.float32)
+    if norm == "l2":
+        rows = (
+            hidden_weight
+            if hidden_bias is None
+            else torch.cat([hidden_weight, hidden_bias[:, None]], 1)
+        )
+        return y, (output_weight.to(wide).norm(dim=0) * rows.to(wide).norm(dim=1)).sum()
     incoming = hidden_weight.to(wide).abs().sum(1)
     if hidden_bias is not None:
         incoming = incoming + hidden_bias.to(wide).abs()
@@ -80,10 +90,12 @@ def assert_as_accurate(ours, theirs, exact, name="", scale=0.0):
         assert error <= 3 * their_error + 4 * unit, f"{name}: {error:.3g} against {their_error:.3g}"
 
 
-def assert_matches_eager(tensors, grad_y, *options, function=fused, **keywords):
+def assert_matches_eager(tensors, grad_y, *options, function=fused, norm="l1", **keywords):
+    plain = functools.partial(eager, norm=norm)
+    function = function if norm == "l1" else functools.partial(function, norm=norm)
     ours = run(function, tensors, grad_y, *options, **keywords)
-    theirs = run(eager, tensors, grad_y, *options, **keywords)
-    exact = run(eager, to(tensors, torch.float64), grad_y, *options, **keywords)
+    theirs = run(plain, tensors, grad_y, *options, **keywords)
+    exact = run(plain, to(tensors, torch.float64), grad_y, *options, **keywords)
     for name, *results in zip(NAMES, ours, theirs, exact, strict=True):
         if results[1] is None:
             assert results[0] is None, name
@@ -98,5 +110,26 @@ def assert_equal(ours, theirs):
         assert left is right is None or torch.equal(left, right), index
 
 
-def layer_of(tensors):
-    return pathnet.TwoLayerReLU.from_weights(*(t if t is None else t.clone() for t in tensors[1:]))
+def layer_of(tensors, norm="l1"):
+    copies = (t if t is None else t.clone() for t in tensors[1:])
+    return pathnet.TwoLayerReLU.from_weights(*copies, norm=norm)
+
+
+def assert_exact_in_layer_and_step(tensors, grad_y):
+    """On small integers. With both betas 0, Adam's first moment is the gradient itself."""
+    exact = to(run(eager, to(tensors, torch.float64), grad_y), torch.float32)
+    assert_equal(run(fused, tensors, grad_y), exact)
+    layer = layer_of(tensors)
+    optimizer = pathnet.FusedAdam(layer, penalty=0.25, betas=(0.0, 0.0))
+    optimizer.train_step(tensors[0], grad_y, lambda y, g: (y * g).sum())
+    assert_equal([optimizer.state[p]["exp_avg"] for p in layer.parameters()], exact[3:])
+
+
+@contextmanager
+def threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

@@ -1,10 +1,14 @@
 """The manual's Python snippets run, page by page, and its links lead somewhere."""
 
+import doctest
+import importlib
 import inspect
 import operator
+import pkgutil
 import re
 
 import pytest
+import torch
 
 import pathnet
 from tests.test_packaging import ROOT
@@ -29,3 +33,18 @@ def test_the_reference_has_every_public_name_and_its_true_signature():
         parameters = inspect.signature(operator.attrgetter(name)(pathnet)).parameters.values()
         bare = [p.replace(annotation=p.empty) for p in parameters if p.name != "self"]
         assert documented == str(inspect.Signature(bare)), name
+
+
+MODULES = [
+    m.name for m in pkgutil.walk_packages(pathnet.__path__, "pathnet.") if "__main__" not in m.name
+]
+
+
+@pytest.mark.parametrize("name", [*MODULES, "pathnet.kernels.overrides"])
+def test_docstring_examples(name, tmp_path, monkeypatch):
+    """They may use `torch`, `nn` and pathnet's public names."""
+    monkeypatch.chdir(tmp_path)
+    module = importlib.import_module(name)
+    names = {each: getattr(pathnet, each) for each in pathnet.__all__}
+    names |= {"torch": torch, "nn": torch.nn, **vars(module), "data": pathnet.data}
+    assert doctest.testmod(module, globs=names).failed == 0

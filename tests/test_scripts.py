@@ -5,8 +5,11 @@ import re
 import sys
 
 import pytest
+import torch
 
+from benchmarks import gpu_check, layer, measure
 from benchmarks.measure import read_csv
+from pathnet.kernels.cpu import CpuRoute
 from tests.test_packaging import ROOT, call
 
 
@@ -36,11 +39,10 @@ def test_the_distributed_example(flags):
 @pytest.mark.parametrize(
     "name",
     [
-        "layer",
         "sweep",
         *(
             pytest.param(n, marks=pytest.mark.full)
-            for n in ("step", "training", "certificate", "estimators")
+            for n in ("layer", "host", "step", "training", "certificate", "estimators")
         ),
     ],
 )
@@ -48,4 +50,36 @@ def test_a_benchmark_writes_its_results(name, tmp_path):
     call(sys.executable, "-m", f"benchmarks.{name}", "--quick", "--out", tmp_path, cwd=ROOT)
     rows = read_csv(tmp_path / f"{name}.csv")
     assert len(rows) >= 3
-    assert all(row["hardware"] and float(row.get("error", 0)) < 1e-5 for row in rows)
+    assert all(row["hardware"] for row in rows)
+    if name in ("layer", "sweep", "step"):
+        assert all(float(row["error"]) < 1e-5 for row in rows)
+
+
+@pytest.mark.parametrize("spoiled", range(3))
+def test_a_wrong_gradient_stops_a_benchmark_before_any_timing(spoiled, monkeypatch):
+    right = CpuRoute.backward
+
+    def wrong(route, *arguments):
+        right(route, *arguments)
+        arguments[-1].gradients[spoiled].view(-1)[-1] += 1e-2
+
+    monkeypatch.setattr(CpuRoute, "backward", wrong)
+    monkeypatch.setattr(measure, "race", lambda *_: pytest.fail("it was timed"))
+    with pytest.raises(SystemExit, match="pathnet at n=40.* does not match float64"):
+        next(layer.run_case(40, 20, 70, 2, torch.float32, 1.0, torch.device("cpu"), 0))
+
+
+def test_gpu_check_goes_on_where_it_stopped(tmp_path):
+    def stage(name, seconds, code=0):
+        return gpu_check.Stage(
+            ["sh", "-c", f'echo {name} >> "$0"; exit {code}', tmp_path / "ran"], seconds
+        )
+
+    planned = {"bad": stage("bad", 1, 1), "quick": stage("quick", 1), "long": stage("long", 100)}
+    assert not gpu_check.run_stages(planned, [], tmp_path, 50)
+    planned["bad"] = stage("mended", 1)
+    assert gpu_check.run_stages(planned, [], tmp_path, 500)
+    assert (tmp_path / "ran").read_text().split() == ["bad", "quick", "long", "mended"]
+    assert (
+        max(s.seconds for s in gpu_check.stages("cuda", tmp_path).values()) < gpu_check.SECONDS - 60
+    )

@@ -1,4 +1,4 @@
-"""Device functions that the kernels share: products on tensor cores, ReLU, signs and rounding.
+"""Device functions that the kernels share: products on tensor cores, ReLU and rounding.
 
 A float32 is exactly the sum of three bfloat16 parts. Of the nine products of two such sums, six
 reach float32's last place. A 0/1 mask has one part, so its products take three.
@@ -24,6 +24,18 @@ def rounded(value: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def operand_of(value: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Rounded for a product. Tensor cores would truncate a float32 to TF32, which is a bias."""
+    if dtype == tl.float32:
+        bits = value.to(tl.float32).to(tl.uint32, bitcast=True)
+        nearest = ((bits + 0xFFF + ((bits >> 13) & 1)) >> 13 << 13).to(tl.float32, bitcast=True)
+        result = tl.where(value == value, nearest, float("nan"))
+    else:
+        result = rounded(value, dtype)
+    return result
+
+
+@triton.jit
 def store(pointers: tl.tensor, value: tl.tensor, mask: tl.tensor) -> None:
     tl.store(pointers, rounded(value, pointers.dtype.element_ty), mask)
 
@@ -31,11 +43,6 @@ def store(pointers: tl.tensor, value: tl.tensor, mask: tl.tensor) -> None:
 @triton.jit
 def load(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
     return tl.load(pointers, mask, 0.0).to(tl.float32)
-
-
-@triton.jit
-def sign(value: tl.tensor) -> tl.tensor:
-    return tl.where(value > 0, 1.0, tl.where(value < 0, -1.0, 0.0))
 
 
 @triton.jit
@@ -53,9 +60,17 @@ def split(value: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def _dot(left: tl.tensor, right: tl.tensor, total: tl.tensor) -> tl.tensor:
+def _truncated(value: tl.tensor) -> tl.tensor:
+    """What tensor cores read of an operand, as float32. All of a 16-bit one fits."""
+    return (value.to(tl.float32).to(tl.uint32, bitcast=True) >> 13 << 13).to(
+        tl.float32, bitcast=True
+    )
+
+
+@triton.jit
+def dot(left: tl.tensor, right: tl.tensor, total: tl.tensor) -> tl.tensor:
     if INTERPRETED:
-        left, right = left.to(tl.float32), right.to(tl.float32)
+        left, right = _truncated(left), _truncated(right)
     return tl.dot(left, right, total, input_precision="tf32")  # only float32 operands heed this
 
 
@@ -70,7 +85,7 @@ def add_product(
     SPLIT: tl.constexpr,
     LEFT_IS_MASK: tl.constexpr,
 ) -> tl.tensor:
-    """total + left @ load(right), in `dtype`. With SPLIT, `right` is the first of 3 parts."""
+    """total + left @ load(right), in `dtype`. `right` is an `Operand`'s."""
     if SPLIT:
         high = tl.load(right, right_mask, 0.0)
         middle = tl.load(right + part_stride, right_mask, 0.0)
@@ -80,17 +95,18 @@ def add_product(
         short = tl.zeros_like(total)
         if LEFT_IS_MASK:
             left_high = left.to(tl.bfloat16)
-            short = _dot(left_high, low, short)
+            short = dot(left_high, low, short)
         else:
             left_high, left_middle, left_low = split(left)
-            short = _dot(left_low, high, short)
-            short = _dot(left_high, low, short)
-            short = _dot(left_middle, middle, short)
-            short = _dot(left_middle, high, short)
-        short = _dot(left_high, middle, short)
-        total += _dot(left_high, high, short)
+            short = dot(left_low, high, short)
+            short = dot(left_high, low, short)
+            short = dot(left_middle, middle, short)
+            short = dot(left_middle, high, short)
+        short = dot(left_high, middle, short)
+        total += dot(left_high, high, short)
     else:
-        total = _dot(rounded(left, dtype), rounded(tl.load(right, right_mask, 0.0), dtype), total)
+        right_tile = rounded(tl.load(right, right_mask, 0.0), dtype)
+        total = dot(operand_of(left, dtype), right_tile, total)
     return total
 
 
@@ -100,7 +116,7 @@ def small_product(left: tl.tensor, right: tl.tensor, dtype: tl.constexpr) -> tl.
     if dtype == tl.float32:
         product = tl.dot(left, right, input_precision="tf32x3")
     else:
-        product = _dot(rounded(left, dtype), rounded(right, dtype), None)
+        product = dot(rounded(left, dtype), rounded(right, dtype), None)
     return product
 
 
@@ -119,3 +135,14 @@ def block_of(rows: tl.tensor, columns: tl.tensor) -> tuple[tl.tensor, tl.tensor]
 def offsets(rows: tl.tensor, stride: tl.tensor, columns: tl.tensor) -> tl.tensor:
     """A tile's offsets into a row-major matrix, in 64 bits."""
     return rows.to(tl.int64)[:, None] * stride + columns[None, :]
+
+
+@triton.jit
+def saved_norms(saved: tl.tensor) -> tl.tensor:
+    return saved.to(tl.pointer_type(tl.float32))
+
+
+@triton.jit
+def after_norms(saved: tl.tensor, m: int, dtype: tl.constexpr) -> tl.tensor:
+    """The part of a `Packed` layout that follows the neurons' incoming norms."""
+    return (saved + tl.cdiv(m, 16) * 16).to(tl.pointer_type(dtype))

@@ -1,81 +1,105 @@
-"""The contract's operations, as sequences of Triton launches."""
+"""The two fused routes, as sequences of Triton launches."""
+
+import functools
 
 import torch
 from torch import Tensor
 
-from pathnet.kernels.contract import AdamStep, Gradients, Weights, padded
-from pathnet.kernels.reference import prox_
-from pathnet.kernels.triton import update
-from pathnet.kernels.triton.forward import forward
-from pathnet.kernels.triton.hidden_backward import hidden_backward
-from pathnet.kernels.triton.input_backward import input_backward
-from pathnet.kernels.triton.neuron_backward import neuron_backward
-from pathnet.kernels.triton.path_norm import path_norm, path_norm_backward
-from pathnet.kernels.triton.weight_backward import weight_backward
-
-__all__ = [
-    "adam_step",
-    "backward",
-    "empty_saved",
-    "forward",
-    "path_norm",
-    "path_norm_backward",
-    "prox_",
-    "saves_mask",
-]
-
-
-def saves_mask(weights: Weights) -> bool:
-    return weights.output_weight.shape[0] == 1
+from pathnet.kernels.contract import (
+    FUSED_OUTPUTS,
+    Backend,
+    FusedRoute,
+    Packed,
+    Request,
+    UpdateRule,
+    Weights,
+)
+from pathnet.kernels.triton import hidden, input_backward, launch, neuron_backward, path_norm, rules
+from pathnet.kernels.triton.dense import forward as dense_forward
+from pathnet.kernels.triton.dense import input_backward as dense_input
+from pathnet.kernels.triton.dense import weight_backward as dense_weights
+from pathnet.kernels.triton.dense.hidden_backward import hidden_backward
+from pathnet.kernels.triton.epilogue import Backward
+from pathnet.kernels.triton.mask import forward as mask_forward
+from pathnet.kernels.triton.mask import input_backward as mask_input
+from pathnet.kernels.triton.mask import weight_backward as mask_weights
+from pathnet.kernels.triton.operand import operand
+from pathnet.kernels.triton.tiles import Tiling, tilings
 
 
-def empty_saved(x: Tensor, rows: int, weights: Weights) -> Tensor:
-    m = weights.hidden_weight.shape[0]
-    if saves_mask(weights):
-        return x.new_empty(padded(rows, 32) // 32 * m, dtype=torch.int32)
-    return x.new_empty(rows, m)
+class _Route:
+    forward_kernel: launch.Kernel
+
+    def __init__(self, request: Request, tiling: Tiling, layout: Packed) -> None:
+        self.order, self.tiling, self.layout = request.order, tiling, layout
+
+    def forward(
+        self, x: Tensor, weights: Weights, saved: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        return hidden.forward(self.forward_kernel, self.tiling, self.order, x, weights, saved)
+
+    def backward(
+        self,
+        x: Tensor,
+        weights: Weights,
+        saved: Tensor,
+        grad_y: Tensor,
+        grad_norm: Tensor | None,
+        grad_x: Tensor | None,
+        rule: UpdateRule,
+    ) -> None:
+        if self.order and grad_norm is None:  # one compiled kernel serves, used norm or not
+            grad_norm = x.new_zeros((), dtype=torch.float32)
+        targets = rules.targets_of(rule, x, weights, grad_y)
+        call = Backward(self.tiling, self.order, x, weights, saved, grad_y, grad_norm, targets)
+        sums = self.products(call, grad_x)
+        if sums is not None and neuron_backward.is_wanted(targets):
+            neuron_backward.neuron_backward(call, sums)
+
+    def products(self, call: Backward, grad_x: Tensor | None) -> Tensor | None:
+        """Finish x's and the hidden weights' gradients, and return the sums of the others."""
+        raise NotImplementedError
 
 
-def backward(
-    x: Tensor,
-    weights: Weights,
-    saved: Tensor,
-    grad_y: Tensor,
-    grad_norm: Tensor | None,
-    grad_x: Tensor | None,
-    out: Gradients,
-) -> None:
-    _backward(x, weights, saved, grad_y, grad_x, update.store_gradients(out, grad_norm))
+class MaskRoute(_Route):
+    forward_kernel = mask_forward.forward_kernel
+
+    def __init__(self, request: Request, tiling: Tiling) -> None:
+        super().__init__(request, tiling, Packed(bits=1, group=32))
+
+    def products(self, call: Backward, grad_x: Tensor | None) -> Tensor | None:
+        hidden_weight, _, output_weight, _ = call.weights
+        if grad_x is not None:
+            right = operand(hidden_weight, call.tiling.precision, output_weight)
+            left = call.saved, output_weight, call.grad_y
+            input_backward.run(mask_input.input_backward_kernel, call, right, grad_x, *left)
+        if call.targets.hidden_weight.rule or neuron_backward.is_wanted(call.targets):
+            return mask_weights.weight_backward(call)
+        return None
 
 
-def adam_step(
-    x: Tensor,
-    weights: Weights,
-    saved: Tensor,
-    grad_y: Tensor,
-    loss: Tensor,
-    norm: Tensor,
-    step: AdamStep,
-) -> None:
-    _backward(x, weights, saved, grad_y, None, update.open_step(x, grad_y, loss, norm, step))
+class DenseRoute(_Route):
+    forward_kernel = dense_forward.forward_kernel
+
+    def __init__(self, request: Request, tiling: Tiling) -> None:
+        super().__init__(request, tiling, Packed(bits=8 * request.dtype.itemsize, group=1))
+
+    def products(self, call: Backward, grad_x: Tensor | None) -> Tensor | None:
+        wants_weights = bool(call.targets.hidden_weight.rule)
+        grad_hidden, sums = hidden_backward(call, wants_weights or grad_x is not None)
+        if grad_hidden is not None and grad_x is not None:
+            right = operand(call.weights.hidden_weight, call.tiling.precision)
+            input_backward.run(dense_input.input_backward_kernel, call, right, grad_x, grad_hidden)
+        if grad_hidden is not None and wants_weights:
+            dense_weights.weight_backward(call, grad_hidden)
+        return sums
 
 
-def _backward(
-    x: Tensor,
-    weights: Weights,
-    saved: Tensor,
-    grad_y: Tensor,
-    grad_x: Tensor | None,
-    targets: update.Targets,
-) -> None:
-    left: Tensor | None
-    if saves_mask(weights):
-        left = data = saved
-    else:
-        wants = grad_x is not None or targets.wanted(0), targets.wanted(1), targets.wanted(2)
-        left, data = hidden_backward(saved, weights, grad_y, *wants)
-    if grad_x is not None:
-        assert left is not None
-        input_backward(weights, left, grad_y, grad_x)
-    shares = weight_backward(x, weights, left, grad_y, targets)
-    neuron_backward(weights, data, shares, grad_y, targets)
+BACKEND = Backend(
+    "triton",
+    path_norm,
+    {
+        "mask": FusedRoute(1, functools.partial(tilings, dense=False), MaskRoute),
+        "dense": FusedRoute(FUSED_OUTPUTS, functools.partial(tilings, dense=True), DenseRoute),
+    },
+)

@@ -1,164 +1,131 @@
-"""The gradients, or Adam updates, of the hidden bias, the output weights and the output bias.
+"""The gradients of the hidden bias, the output weights and the output bias, handed to their rules.
 
-One output, with h = Mᵀg:  ∂c = a h + p |a| sign(c),  ∂a = W·G + c h + p sign(a) (‖W‖₁ + |c|).
-For several, `hidden_backward` has the data terms. This runs after `weight_backward`, which gives
-W·G and ‖W‖₁ and needs the old output weights. A program owns a block of neurons, and the first
-also owns the output bias.
+A route leaves their data terms as partial sums, each part a row of k·m + m + k floats: ∂A, ∂c and
+∂(output bias). This adds the parts and the subgradient. It runs last, since every other kernel
+needs the old values. A program owns a block of neurons, and the first also owns the output bias.
 """
 
+from typing import TYPE_CHECKING
+
+import torch
 from torch import Tensor
 
 import triton
 import triton.language as tl
-from pathnet.kernels.contract import Weights
 from pathnet.kernels.triton import arithmetic as ar
-from pathnet.kernels.triton import launch
-from pathnet.kernels.triton.update import Targets, put
+from pathnet.kernels.triton import launch, norms, rules
 
-TILES = launch.Tiles(32, 8, 1, 4, 1)  # neurons, and mask words
+if TYPE_CHECKING:
+    from pathnet.kernels.triton.epilogue import Backward
+
+TILES = launch.Tiles(32, 1, 1, 4, 1)
 
 
 @triton.jit
-def _masked_sums(
-    mask: tl.tensor, grad_y: tl.tensor, neurons: tl.tensor, n: int, m: int, WORDS: tl.constexpr
-) -> tl.tensor:
-    """h = Mᵀg. A thread walks the bits of its own words."""
-    totals = tl.zeros((WORDS, neurons.shape[0]), tl.float32)
-    for first in range(0, tl.cdiv(n, 32), WORDS):
-        rows = first + tl.arange(0, WORDS)
-        live = (rows * 32 < n)[:, None] & (neurons < m)[None, :]
-        words = tl.load(mask + ar.offsets(rows, m, neurons), live, 0)
-        short = tl.zeros_like(totals)
-        for bit in tl.static_range(32):
-            samples = rows[:, None] * 32 + bit
-            short += tl.where((words >> bit) & 1 != 0, ar.load(grad_y + samples, samples < n), 0.0)
-        totals += short
-    return tl.sum(totals, 0)
+def part_of(sums: tl.tensor, part: tl.tensor, m: int, k: int) -> tuple[tl.tensor, tl.tensor]:
+    """Where a part's ∂A and ∂c begin. The output bias's gradient follows ∂c."""
+    size = tl.cast(m, tl.int64) * k
+    first = sums + part * (size + m + k)
+    return first, first + size
 
 
-@triton.jit(do_not_specialize=["n", "share_count"])
+@triton.jit
+def put_one_output(
+    sums: tl.tensor,
+    part: tl.tensor,
+    grad_a: tl.tensor,
+    grad_c: tl.tensor,
+    total: tl.tensor,
+    neurons: tl.tensor,
+    m: int,
+) -> None:
+    output_sums, bias_sums = part_of(sums, part, m, 1)
+    tl.store(output_sums + neurons, grad_a, neurons < m)
+    tl.store(bias_sums + neurons, grad_c, neurons < m)
+    tl.store(bias_sums + m + neurons, total + tl.zeros_like(grad_c), neurons == 0)
+
+
+@launch.kernel("m", "parts")
 def neuron_backward_kernel(
-    grad_y: tl.tensor,
+    sums: tl.tensor,
     hidden_bias: tl.tensor,
     output_weight: tl.tensor,
     output_bias: tl.tensor,
-    data: tl.tensor,
-    shares: tl.tensor,
+    saved: tl.tensor,
+    grad_norm: tl.tensor,
     scalars: tl.tensor,
-    hidden_bias_first: tl.tensor,
-    hidden_bias_second: tl.tensor,
-    output_weight_first: tl.tensor,
-    output_weight_second: tl.tensor,
-    output_bias_first: tl.tensor,
-    output_bias_second: tl.tensor,
-    n: int,
+    c_out: tl.tensor,
+    c_means: tl.tensor,
+    c_squares: tl.tensor,
+    a_out: tl.tensor,
+    a_means: tl.tensor,
+    a_squares: tl.tensor,
+    bias_out: tl.tensor,
+    bias_means: tl.tensor,
+    bias_squares: tl.tensor,
     m: int,
     k: int,
-    share_count: int,
+    parts: int,
+    C_RULE: tl.constexpr,
+    A_RULE: tl.constexpr,
+    BIAS_RULE: tl.constexpr,
+    ORDER: tl.constexpr,
     OUTPUTS: tl.constexpr,
     NEURONS: tl.constexpr,
-    WORDS: tl.constexpr,
 ) -> None:
-    neurons = tl.program_id(0) * NEURONS + tl.arange(0, NEURONS)
-    outputs = tl.arange(0, OUTPUTS)
-    live = neurons < m
+    neurons, outputs = tl.program_id(0) * NEURONS + tl.arange(0, NEURONS), tl.arange(0, OUTPUTS)
+    live, first = neurons < m, (outputs < k) & (tl.program_id(0) == 0)
     where, real = ar.offsets(outputs, m, neurons), (outputs < k)[:, None] & live[None, :]
-    a = ar.load(output_weight + where, real)
-    bias = tl.zeros((NEURONS,), tl.float32)
-    h = tl.zeros((NEURONS,), tl.float32)
+    grad_a = tl.zeros((OUTPUTS, NEURONS), tl.float32)
+    grad_c, grad_bias = tl.zeros((NEURONS,), tl.float32), tl.zeros((OUTPUTS,), tl.float32)
+    for part in range(parts):
+        output_sums, bias_sums = part_of(sums, part, m, k)
+        grad_a += ar.load(output_sums + where, real)
+        grad_c += ar.load(bias_sums + neurons, live)
+        grad_bias += ar.load(bias_sums + m + outputs, first)
+
+    a, c = ar.load(output_weight + where, real), tl.zeros((NEURONS,), tl.float32)
     if hidden_bias is not None:
-        bias = ar.load(hidden_bias + neurons, live)
-        if OUTPUTS == 1 and (hidden_bias_first is not None or output_weight_first is not None):
-            h = _masked_sums(data, grad_y, neurons, n, m, WORDS)
-
-    # Both gradients are formed from the old weights before either is put.
-    if output_weight_first is not None:
-        dot, incoming = bias * h, tl.abs(bias)
-        if shares is not None:
-            for block in range(share_count):
-                share = shares + tl.cast(block, tl.int64) * 2 * m + neurons
-                if OUTPUTS == 1:
-                    dot += ar.load(share, live)
-                if scalars is not None:
-                    incoming += ar.load(share + m, live)
-        if OUTPUTS == 1:
-            grad_a = dot[None, :]
-        else:
-            grad_a = ar.load(data + where, real)
-        if scalars is not None:
-            grad_a += tl.load(scalars) * incoming[None, :] * ar.sign(a)
-    if hidden_bias_first is not None:
-        if OUTPUTS == 1:
-            grad_c = tl.sum(a, 0) * h
-        else:
-            grad_c = ar.load(data + tl.cast(k, tl.int64) * m + neurons, live)
-        if scalars is not None:
-            grad_c += tl.load(scalars) * tl.sum(tl.abs(a), 0) * ar.sign(bias)
-        put(
-            hidden_bias,
-            hidden_bias_first,
-            hidden_bias_second,
-            scalars,
-            1,
-            neurons,
-            live,
-            bias,
-            grad_c,
-        )
-    if output_weight_first is not None:
-        put(
-            output_weight,
-            output_weight_first,
-            output_weight_second,
-            scalars,
-            2,
-            where,
-            real,
-            a,
-            grad_a,
-        )
-
-    if output_bias_first is not None:
-        if tl.program_id(0) == 0:
-            ROWS: tl.constexpr = 1024 // OUTPUTS
-            totals = tl.zeros((ROWS, OUTPUTS), tl.float32)
-            for first in range(0, n, ROWS):
-                samples = first + tl.arange(0, ROWS)
-                mask = (samples < n)[:, None] & (outputs < k)[None, :]
-                totals += ar.load(grad_y + ar.offsets(samples, k, outputs), mask)
-            old, total, kept = (
-                ar.load(output_bias + outputs, outputs < k),
-                tl.sum(totals, 0),
-                outputs < k,
-            )
-            put(
-                output_bias,
-                output_bias_first,
-                output_bias_second,
-                scalars,
-                3,
-                outputs,
-                kept,
-                old,
-                total,
-            )
+        c = ar.load(hidden_bias + neurons, live)
+    if ORDER != 0:
+        p, incoming = tl.load(grad_norm), ar.load(ar.saved_norms(saved) + neurons, live)
+        outgoing = norms.size(tl.sum(norms.term(a, ORDER), 0), ORDER)
+        grad_c += norms.pull(p, incoming, outgoing, ORDER) * norms.direction(c, ORDER)
+        grad_a += norms.pull(p, outgoing, incoming, ORDER)[None, :] * norms.direction(a, ORDER)
+    rules.put(
+        c_out, c_means, c_squares, scalars, C_RULE, rules.HIDDEN_BIAS, neurons, live, c, grad_c
+    )
+    rules.put(
+        a_out, a_means, a_squares, scalars, A_RULE, rules.OUTPUT_WEIGHT, where, real, a, grad_a
+    )
+    if output_bias is not None:
+        rules.put(
+            bias_out, bias_means, bias_squares, scalars, BIAS_RULE, rules.OUTPUT_BIAS,
+            outputs, first, ar.load(output_bias + outputs, first), grad_bias,
+        )  # fmt: skip
 
 
-def neuron_backward(
-    weights: Weights, data: Tensor, shares: Tensor | None, grad_y: Tensor, targets: Targets
-) -> None:
-    """`data` is the mask, or the sums of `hidden_backward`."""
-    if not any(map(targets.wanted, (1, 2, 3))):
-        return
-    n, (k, m) = grad_y.shape[0], weights.output_weight.shape
-    launch.launch(
-        neuron_backward_kernel,
+def is_wanted(targets: rules.Targets) -> bool:
+    return bool(targets.hidden_bias.rule or targets.output_weight.rule or targets.output_bias.rule)
+
+
+def empty_sums(call: "Backward", parts: int) -> Tensor:
+    k, m = call.weights.output_weight.shape
+    return call.x.new_empty(parts, k * m + m + k, dtype=torch.float32)
+
+
+def neuron_backward(call: "Backward", sums: Tensor) -> None:
+    k, m = call.weights.output_weight.shape
+    _, c, a, bias, scalars = call.targets
+    neuron_backward_kernel(
         launch.blocks(m, TILES.rows),
         TILES,
-        *(grad_y, *weights[1:], data, shares, targets.scalars),
-        *(tensor for pair in targets.pairs[1:] for tensor in pair),
-        *(n, m, k, 0 if shares is None else len(shares)),
+        *(sums, *call.weights[1:], call.saved, call.grad_norm, scalars, *c[1:], *a[1:], *bias[1:]),
+        *(m, k, sums.shape[0]),
+        C_RULE=c.rule,
+        A_RULE=a.rule,
+        BIAS_RULE=bias.rule,
+        ORDER=call.order,
         OUTPUTS=1 if k == 1 else ar.OUTPUTS.value,
         NEURONS=TILES.rows,
-        WORDS=TILES.columns,
     )

@@ -6,7 +6,6 @@ A program owns a run of columns.
 
 from torch import Tensor
 
-import triton
 import triton.language as tl
 from pathnet.kernels.triton import arithmetic as ar
 from pathnet.kernels.triton import launch
@@ -14,22 +13,21 @@ from pathnet.kernels.triton import launch
 TILES = launch.Tiles(16, 128, 1, 4, 1)
 
 
-@triton.jit(do_not_specialize=["parts", "n", "k"])
+@launch.kernel("parts", "n", "k", "with_norm")
 def reduce_kernel(
     partial: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
     norm: tl.tensor,
     parts: int,
-    n: tl.tensor,
+    n: int,
     k: int,
+    with_norm: int,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    size = n.to(tl.int64) * k
-    stride = size
-    if norm is not None:
-        stride += 1
+    size = tl.cast(n, tl.int64) * k
+    stride = size + with_norm
     columns = tl.program_id(0).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
     totals = tl.zeros((ROWS, COLUMNS), tl.float32)
     for first in range(0, parts, ROWS):
@@ -37,8 +35,7 @@ def reduce_kernel(
         mask = (rows < parts)[:, None] & (columns < stride)[None, :]
         totals += ar.load(partial + ar.offsets(rows, stride, columns), mask)
     total = tl.sum(totals, 0)
-    if norm is not None:
-        tl.store(norm + (columns - size), total, columns == size)
+    tl.store(norm + (columns - size), total, (columns == size) & (columns < stride))
     if bias is not None:
         total += ar.load(bias + columns % k, columns < size)
     ar.store(out + columns, total, columns < size)
@@ -46,8 +43,11 @@ def reduce_kernel(
 
 def reduce(partial: Tensor, bias: Tensor | None, out: Tensor, norm: Tensor | None) -> None:
     parts, stride = partial.shape
-    arguments = partial, bias, out, norm, parts, *out.shape
-    programs = launch.blocks(stride, TILES.columns)
-    launch.launch(
-        reduce_kernel, programs, TILES, *arguments, ROWS=TILES.rows, COLUMNS=TILES.columns
+    reduce_kernel(
+        launch.blocks(stride, TILES.columns),
+        TILES,
+        *(partial, bias, out, partial if norm is None else norm),
+        *(parts, *out.shape, int(norm is not None)),
+        ROWS=TILES.rows,
+        COLUMNS=TILES.columns,
     )

@@ -1,11 +1,10 @@
-"""Where a parameter's gradient goes, and the kernel that opens an Adam step.
+"""The update rules on the device, and the kernel that opens an optimiser's step.
 
 That kernel is one program. It decides whether the step is taken, counts it, and leaves the step's
 scalars on the device for the others to read, so the host never waits.
 """
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -13,137 +12,136 @@ from torch import Tensor
 
 import triton
 import triton.language as tl
-from pathnet.kernels.contract import AdamStep, Gradients
+from pathnet.kernels.contract import Step, UpdateRule, Weights
 from pathnet.kernels.triton import arithmetic as ar
 from pathnet.kernels.triton import launch
 
-TILES = launch.Tiles(1, 1024, 1, 4, 1)
+TILES = launch.Tiles(1, 1, 1, 1, 1)
 
-# The scalars. The penalty comes first, so that they can stand in for the norm's gradient.
-PENALTY, TAKEN, MEAN_RATE, SQUARE_RATE, STEP_SIZES, EPSILONS = map(tl.constexpr, (0, 1, 2, 3, 4, 8))
-SCALARS = 12
+FROZEN, STORE, ADAM, SGD, MOMENTUM = map(tl.constexpr, range(5))
+_CODES = {"adam": ADAM.value, "sgd": SGD.value, "momentum": MOMENTUM.value}
+
+# Each parameter has a row of scalars, made from its row of `Settings`.
+TAKEN, STEP_SIZE, BETA1, MEAN_RATE, SQUARE_RATE, EPS, DECAY, KEPT, ROW = map(tl.constexpr, range(9))
+HIDDEN_WEIGHT, HIDDEN_BIAS, OUTPUT_WEIGHT, OUTPUT_BIAS = map(tl.constexpr, range(4))
+
+
+class Target(NamedTuple):
+    """One parameter's rule as a kernel takes it."""
+
+    rule: int = FROZEN.value
+    out: Tensor | None = None  # the gradient, or the parameter itself
+    mean: Tensor | None = None
+    square: Tensor | None = None
 
 
 class Targets(NamedTuple):
-    """For each parameter: its gradient and None, or Adam's two moments, or None twice."""
-
-    pairs: Sequence[tuple[Tensor | None, Tensor | None]]
-    scalars: Tensor | None  # None if the norm was not used
-
-    def wanted(self, index: int) -> bool:
-        return self.pairs[index][0] is not None
+    hidden_weight: Target
+    hidden_bias: Target
+    output_weight: Target
+    output_bias: Target
+    scalars: Tensor | None
 
 
 @triton.jit
 def put(
-    parameter: tl.tensor,
-    first: tl.tensor,
-    second: tl.tensor,
+    out: tl.tensor,
+    means: tl.tensor,
+    squares: tl.tensor,
     scalars: tl.tensor,
-    INDEX: tl.constexpr,
+    RULE: tl.constexpr,
+    PARAMETER: tl.constexpr,
     at: tl.tensor,
     mask: tl.tensor,
     value: tl.tensor,
     gradient: tl.tensor,
 ) -> None:
-    """Hand the gradient of a parameter, whose `value` is loaded already, to its pair of targets."""
-    if second is None:
-        ar.store(first + at, gradient, mask)
-    else:
-        mask = mask & (tl.broadcast_to(tl.load(scalars + TAKEN), mask.shape) != 0)
-        mean, square = ar.load(first + at, mask), ar.load(second + at, mask)
-        mean += tl.load(scalars + MEAN_RATE) * (gradient - mean)
-        square += tl.load(scalars + SQUARE_RATE) * (gradient * gradient - square)
-        change = mean / (tl.sqrt(square) + tl.load(scalars + EPSILONS + INDEX))
+    """Hand the gradient of a parameter, whose `value` is loaded already, to its target."""
+    if RULE == STORE:
+        ar.store(out + at, gradient, mask)
+    elif RULE != FROZEN:
+        own = scalars + PARAMETER * ROW
+        mask = mask & (tl.broadcast_to(tl.load(own + TAKEN), mask.shape) != 0)
+        change = gradient + tl.load(own + DECAY) * value
+        if RULE == ADAM:
+            mean, square = ar.load(means + at, mask), ar.load(squares + at, mask)
+            mean += tl.load(own + MEAN_RATE) * (change - mean)
+            square += tl.load(own + SQUARE_RATE) * (change * change - square)
+            change = mean / (tl.sqrt(square) + tl.load(own + EPS))
+        elif RULE == MOMENTUM:
+            change += tl.load(own + BETA1) * ar.load(means + at, mask)
+            mean = change
         # A small tile lies in several warps at once. All must have read it before one writes.
         tl.debug_barrier()
-        tl.store(first + at, mean, mask)
-        tl.store(second + at, square, mask)
-        tl.store(parameter + at, value - tl.load(scalars + STEP_SIZES + INDEX) * change, mask)
+        if RULE != SGD:
+            tl.store(means + at, mean, mask)
+        if RULE == ADAM:
+            tl.store(squares + at, square, mask)
+        tl.store(out + at, tl.load(own + KEPT) * value - tl.load(own + STEP_SIZE) * change, mask)
 
 
 @triton.jit
-def _count_step(
-    step: tl.tensor,
-    scalars: tl.tensor,
-    INDEX: tl.constexpr,
-    taken: tl.tensor,
-    lr: tl.tensor,
-    log_beta1: float,
-    log_beta2: float,
-    eps: float,
-) -> None:
+def _open(step: tl.tensor, settings: tl.tensor, own: tl.tensor, taken: tl.tensor) -> None:
+    lr, beta1, beta2 = tl.load(settings), tl.load(settings + 1), tl.load(settings + 2)
+    step_size, eps = lr, tl.load(settings + 3)
     if step is not None:
         count = tl.load(step) + 1
-        tl.debug_barrier()
         tl.store(step, count, taken)
         # In float32, 1 - 0.999 ** count would lose three digits.
-        correction = tl.sqrt(1 - tl.exp(count.to(tl.float64) * log_beta2))
-        step_size = lr * correction / (1 - tl.exp(count.to(tl.float64) * log_beta1))
-        tl.store(scalars + STEP_SIZES + INDEX, step_size.to(tl.float32))
-        tl.store(scalars + EPSILONS + INDEX, (eps * correction).to(tl.float32))
+        power = count.to(tl.float64)
+        correction = tl.sqrt(1 - tl.exp(power * tl.log(tl.maximum(beta2, 1e-30))))
+        step_size *= correction / (1 - tl.exp(power * tl.log(tl.maximum(beta1, 1e-30))))
+        eps *= correction
+    tl.store(own + TAKEN, tl.where(taken, 1.0, 0.0))
+    tl.store(own + STEP_SIZE, step_size.to(tl.float32))
+    tl.store(own + BETA1, beta1.to(tl.float32))
+    tl.store(own + MEAN_RATE, (1 - beta1).to(tl.float32))
+    tl.store(own + SQUARE_RATE, (1 - beta2).to(tl.float32))
+    tl.store(own + EPS, eps.to(tl.float32))
+    tl.store(own + DECAY, tl.load(settings + 4).to(tl.float32))
+    tl.store(own + KEPT, (1 - lr * tl.load(settings + 5)).to(tl.float32))
 
 
-@triton.jit(do_not_specialize=["size"])
+@launch.kernel()
 def open_step_kernel(
-    grad_y: tl.tensor,
     x_peak: tl.tensor,
+    grad_y_peak: tl.tensor,
     loss: tl.tensor,
     norm: tl.tensor,
-    lr: tl.tensor,
-    step0: tl.tensor,
-    step1: tl.tensor,
-    step2: tl.tensor,
-    step3: tl.tensor,
+    table: tl.tensor,
+    hidden_weight_step: tl.tensor,
+    hidden_bias_step: tl.tensor,
+    output_weight_step: tl.tensor,
+    output_bias_step: tl.tensor,
+    skipped: tl.tensor,
     scalars: tl.tensor,
-    size: int,
-    log_beta1: float,
-    log_beta2: float,
-    mean_rate: float,
-    square_rate: float,
-    eps: float,
-    penalty: float,
-    allowance: float,
-    BLOCK: tl.constexpr,
+    stride: int,
 ) -> None:
     # Zero times a finite number is zero, and times any other is NaN.
-    zeros = tl.zeros((BLOCK,), tl.float32)
-    for first in range(0, size, BLOCK):
-        at = first + tl.arange(0, BLOCK)
-        zeros += 0 * ar.load(grad_y + at, at < size)
-    zero = tl.sum(zeros) + 0 * tl.load(x_peak).to(tl.float32) + 0 * tl.load(loss).to(tl.float32)
-    taken = zero + 0 * tl.load(norm) == 0
-
-    tl.store(scalars + PENALTY, tl.where(tl.load(norm) > allowance, penalty, 0.0))
-    tl.store(scalars + TAKEN, tl.where(taken, 1.0, 0.0))
-    tl.store(scalars + MEAN_RATE, mean_rate)
-    tl.store(scalars + SQUARE_RATE, square_rate)
-    rate = tl.load(lr)
-    _count_step(step0, scalars, 0, taken, rate, log_beta1, log_beta2, eps)
-    _count_step(step1, scalars, 1, taken, rate, log_beta1, log_beta2, eps)
-    _count_step(step2, scalars, 2, taken, rate, log_beta1, log_beta2, eps)
-    _count_step(step3, scalars, 3, taken, rate, log_beta1, log_beta2, eps)
+    zero = 0 * tl.load(x_peak).to(tl.float32) + 0 * tl.load(grad_y_peak).to(tl.float32)
+    taken = zero + 0 * tl.load(loss).to(tl.float32) + 0 * tl.load(norm) == 0
+    tl.store(skipped, tl.load(skipped) + tl.where(taken, 0, 1))
+    _open(hidden_weight_step, table, scalars, taken)
+    _open(hidden_bias_step, table + stride, scalars + ROW, taken)
+    _open(output_weight_step, table + 2 * stride, scalars + 2 * ROW, taken)
+    _open(output_bias_step, table + 3 * stride, scalars + 3 * ROW, taken)
 
 
-def store_gradients(out: Gradients, grad_norm: Tensor | None) -> Targets:
-    return Targets([(gradient, None) for gradient in out], grad_norm)
+_NOWHERE = Target()
 
 
-def open_step(x: Tensor, grad_y: Tensor, loss: Tensor, norm: Tensor, step: AdamStep) -> Targets:
-    scalars = norm.new_empty(SCALARS)
-    x_peak = torch.linalg.vector_norm(x, math.inf)
-    counts = [moments and moments.step for moments in step.moments]
-    launch.launch(
-        open_step_kernel,
-        1,
-        TILES,
-        *(grad_y, x_peak, loss, norm, step.lr, *counts, scalars, grad_y.numel()),
-        *(math.log(max(beta, 1e-30)) for beta in step.betas),
-        *(1.0 - beta for beta in step.betas),
-        *map(float, (step.eps, step.penalty, step.allowance)),
-        BLOCK=TILES.columns,
-    )
-    pairs = [
-        (moments.mean, moments.square) if moments else (None, None) for moments in step.moments
+def targets_of(rule: UpdateRule, x: Tensor, weights: Weights, grad_y: Tensor) -> Targets:
+    if not isinstance(rule, Step):
+        stored = [_NOWHERE if g is None else Target(STORE.value, g) for g in rule.gradients]
+        return Targets._make([*stored, None])
+    scalars = rule.norm.new_empty(4 * ROW.value)
+    peaks = (torch.linalg.vector_norm(tensor, math.inf) for tensor in (x, grad_y))
+    counts = (state and state.step for state in rule.states)
+    guards = *peaks, rule.loss.float(), rule.norm
+    arguments = rule.table, *counts, rule.skipped, scalars, rule.table.shape[1]
+    open_step_kernel(1, TILES, *guards, *arguments)
+    stepped = [
+        Target(_CODES[rule.name], weight, state.mean, state.square) if state else _NOWHERE
+        for weight, state in zip(weights, rule.states, strict=True)
     ]
-    return Targets(pairs, scalars)
+    return Targets._make([*stepped, scalars])

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from pathnet import checks, exact
 from pathnet.kernels import reference
+from pathnet.kernels.contract import ORDERS
 from pathnet.layer import TwoLayerReLU
 
 if TYPE_CHECKING:
@@ -15,8 +16,10 @@ if TYPE_CHECKING:
 
 
 def neuron_masses(layer: TwoLayerReLU) -> Tensor:
-    """Each neuron's ‖aₖ‖₁ (‖bₖ‖₁ + |cₖ|), as (width,) float64 on the CPU. They sum to the norm."""
-    incoming, outgoing = reference.neuron_norms(exact.weights(layer))
+    """Each neuron's ‖aⱼ‖ ‖(bⱼ, cⱼ)‖, as (width,) float64 on the CPU. They sum to the norm."""
+    incoming, outgoing = reference.neuron_norms(
+        exact.weights(layer, "neuron_masses"), ORDERS[layer.norm]
+    )
     return (incoming * outgoing).cpu()
 
 
@@ -24,9 +27,9 @@ def feature_masses(layer: TwoLayerReLU) -> Tensor:
     """Each input's Σₖ ‖aₖ‖₁ |bₖⱼ|, as (in_features,) float64 on the CPU.
 
     Moving input j by one unit moves the outputs by at most its mass, in total. So the masses of
-    two inputs compare only if their units do.
+    two inputs compare only if their units do. An estimator's `feature_importances_` allow for that.
     """
-    weights = exact.weights(layer)
+    weights = exact.weights(layer, "feature_masses")
     return (weights.output_weight.abs().sum(0) @ weights.hidden_weight.abs()).cpu()
 
 
@@ -35,12 +38,16 @@ def plot_masses(
 ) -> "Figure":
     """The neurons' masses by rank, and those of the `most` heaviest inputs. Needs matplotlib.
 
-    >>> plot_masses(layer, ["age", "dose", "weight"]).savefig("masses.png")
+    An estimator's `layer_` knows its features' scales, and their masses are then for one deviation.
+
+    >>> plot_masses(TwoLayerReLU(3, 50), ["age", "dose", "weight"]).savefig("masses.png")
     """
     from matplotlib import pyplot
 
     checks.check_count("most", most)
     neurons, features = neuron_masses(layer), feature_masses(layer)
+    if (units := getattr(layer, "feature_units", None)) is not None:
+        features = features * features.new_tensor(units)
     names = range(len(features)) if feature_names is None else list(feature_names)
     if len(names) != len(features):
         raise ValueError(f"feature_names has {len(names)} entries for {len(features)} inputs")
@@ -53,7 +60,7 @@ def plot_masses(
     right.barh(range(len(heaviest.values)), heaviest.values.numpy())
     labels = [str(names[j]) for j in heaviest.indices.tolist()]
     right.set_yticks(range(len(labels)), labels, parse_math=False)
-    right.set(xlabel="mass", ylabel="input")
+    right.set(xlabel="mass" if units is None else "mass for one deviation", ylabel="input")
     right.invert_yaxis()
     return figure
 
@@ -65,7 +72,7 @@ def plot_neurons(layer: TwoLayerReLU, image_shape: Sequence[int], *, most: int =
         image_shape: (height, width), drawn red for positive and blue for negative weights; or
             (3, height, width), drawn in colour about a mid grey.
 
-    >>> plot_neurons(layer, (28, 28)).savefig("neurons.png")
+    >>> plot_neurons(TwoLayerReLU(784, 4), (28, 28)).savefig("neurons.png")
     """
     from matplotlib import pyplot
 
@@ -77,7 +84,7 @@ def plot_neurons(layer: TwoLayerReLU, image_shape: Sequence[int], *, most: int =
             f"image_shape is {shape}; expected (height, width) or (3, height, width), "
             f"with {layer.in_features} entries in all"
         )
-    hidden_weight, _, output_weight, _ = exact.weights(layer)
+    hidden_weight, _, output_weight, _ = exact.weights(layer, "plot_neurons")
     heaviest = masses.topk(min(most, layer.width)).indices.tolist()
     columns = min(10, len(heaviest))
     rows = math.ceil(len(heaviest) / columns)

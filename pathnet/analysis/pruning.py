@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
-from pathnet import checks, exact
+from pathnet import checks, exact, inspection
 from pathnet.kernels import reference
+from pathnet.kernels.contract import Weights
 from pathnet.layer import TwoLayerReLU
 
 
@@ -16,11 +17,12 @@ def prune(layer: TwoLayerReLU, tolerance: float, input_bound: float = 1.0) -> Tw
     narrower by that bound; for several, the choice is greedy. One neuron always stays, and the
     weights that stay are unchanged.
 
-    >>> prune(layer, tolerance=0.01).width
+    >>> prune(TwoLayerReLU(8, 100, init_scale=1e-6), tolerance=0.01).width
+    1
     """
     checks.check_nonnegative("tolerance", tolerance)
     checks.check_positive("input_bound", input_bound)
-    hidden_weight, hidden_bias, output_weight, _ = exact.weights(layer)
+    hidden_weight, hidden_bias, output_weight, _ = weights = exact.weights(layer, "prune")
     reach = input_bound * hidden_weight.abs().sum(1)
     reach = (reach if hidden_bias is None else reach + hidden_bias).relu()
     # A neuron moves each output one way only, so up and down have a budget each.
@@ -34,7 +36,7 @@ def prune(layer: TwoLayerReLU, tolerance: float, input_bound: float = 1.0) -> Tw
         count = int((totals <= tolerance).all(1).sum())
         kept[candidates[:count]] = False
         spent, candidates = totals[count - 1], candidates[count:]
-    return _select(layer, kept.nonzero()[:, 0] if kept.any() else order[-1:])
+    return _select(layer, weights, kept.nonzero()[:, 0] if kept.any() else order[-1:])
 
 
 def subsample(
@@ -42,21 +44,22 @@ def subsample(
 ) -> TwoLayerReLU:
     """`width` neurons, drawn with replacement in proportion to mass, and scaled to equal masses.
 
-    The path norm P stays, and so does the expected output. At each x within ±r, the expected
+    The ℓ₁ path norm P stays, and so does the expected output. At each x within ±r, the expected
     squared error is at most (max(r, 1) P)² / width. `generator` is a CPU generator.
 
-    >>> subsample(layer, 100).width
+    >>> subsample(TwoLayerReLU(8, 1000), 100).width
     100
     """
     checks.check_count("width", width)
-    incoming, outgoing = reference.neuron_norms(exact.weights(layer))
+    weights = exact.weights(layer, "subsample")
+    incoming, outgoing = reference.neuron_norms(weights)
     masses = (incoming * outgoing).cpu()
     ends = masses.cumsum(0)
     checks.check_nonnegative("the path norm", float(ends[-1]))
     # In (0, P], so that a neuron of no mass is never drawn unless all are such.
     draws = (1 - masses.new_empty(width).uniform_(generator=generator)) * ends[-1]
     chosen = torch.searchsorted(ends, draws)
-    smaller = _select(layer, chosen)
+    smaller = _select(layer, weights, chosen)
     if ends[-1]:
         # The two sides share the factor, which keeps both within a 16-bit dtype's range.
         root = (ends[-1] / width / masses[chosen]).sqrt().to(smaller.hidden_weight)
@@ -66,14 +69,9 @@ def subsample(
     return smaller
 
 
-def _select(layer: TwoLayerReLU, neurons: Tensor) -> TwoLayerReLU:
+def _select(layer: TwoLayerReLU, weights: Weights, neurons: Tensor) -> TwoLayerReLU:
     """A layer of these neurons, which shares no memory with the original."""
-    with torch.no_grad():
-        weights = layer.weights.neurons(neurons.to(layer.hidden_weight.device))
-        bias = None if layer.output_bias is None else layer.output_bias.clone()
-    smaller = TwoLayerReLU.from_weights(*weights[:3], bias).train(layer.training)
-    smaller.init_scale = layer.init_scale
-    for new, old in zip(smaller.weights, layer.weights, strict=True):
-        if new is not None and old is not None:
-            new.requires_grad_(old.requires_grad)
-    return smaller
+    chosen = weights.neurons(neurons.to(weights.hidden_weight.device))
+    pairs = zip(chosen._replace(output_bias=weights.output_bias), layer.weights, strict=True)
+    copies = (None if new is None else new.to(old, copy=True) for new, old in pairs)
+    return inspection.with_weights(layer, Weights._make(copies))

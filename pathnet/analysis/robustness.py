@@ -23,9 +23,11 @@ def certified_radius(layer: TwoLayerReLU, x: Any, *, threshold: float | None = N
     Returns:
         (n,) radii, in float64 on the CPU. A tie has radius 0.
 
-    >>> (certified_radius(layer, x, threshold=0.5) > 2 / 255).double().mean()
+    >>> layer = TwoLayerReLU.from_weights(torch.tensor([[2.0]]), None, torch.tensor([[1.0]]))
+    >>> certified_radius(layer, [[1.0]], threshold=0.5).tolist()
+    [0.75]
     """
-    weights = exact.weights(layer)
+    weights = exact.weights(layer, "certified_radius", x)
     if layer.out_features == 1:
         if threshold is None or not math.isfinite(threshold):
             raise ValueError(

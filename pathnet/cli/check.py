@@ -2,26 +2,44 @@
 
 import argparse
 import copy
-import itertools
-import platform
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 import pathnet
-from pathnet.kernels import dispatch
+from pathnet.kernels import backends, oracle
 from pathnet.kernels.cpu import best_instruction_set
 from pathnet.kernels.native import Unavailable
+from pathnet.kernels.tuned import hardware
 
 TOLERANCE = 16
 """On the relative error of each result, in units of its dtype's last place."""
 
 
-def hardware(device: torch.device) -> str:
-    if device.type == "cuda":
-        return torch.cuda.get_device_name(device)
-    name = torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
-    return f"{name} ({torch.backends.cpu.get_cpu_capability()})"
+class Case(NamedTuple):
+    dtype: torch.dtype
+    n: int
+    d: int
+    m: int
+    k: int
+    density: float = 1.0
+
+    def __str__(self) -> str:
+        sizes = f"n={self.n:<4} d={self.d:<4} m={self.m:<4} k={self.k:<2}"
+        return f"{self.dtype!s:<15} {sizes} {'sparse' if self.density < 1 else '':<6}"
+
+
+SMALL = [Case(dtype, 67, 83, 301, k) for dtype in backends.KERNEL_DTYPES for k in (1, 10)]
+MANY_BLOCKS = [
+    Case(torch.float32, *shape, k, density)
+    for shape, density in (
+        ((128, 784, 512), 1.0),
+        ((531, 1249, 787), 1.0),
+        ((256, 784, 1024), 0.05),
+    )
+    for k in (1, 10)
+]
 
 
 def _results(layer: pathnet.TwoLayerReLU, x: Tensor, grad_y: Tensor) -> list[Tensor]:
@@ -32,30 +50,30 @@ def _results(layer: pathnet.TwoLayerReLU, x: Tensor, grad_y: Tensor) -> list[Ten
     results += [layer.path_norm(), *torch.autograd.grad(layer.path_norm(), parameters[:3])]
     results += pathnet.prox_(copy.deepcopy(layer), 0.01).parameters()
     if x.element_size() > 2:
-        pathnet.FusedAdam(layer, lr=0.1, penalty=0.01, eps=1.0).train_step(x.detach(), grad_y)
-        results += parameters
+        optimizer = pathnet.FusedAdam(layer, lr=0.1, penalty=0.01, eps=1.0)
+        optimizer.train_step(x.detach(), grad_y)
+        results += [*parameters, *(optimizer.state[p]["exp_avg"] for p in parameters)]
     return [result.detach().cpu().double() for result in results]
 
 
-def error_of(name: str, dtype: torch.dtype, outputs: int) -> float:
+def error_of(name: str, case: Case) -> float:
     """The largest relative error, which is NaN if any is."""
-    generator = torch.Generator().manual_seed(0)
+    generator, (dtype, n, d, m, k, density) = torch.Generator().manual_seed(0), case
 
     def draw(*shape: int, scale: float = 1.0) -> Tensor:
         return (scale * torch.randn(shape, generator=generator)).to(dtype)
 
     # Whole inputs, weights in eighths and biases in between keep clear of ReLU's kink.
-    hidden = draw(301, 83).round() / 8, draw(301).round() / 8 + 1 / 16
-    layer = pathnet.TwoLayerReLU.from_weights(*hidden, draw(outputs, 301, scale=0.1), draw(outputs))
-    x, grad_y = draw(67, 83).round(), draw(67, outputs) + 1
+    hidden = draw(m, d).round() / 8, draw(m).round() / 8 + 1 / 16
+    layer = pathnet.TwoLayerReLU.from_weights(*hidden, draw(k, m, scale=0.1), draw(k))
+    x = draw(n, d).round() * (torch.rand(n, d, generator=generator) < density)
+    grad_y = draw(n, k) + 1
     with pathnet.use_backend("reference"):
         exact = _results(copy.deepcopy(layer).double(), x.double(), grad_y.double())
-    device = "cpu" if name == "reference" else dispatch.device_type(name)
+    device = "cpu" if name == "reference" else backends.device_type(name)
     with pathnet.use_backend(name):
         found = _results(layer.to(device), x.to(device), grad_y.to(device))
-    return float(
-        torch.stack([(a - b).norm() / b.norm() for a, b in zip(found, exact, strict=False)]).max()
-    )
+    return oracle.worst_error(found, exact[: len(found)])
 
 
 def _describe(name: str) -> str:
@@ -63,12 +81,12 @@ def _describe(name: str) -> str:
         return "plain PyTorch"
     if name == "cpu":
         return f"{best_instruction_set()} build, {torch.get_num_threads()} threads"
-    return "in the interpreter" if dispatch.interpreting() else hardware(torch.device("cuda"))
+    return "in the interpreter" if backends.interpreting() else hardware(torch.device("cuda"))
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--require", nargs="+", default=[], choices=dispatch.LOADERS, metavar="BACKEND",
+        "--require", nargs="+", default=[], choices=backends.LOADERS, metavar="BACKEND",
         help="also fail if one of these is unavailable",
     )  # fmt: skip
 
@@ -76,21 +94,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     print(f"torch {torch.__version__} on {hardware(torch.device('cpu'))}")
     failed = False
-    for name in dispatch.LOADERS:
-        try:
-            dispatch.load(name)
-            errors = {
-                (dtype, k): error_of(name, dtype, k)
-                for dtype, k in itertools.product(dispatch.KERNEL_DTYPES, (1, 10))
-            }
-        except Unavailable as reason:
-            print(f"{name:<10} unavailable: {str(reason).split(' is unavailable: ')[-1]}")
+    for name in backends.LOADERS:
+        if isinstance(reason := backends.try_load(name), str):
+            print(f"{name:<10} unavailable: {reason}")
             failed |= name in options.require
             continue
         print(f"{name:<10} available: {_describe(name)}")
-        for (dtype, k), error in errors.items():
-            right = error <= TOLERANCE * torch.finfo(dtype).eps
-            verdict = "ok" if right else "MISMATCH"
-            print(f"{'':<10} {dtype!s:<15} k={k:<3} error {error:.1e}  {verdict}")
+        has_blocks = name != "reference" and not (name == "triton" and backends.interpreting())
+        for case in SMALL + MANY_BLOCKS * has_blocks:
+            try:
+                error = error_of(name, case)
+            except Unavailable as fault:
+                print(f"{'':<10} {case} FAILED: {fault}")
+                failed = True
+                continue
+            right = error <= TOLERANCE * torch.finfo(case.dtype).eps
+            print(f"{'':<10} {case} error {error:.1e}  {'ok' if right else 'MISMATCH'}", flush=True)
             failed |= not right
     return int(failed)

@@ -2,11 +2,13 @@
 
 import argparse
 import sys
+import warnings
 from collections.abc import Sequence
 
-from pathnet.cli import check, reproduce, train
+from pathnet.cli import check, reproduce, train, tune
 
-COMMANDS = {"train": train, "check": check, "reproduce": reproduce}
+COMMANDS = {"train": train, "check": check, "tune": tune, "reproduce": reproduce}
+OUT_OF_MEMORY = ("allocate memory", "out of memory", "bad_alloc")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -19,10 +21,22 @@ def main(arguments: Sequence[str] | None = None) -> int:
             commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         )
     options = parser.parse_args(arguments)
+
+    def say(message: object, *_: object) -> None:
+        print(f"pathnet {options.command}: {message}", file=sys.stderr)
+
     try:
-        return COMMANDS[options.command].run(options)
+        with warnings.catch_warnings():
+            warnings.showwarning = say  # type: ignore[assignment]
+            return COMMANDS[options.command].run(options)
     except (ValueError, OSError, FloatingPointError) as error:
-        print(f"pathnet {options.command}: {error}", file=sys.stderr)
-        return 2
+        say(error)
+    except (MemoryError, RuntimeError) as error:
+        # On a CPU, PyTorch's failure to allocate has no class of its own.
+        text = str(error).strip().partition("\n")[0]
+        if not isinstance(error, MemoryError) and not any(word in text for word in OUT_OF_MEMORY):
+            raise
+        say(f"not enough memory: {text.rpartition('Allocator: ')[2]}")
     except KeyboardInterrupt:
         return 130
+    return 2

@@ -1,6 +1,7 @@
 """Options that several commands take."""
 
 import argparse
+import os
 from pathlib import Path
 
 import torch
@@ -16,6 +17,23 @@ def _device(text: str) -> torch.device:
     return torch.device(text)
 
 
-def add_device_and_data(parser: argparse.ArgumentParser) -> None:
+def add_device(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", type=_device, default="cpu", help="cpu (default), cuda, ...")
+
+
+def add_device_and_data(parser: argparse.ArgumentParser) -> None:
+    add_device(parser)
     parser.add_argument("--data-dir", type=Path, help="the data's folder (default: download)")
+
+
+def check_memory(d: int, width: int, k: int, device: torch.device) -> None:
+    """Linux may grant what it does not have, and then kill the process with no word."""
+    copies = 4 if device.type == "cpu" else 1  # the layer, its copy and two moments
+    needed, present = (
+        4 * copies * width * (d + k + 1),
+        os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"),
+    )
+    if needed > present:
+        raise MemoryError(
+            f"width {width} needs {needed / 1e9:.1f} GB, and this machine has {present / 1e9:.1f}"
+        )

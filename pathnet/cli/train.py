@@ -9,7 +9,7 @@ import torch
 
 import pathnet
 from pathnet import data
-from pathnet.cli.options import add_device_and_data
+from pathnet.cli.options import add_device_and_data, check_memory
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -64,6 +64,7 @@ def run(options: argparse.Namespace) -> int:
         options.data, options.data_dir, classes=options.classes, n=options.n
     )
     (n, d), binary = x.shape, options.classes == 2
+    check_memory(d, options.width, 1 if binary else 10, options.device)
     torch.manual_seed(options.seed)
     layer = pathnet.TwoLayerReLU(d, options.width, 1 if binary else 10, init_scale=options.kappa)
 
@@ -93,6 +94,8 @@ def run(options: argparse.Namespace) -> int:
         "back end": pathnet.backend_for(layer.hidden_weight),
         "time": f"{seconds:.1f} s, to step {result.steps} of {options.steps}",
     }
+    if result.skipped_steps:
+        report["skipped steps"] = str(result.skipped_steps)
     for name, value in report.items():
         print(f"{name:<15} {value}")
     if binary:

@@ -1,13 +1,13 @@
 """Data sets as tensors, with the paper's tasks."""
 
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from pathnet.checks import check_count
+from pathnet.checks import as_finite_tensor, check_count
 from pathnet.data import files
 from pathnet.data.download import download
 from pathnet.layer import TwoLayerReLU
@@ -66,8 +66,11 @@ def load(
 
 
 @torch.no_grad()
-def accuracy(layer: TwoLayerReLU, x: Tensor, labels: Tensor) -> float:
-    """For labels 0 and 1 at threshold 0.5, or for classes."""
-    y = layer(x.to(layer.hidden_weight.device)).cpu()
+def accuracy(layer: TwoLayerReLU, x: Any, labels: Any) -> float:
+    """For (n,) or (n, 1) labels: 0 and 1 at threshold 0.5, or classes."""
+    y = layer(as_finite_tensor("x", x, layer.hidden_weight))
     predicted = y[:, 0] > 0.5 if layer.out_features == 1 else y.argmax(1)
-    return float((predicted == labels.cpu()).double().mean())
+    labels = as_finite_tensor("labels", labels, y.float(), keep_integers=True)
+    if labels.shape not in ((len(y),), (len(y), 1)):
+        raise ValueError(f"labels has shape {tuple(labels.shape)}; expected ({len(y)},)")
+    return float((predicted == labels.flatten()).cpu().double().mean())

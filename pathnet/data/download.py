@@ -1,7 +1,8 @@
 """Checksummed downloads into a cache: PATHNET_CACHE, or the user's cache folder."""
 
-import os
 from pathlib import Path
+
+from pathnet.kernels.tuned import cache_folder
 
 MNIST_URL = "https://ossci-datasets.s3.amazonaws.com/mnist/"
 MNIST_FILES = {
@@ -18,7 +19,7 @@ def download(name: str) -> Path:
     """The folder that holds "mnist" or "cifar10", fetched if it is not there yet."""
     import pooch
 
-    folder = Path(os.environ.get("PATHNET_CACHE") or pooch.os_cache("pathnet")) / name
+    folder = cache_folder() / name
     url, files = (MNIST_URL, MNIST_FILES) if name == "mnist" else (CIFAR_URL, CIFAR_FILES)
     for file, checksum in files.items():
         unpack = pooch.Untar(extract_dir=".") if file.endswith(".tar.gz") else None

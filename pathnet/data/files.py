@@ -1,6 +1,7 @@
 """Reading MNIST's and CIFAR-10's files. Each reader returns (n, d) pixels and (n,) labels."""
 
 import gzip
+import itertools
 import math
 import zlib
 from collections.abc import Sequence
@@ -12,12 +13,15 @@ Split = tuple[np.ndarray, np.ndarray]
 
 MNIST_FOLDERS = ("", "mnist", "MNIST", "MNIST/raw", "raw")
 CIFAR_FOLDERS = ("", "cifar-10-batches-bin", "cifar10/cifar-10-batches-bin")
+CIFAR_PYTHON = ("cifar-10-batches-py", "cifar-10-python.tar.gz", "data_batch_1")
 CIFAR_RECORD = 1 + 3 * 32 * 32
 
 
 def _find(root: Path, folders: Sequence[str], name: str) -> Path:
-    for folder in folders:
-        for path in (root / folder / name, root / folder / f"{name}.gz"):
+    dotted = name.replace("-idx", ".idx")  # as some unpackers and mirrors name MNIST's files
+    for folder, file, suffix in itertools.product(folders, (name, dotted), ("", ".gz")):
+        # One mirror puts each file in a folder of the same name.
+        for path in (root / folder / f"{file}{suffix}", root / folder / name / f"{file}{suffix}"):
             if path.is_file():
                 return path
     raise FileNotFoundError(
@@ -67,6 +71,13 @@ def read_mnist(root: Path, train: bool) -> Split:
 
 def read_cifar10(root: Path, train: bool) -> Split:
     names = [f"data_batch_{i}.bin" for i in range(1, 6)] if train else ["test_batch.bin"]
+    if not any(any((root / folder).glob("*.bin*")) for folder in CIFAR_FOLDERS):
+        for place in (root / f / file for f in ("", "cifar10") for file in CIFAR_PYTHON):
+            if place.exists():
+                raise FileNotFoundError(
+                    f"{place} is of CIFAR-10's Python edition, whose pickles could run code; "
+                    "pathnet needs the binary edition, cifar-10-binary.tar.gz, unpacked"
+                )
     batches = []
     for name in names:
         path = _find(root, CIFAR_FOLDERS, name)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 import torch
 
 import pathnet
-from pathnet.training.checkpoint import write_atomically
+from pathnet.files import write_atomically
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -83,10 +83,16 @@ def run(experiment: Experiment, runs: Sequence[Row], path: Path, context: Contex
     if rows and not runs[0].keys() <= rows[0].keys():
         raise ValueError(f"{path} holds another experiment's results")
     missing = [run for run in runs if not any(run.items() <= row.items() for row in rows)]
+
+    def checkpoint_of(settings: Row) -> Path:
+        return path.with_suffix(f".{zlib.crc32(repr(settings).encode()):08x}.safetensors")
+
+    for finished in (run for run in runs if run not in missing):  # a kill may have left it
+        checkpoint_of(finished).unlink(missing_ok=True)
     with tqdm(missing, total=len(runs), initial=len(runs) - len(missing), unit="run") as bar:
         for settings in bar:
             bar.set_postfix(settings)
-            checkpoint = path.with_suffix(f".{zlib.crc32(repr(settings).encode()):08x}.safetensors")
+            checkpoint = checkpoint_of(settings)
             torch.manual_seed(settings["seed"])
             measured = experiment.measure(settings, context._replace(checkpoint=checkpoint))
             rows.append(settings | measured)

@@ -1,46 +1,52 @@
 """Replaying a training step as a CUDA graph."""
 
-from collections.abc import Callable, Hashable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-MOST_GRAPHS = 4
+Work = Callable[..., Sequence[Tensor]]
 
 
-class _Captured(NamedTuple):
-    graph: torch.cuda.CUDAGraph
-    inputs: list[Tensor]
-    result: Tensor
+def has_graphs(tensor: Tensor) -> bool:
+    return tensor.is_cuda
+
+
+def can_replay(x: Tensor) -> bool:
+    return x.is_cuda and not torch.cuda.is_current_stream_capturing()
+
+
+def capture(work: Work, inputs: list[Tensor]) -> tuple[Callable[[], None], Sequence[Tensor]]:
+    """What replays the work, and the tensors that each replay writes."""
+    graph = torch.cuda.CUDAGraph()
+    # In the default mode, a call from any other thread, such as a loader's pinning, aborts it.
+    with (
+        torch.cuda.device(inputs[0].device),
+        torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"),
+    ):
+        results = work(*inputs)
+    return graph.replay, results
 
 
 class Replayer:
-    """Runs a function plainly the first time that it sees a key, and as a graph from then on.
+    """Runs the work plainly at first, which compiles its kernels, and from then on as a graph.
 
-    The key must cover all that the function reads other than its inputs' values.
+    Each call must bring inputs of the same shapes and dtypes.
     """
 
-    def __init__(self) -> None:
-        self._graphs: dict[Hashable, _Captured | None] = {}
+    def __init__(self, work: Work) -> None:
+        self._work, self._warm = work, False
+        self._inputs: list[Tensor] = []
 
-    def __call__(
-        self, key: Hashable, function: Callable[..., Tensor], inputs: Sequence[Tensor]
-    ) -> Tensor:
-        key = key, *((tensor.shape, tensor.dtype) for tensor in inputs)
-        if key not in self._graphs:
-            if len(self._graphs) == MOST_GRAPHS:
-                del self._graphs[next(iter(self._graphs))]
-            self._graphs[key] = None
-            return function(*inputs)  # which also compiles its kernels
-
-        with torch.cuda.device(inputs[0].device):
-            captured = self._graphs[key]
-            if captured is None:
-                graph, static = torch.cuda.CUDAGraph(), [tensor.clone() for tensor in inputs]
-                with torch.cuda.graph(graph, stream=torch.cuda.Stream()):
-                    captured = self._graphs[key] = _Captured(graph, static, function(*static))
-            for target, tensor in zip(captured.inputs, inputs, strict=True):
-                target.copy_(tensor)
-            captured.graph.replay()
-            return captured.result.clone()
+    def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
+        if not self._warm or not can_replay(inputs[0]):
+            self._warm = self._warm or can_replay(inputs[0])
+            return self._work(*inputs)
+        if self._inputs:
+            torch._foreach_copy_(self._inputs, list(inputs))
+        else:
+            static = [tensor.clone() for tensor in inputs]
+            self._replay, self._results = capture(self._work, static)
+            self._inputs = static
+        self._replay()
+        return [result.clone() for result in self._results]

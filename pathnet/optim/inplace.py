@@ -1,9 +1,10 @@
 """What must hold before, and happen after, a kernel writes to a layer's weights."""
 
+import torch
 from torch import nn
 from torch.autograd.graph import increment_version
 
-from pathnet import checks
+from pathnet import checks, inspection
 from pathnet.kernels.contract import Weights
 from pathnet.layer import TwoLayerReLU
 
@@ -19,17 +20,32 @@ def writable_weights(layer: nn.Module, user: str) -> Weights:
         raise TypeError(f"{user} takes a TwoLayerReLU, not a {type(layer).__name__}")
     weights = layer.weights
     checks.check_weights(weights)
-    if not all(w is None or isinstance(w, nn.Parameter) for w in weights):
-        raise TypeError(f"{user} cannot update a weight that is computed by a parametrization")
+    for name, weight in weights._asdict().items():
+        if weight is not None and not isinstance(weight, nn.Parameter):
+            raise TypeError(f"{user} cannot update {name}: a hook or a parametrization computes it")
     if weights.hidden_weight.numel() == 0 or weights.output_weight.numel() == 0:
         raise ValueError(f"{user} needs a layer with inputs, neurons and outputs")
+    if tied := inspection.tied_names(weights):
+        raise ValueError(
+            f"{user} updates each weight on its own, but {tied[0]} is tied to "
+            f"{'itself' if tied[0] == tied[1] else tied[1]}; use a torch.optim optimiser"
+        )
     return weights
+
+
+def check_plain_norm(layer: TwoLayerReLU, user: str) -> None:
+    if type(layer).path_norm is not TwoLayerReLU.path_norm:
+        raise TypeError(
+            f"{user} knows only the weights' path norm, and {type(layer).__name__} has its own"
+        )
 
 
 def write_back(weights: Weights, written: Weights) -> None:
     """Publish what a kernel wrote to `written = dense_weights(weights)`."""
     for weight, result in zip(weights, written, strict=True):
         if weight is not None and result is not None and result is not weight:
-            weight.copy_(result)
+            weight.detach().copy_(result)
     # Autograd does not see a raw write, and a pending backward would silently use the new values.
     increment_version([weight for weight in weights if weight is not None])
+    if torch._C._is_any_autocast_enabled():  # it would go on using its casts of the old ones
+        torch.clear_autocast_cache()

@@ -4,8 +4,9 @@ A built-in loss knows its own slope, which spares a narrow layer's step the cost
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TypeGuard
 
 import torch
 import torch.nn.functional as F
@@ -118,12 +119,25 @@ LOSSES: dict[str, Loss] = {
 }
 
 
+def native_form(loss: LossFunction) -> tuple[int, float] | None:
+    """The code in csrc/abi.h, and the parameter, of a loss that the CPU kernels have."""
+    kinds: list[type] = [Squared, TruncatedSquared, Logistic, Hinge, CrossEntropy]
+    if type(loss) not in kinds:
+        return None
+    return kinds.index(type(loss)), float(next(iter(vars(loss).values()), 0))
+
+
+def knows_its_slope(loss: LossFunction) -> TypeGuard[Loss]:
+    """A subclass that redefines the call is a plain callable."""
+    return isinstance(loss, Loss) and type(loss).__call__ is Loss.__call__
+
+
 def resolve(loss: str | LossFunction) -> LossFunction:
     if loss is F.mse_loss:
         return LOSSES["squared"]
     if callable(loss):
         return loss
-    if loss not in LOSSES:
+    if not isinstance(loss, str) or loss not in LOSSES:
         raise ValueError(f"unknown loss {loss!r}; give a callable or one of {', '.join(LOSSES)}")
     return LOSSES[loss]
 
@@ -163,14 +177,14 @@ def _mean(terms: Tensor, sample_weight: Tensor | None) -> Tensor:
 
 
 def value(loss: LossFunction, y: Tensor, target: Tensor, sample_weight: Tensor | None) -> Tensor:
-    terms = loss.terms(y, target)[0] if isinstance(loss, Loss) else loss(y, target)
+    terms = loss.terms(y, target)[0] if knows_its_slope(loss) else loss(y, target)
     return _mean(terms, sample_weight)
 
 
 def value_and_gradient(
     loss: LossFunction, y: Tensor, target: Tensor, sample_weight: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    if isinstance(loss, Loss):
+    if knows_its_slope(loss):
         terms, slopes = loss.terms(y, target)
         if sample_weight is not None:
             slopes = slopes * sample_weight[:, None]
@@ -178,7 +192,25 @@ def value_and_gradient(
     with torch.enable_grad():
         y = y.detach().requires_grad_()
         mean = value(loss, y, target, sample_weight)
+    refuse_other_leaves(mean, [y])
     return mean.detach(), torch.autograd.grad(mean, y)[0]
+
+
+def refuse_other_leaves(loss: Tensor, trained: Sequence[Tensor]) -> None:
+    """A loss term that reaches any other tensor would silently train nothing."""
+    pending, seen = [loss.grad_fn], set()
+    while pending:
+        if (node := pending.pop()) is None or node in seen:
+            continue
+        seen.add(node)
+        pending += [before for before, _ in node.next_functions]
+        leaf = getattr(node, "variable", None)
+        if leaf is not None and not any(leaf is tensor for tensor in trained):
+            raise ValueError(
+                f"the loss also depends on a {type(leaf).__name__} of shape {tuple(leaf.shape)} "
+                "that needs a gradient, which this step would not follow; freeze or detach it, "
+                "or call backward() and then each optimiser's step()"
+            )
 
 
 def experiment_penalty(lam: float, n: int, in_features: int) -> float:

@@ -6,28 +6,40 @@ from typing import Any
 import torch
 
 from pathnet import checks
-from pathnet.kernels import dispatch
+from pathnet.kernels import plan
+from pathnet.kernels.contract import Weights
+from pathnet.kernels.overrides import forced
 from pathnet.layer import TwoLayerReLU
-from pathnet.training.inplace import writable_weights, write_back
+from pathnet.optim.inplace import check_plain_norm, writable_weights, write_back
 
 
 def prox_(layer: TwoLayerReLU, step: float) -> TwoLayerReLU:
     """Move the weights to the minimiser of ½‖new − old‖² + step · path_norm(new), in place.
 
     The problem is not convex, and this is its global minimum, at any step size and for any number
-    of outputs. Small weights become exact zeros. The output bias, and a neuron with a weight that
-    is not finite, stay as they are.
+    of outputs. Small weights, or under ℓ₂ small sides of a neuron, become exact zeros. The output bias, and a neuron with a weight that
+    is not finite, stay as they are. The step moves all other weights, so none may be frozen.
 
-    >>> prox_(layer, lr * penalty)
+    >>> layer = prox_(TwoLayerReLU(8, 100), step=0.01)
     """
     checks.check_nonnegative("step", step)
-    weights = writable_weights(layer, "prox_")
+    weights = _movable_weights(layer, step, "prox_")
     if step > 0:
         with torch.no_grad():
-            written = checks.dense_weights(weights)
-            dispatch.for_prox(written).neurons.prox_(written, float(step))
+            written, order = checks.dense_weights(weights), checks.order_of(layer.norm)
+            plan.for_prox(written, forced.choice).prox_(written, order, float(step))
             write_back(weights, written)
     return layer
+
+
+def _movable_weights(layer: TwoLayerReLU, step: float, user: str) -> Weights:
+    weights = writable_weights(layer, user)
+    if step:
+        check_plain_norm(layer, user)
+        for name, weight in zip(Weights._fields[:3], weights, strict=False):
+            if weight is not None and not weight.requires_grad:
+                raise ValueError(f"{user} moves all of a neuron's weights, and {name} is frozen")
+    return weights
 
 
 class ProximalSGD(torch.optim.Optimizer):
@@ -35,8 +47,9 @@ class ProximalSGD(torch.optim.Optimizer):
 
     Back-propagate the loss alone: `step` descends along `.grad`, and then applies `prox_`.
 
+    >>> layer = TwoLayerReLU(8, 100)
     >>> optimizer = ProximalSGD(layer, lr=0.01, penalty=1e-3)
-    >>> F.mse_loss(layer(x), target).backward()
+    >>> layer(torch.rand(32, 8)).square().mean().backward()
     >>> optimizer.step()
     """
 
@@ -50,6 +63,13 @@ class ProximalSGD(torch.optim.Optimizer):
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "layer": self.layer}
 
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if self.param_groups:
+            raise ValueError(
+                "ProximalSGD trains one layer; give other parameters another optimiser"
+            )
+        super().add_param_group(param_group)
+
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
         if closure is not None:
@@ -57,14 +77,18 @@ class ProximalSGD(torch.optim.Optimizer):
                 loss = closure()
         group = self.param_groups[0]
         step = group["lr"] * group["penalty"]
+        checks.check_nonnegative("lr", group["lr"])
         checks.check_nonnegative("lr * penalty", step)
-        if step and not all(w is None or w.requires_grad for w in self.layer.weights[:3]):
-            raise ValueError(
-                "the proximal step moves all of a neuron's weights, so none can be frozen"
-            )
+        for name in ("momentum", "weight_decay", "nesterov", "maximize", "allowance"):
+            if group.get(name):
+                raise ValueError(f"the parameter group sets {name}, which ProximalSGD lacks")
+        weights = _movable_weights(self.layer, step, "ProximalSGD")
+        if list(map(id, group["params"])) != [id(w) for w in weights if w is not None]:
+            raise RuntimeError("the layer's parameters were replaced; build a new ProximalSGD")
         with torch.no_grad():
             for parameter in group["params"]:
                 if parameter.grad is not None:
                     parameter.sub_(parameter.grad, alpha=group["lr"])
+        write_back(weights, weights)
         prox_(self.layer, step)
         return loss

@@ -16,12 +16,12 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
 
 from pathnet import checks, exact
+from pathnet.analysis.masses import feature_masses
 from pathnet.layer import TwoLayerReLU
 from pathnet.sklearn import table
 from pathnet.sklearn.path import PenaltyPath, Trainer, default_penalties
 from pathnet.sklearn.table import Array, Scaling
 from pathnet.theory.certificates import Certificate, certify_classifier, certify_regressor
-from pathnet.theory.masses import feature_masses
 from pathnet.training.batches import Samples
 
 Range = tuple[ArrayLike, ArrayLike]
@@ -108,6 +108,7 @@ class _PathNormEstimator(BaseEstimator):
         layer = trainer.final_layer(samples, penalty)
 
         self.layer_ = table.in_raw_units(layer, inputs, targets)
+        self.layer_.feature_units = inputs.unit.tolist()
         self.penalty_, self.path_, self.width_ = penalty, found, layer.width
         self.path_norm_ = self.layer_.path_norm().item()
         masses = feature_masses(layer).numpy() * (inputs.unit > 0)
@@ -116,7 +117,9 @@ class _PathNormEstimator(BaseEstimator):
     def _outputs(self, X: ArrayLike) -> Array:
         check_is_fitted(self, "layer_")
         x = validate_data(self, X, dtype=np.float64, reset=False)
-        return torch.cat([y for _, y in exact.outputs(self.layer_.weights, x)]).numpy()
+        return torch.cat(
+            [y for _, y in exact.outputs(exact.weights(self.layer_, "predict"), x)]
+        ).numpy()
 
     def _on_cube(
         self, x: Array, input_range: Range, targets: Scaling
@@ -151,7 +154,9 @@ class PathNormRegressor(RegressorMixin, _PathNormEstimator):
     It minimises the squared error of the standardised targets. The parameters and the fitted
     attributes are those of `PathNormClassifier`, without `classes_`.
 
-    >>> PathNormRegressor().fit(X, y).predict(X_new)
+    >>> X = np.random.default_rng(0).uniform(0, 100, (200, 3))
+    >>> PathNormRegressor().fit(X, abs(X[:, 0] - X[:, 1])).predict(X[:5]).shape
+    (5,)
     """
 
     def fit(
@@ -221,7 +226,10 @@ class PathNormClassifier(ClassifierMixin, _PathNormEstimator):
         feature_importances_: the standardised features' masses, as shares of their sum.
         classes_: the sorted labels.
 
-    >>> PathNormClassifier().fit(X, labels).predict_proba(X_new)
+    >>> X = np.random.default_rng(0).uniform(0, 100, (200, 3))
+    >>> labels = np.where(X[:, 0] > 50, "high", "low")
+    >>> PathNormClassifier().fit(X, labels).predict([[90, 0, 0]]).tolist()
+    ['high']
     """
 
     def fit(

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from pathnet.layer import TwoLayerReLU
-from pathnet.training import losses
+from pathnet.optim import losses
 from pathnet.training.batches import Samples
 from pathnet.training.fit import fit
 
@@ -48,21 +48,24 @@ class PenaltyPath:
     def plot(self) -> "Figure":
         """The losses and the path norm against the penalty. Needs matplotlib.
 
-        >>> model.path_.plot().savefig("path.png")
+        >>> from pathnet.sklearn import PathNormRegressor
+        >>> X = np.random.default_rng(0).random((200, 3))
+        >>> PathNormRegressor().fit(X, X[:, 0]).path_.plot().savefig("path.png")
         """
         from matplotlib import pyplot
 
         if not self.penalty:
             raise ValueError("the path is empty: there was one penalty, or no row to hold out")
         figure, (left, right) = pyplot.subplots(1, 2, figsize=(9, 3.2), layout="constrained")
-        left.plot(self.penalty, self.training_loss, "o-", label="training")
-        left.plot(self.penalty, self.validation_loss, "o-", label="held out")
-        right.plot(self.penalty, self.norm, "o-")
+        # One place for each penalty: they are usually evenly spaced in their logarithm, and may be 0.
+        left.plot(self.training_loss, "o-", label="training")
+        left.plot(self.validation_loss, "o-", label="held out")
+        right.plot(self.norm, "o-")
+        places = range(0, len(self.penalty), math.ceil(len(self.penalty) / 5))
         for axes, name in ((left, "loss"), (right, "path norm")):
-            axes.axvline(self.penalty[self.best], color="k", linestyle=":", label="chosen")
+            axes.axvline(self.best, color="k", linestyle=":", label="chosen")
             axes.set(xlabel="penalty", ylabel=name)
-            axes.set_xscale("symlog", linthresh=min(filter(None, self.penalty), default=1))
-            axes.invert_xaxis()
+            axes.set_xticks(places, [f"{self.penalty[place]:.2g}" for place in places])
         left.legend()
         return figure
 

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from pathnet import exact
 from pathnet.layer import TwoLayerReLU
 
 Array = NDArray[np.float64]
@@ -79,7 +80,8 @@ class Scaling(NamedTuple):
 
 def in_raw_units(layer: TwoLayerReLU, inputs: Scaling, outputs: Scaling) -> TwoLayerReLU:
     """From a layer of scaled values, the same function of the raw ones, in float64 on the CPU."""
-    rows, biases, columns, offsets = (p.detach().cpu().double().numpy() for p in layer.parameters())
+    found = exact.weights(layer, "certify")
+    rows, biases, columns, offsets = (w.cpu().numpy() for w in found if w is not None)
     rows = rows * inputs.factor
     weights = (
         rows,

@@ -15,8 +15,8 @@ from pathnet import checks, exact
 from pathnet.kernels import reference
 from pathnet.kernels.contract import Weights
 from pathnet.layer import TwoLayerReLU
+from pathnet.optim.losses import negative_label
 from pathnet.theory import bounds
-from pathnet.training.losses import negative_label
 
 
 @dataclass(frozen=True)
@@ -88,10 +88,12 @@ def certify_classifier(
         y: (n,) or (n, 1) labels, 0/1 or ±1.
         threshold: by default, midway between the two labels.
 
-    >>> print(certify_classifier(layer, x, y))
+    >>> x, y, _, _ = data.load("digits")
+    >>> certify_classifier(TwoLayerReLU(64, 100), x, y).vacuous
+    True
     """
     bounds.check_delta(delta)
-    weights, labels = _exact_weights(layer), _targets(y, x)
+    weights, labels = _exact_weights(layer, "certify_classifier", x), _targets(y, x)
     midway = (negative_label(labels) + 1) / 2
     threshold = midway if threshold is None else float(threshold)
     if not math.isfinite(threshold):
@@ -139,12 +141,15 @@ def certify_regressor(
 
     x is (n, in_features), with no entry beyond ±input_bound, and y is (n,) or (n, 1).
 
-    >>> certify_regressor(layer, x, y).bound
+    >>> x, y, _, _ = data.load("digits")
+    >>> certify_regressor(TwoLayerReLU(64, 100), x, y).trivial
+    4.0
     """
     bounds.check_delta(delta)
     checks.check_positive("input_bound", input_bound)
-    empirical = _truncated_risk(layer, x, y, truncation, input_bound)
-    n, norm = len(x), _norm(_exact_weights(layer), 0.0)
+    weights = _exact_weights(layer, "certify_regressor", x)
+    empirical = _truncated_risk(weights, x, y, truncation, input_bound)
+    n, norm = len(x), _norm(weights, 0.0)
     level = max(1, math.ceil(norm))
     rademacher = bounds.rademacher_bound(level, n, layer.in_features, input_bound)
     return Certificate(
@@ -162,22 +167,22 @@ def certify_regressor(
 
 def truncated_risk(layer: TwoLayerReLU, x: Any, y: Any, truncation: float = 2.0) -> float:
     """The mean of min((layer(x) − y)², truncation²), in float64."""
-    return _truncated_risk(layer, x, y, truncation, math.inf)
+    return _truncated_risk(_exact_weights(layer, "truncated_risk", x), x, y, truncation, math.inf)
 
 
 def _truncated_risk(
-    layer: TwoLayerReLU, x: Any, y: Any, truncation: float, input_bound: float
+    weights: Weights, x: Any, y: Any, truncation: float, input_bound: float
 ) -> float:
     checks.check_positive("truncation", truncation)
-    weights, targets = _exact_weights(layer), _targets(y, x)
+    targets = _targets(y, x)
     return math.fsum(
         float((output[:, 0] - targets[rows]).square().clamp(max=truncation**2).sum())
         for rows, output in exact.outputs(weights, x, input_bound)
     ) / len(targets)
 
 
-def _exact_weights(layer: TwoLayerReLU) -> Weights:
-    weights = exact.weights(layer)
+def _exact_weights(layer: TwoLayerReLU, user: str, x: Any) -> Weights:
+    weights = exact.weights(layer, user, x)
     if layer.out_features != 1:
         raise ValueError(f"the bounds are for one output, and the layer has {layer.out_features}")
     return weights

@@ -19,13 +19,13 @@ from torch import Tensor
 from pathnet import checks, exact, functional
 from pathnet.checks import as_finite_tensor
 from pathnet.layer import TwoLayerReLU
+from pathnet.optim.losses import negative_label
 from pathnet.theory import bounds
 from pathnet.theory.certificates import certify_classifier
 from pathnet.training.batches import generator_for
 from pathnet.training.fit import FitResult
 from pathnet.training.history import History
-from pathnet.training.losses import negative_label
-from pathnet.training.run import REVIEW_STEPS
+from pathnet.training.settings import REVIEW_STEPS
 
 BATCH = 512
 LR = 0.03
@@ -52,8 +52,10 @@ def fit_for_certificate(
         x: (n, in_features), within ±input_bound. It certifies best when it fills [−1, 1].
         y: (n,) or (n, 1) labels, 0/1 or ±1. The layer's threshold lies midway between them.
 
-    >>> layer = fit_for_certificate(x, y, seed=0).layer
-    >>> print(certify_classifier(layer, x, y))
+    >>> x = 2 * torch.rand(5000, 2) - 1
+    >>> layer = fit_for_certificate(x, x[:, 0] > 0, steps=100, seed=0).layer
+    >>> certify_classifier(layer, x, x[:, 0] > 0).vacuous
+    False
     """
     from tqdm.auto import tqdm
 
@@ -69,14 +71,15 @@ def fit_for_certificate(
     rho = bounds.rademacher_bound(1, len(inputs), inputs.shape[1], input_bound)
     exact.check_bounded(inputs, input_bound)
     threshold, signs = (negative_label(labels) + 1) / 2, labels.flatten().gt(0) * 2.0 - 1
-    seed = int(torch.randint(2**31, ())) if seed is None else seed
+    seed = int(torch.randint(2**31, (), device="cpu")) if seed is None else seed
 
     # Past the last level, the complexity term alone is worse than a coin.
     levels = sorted(
         {round(level) for level in np.geomspace(1, max(1, 0.25 / rho), MOST_LEVELS).tolist()}
     )
     short = math.ceil(steps / 4)
-    with tqdm(total=short * len(levels) + steps, unit="step", disable=not progress) as bar:
+    bar = tqdm(total=short * len(levels) + steps, unit="step", disable=not progress)
+    with bar, torch._C._DisableAutocast():  # its casts of the weights would go stale
 
         def attempt(level: int, steps: int) -> tuple[float, int, FitResult]:
             result = _train(
@@ -98,6 +101,7 @@ def fit_for_certificate(
         return min(best, attempt(best[1], steps), key=lambda found: found[0])[2]
 
 
+@torch.inference_mode(False)
 @torch.enable_grad()
 def _train(
     x: Tensor,
@@ -110,8 +114,12 @@ def _train(
     on_step: Callable[[], object],
 ) -> FitResult:
     (n, d), history = x.shape, History()
-    roots = (0.1 * torch.randn(2, width, d + 1, generator=generator)).to(x).requires_grad_()
-    outputs = torch.randn(1, width, generator=generator).to(x).requires_grad_()
+    roots = (
+        (0.1 * torch.randn(2, width, d + 1, generator=generator, device="cpu"))
+        .to(x)
+        .requires_grad_()
+    )
+    outputs = torch.randn(1, width, generator=generator, device="cpu").to(x).requires_grad_()
     optimizer = torch.optim.Adam([roots, outputs], LR, fused=True)
 
     def weights() -> tuple[Tensor, Tensor, Tensor]:
@@ -123,7 +131,7 @@ def _train(
         done = step / steps
         optimizer.param_groups[0]["lr"] = LR * min(1, (1 - done) / 0.4)
         sharpness, clipping = 5 * 7**done, min(1, max(0, (done - 0.2) / 0.4))
-        rows = torch.randint(n, (BATCH,), generator=generator).to(x.device)
+        rows = torch.randint(n, (BATCH,), generator=generator, device="cpu").to(x.device)
         output, norm = functional.two_layer_relu(x.index_select(0, rows), *weights())
         margins = output[:, 0] * signs[rows] * (level / norm)
         loss = (

@@ -1,6 +1,6 @@
 """Checked training data, as a stream of batches that can start at any step."""
 
-import itertools
+import warnings
 import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, Protocol
@@ -8,14 +8,16 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader
 
-from pathnet.checks import as_finite_tensor
+from pathnet.checks import as_finite_tensor, as_numbers
 from pathnet.layer import TwoLayerReLU
-from pathnet.training import losses
-from pathnet.training.losses import LossFunction
+from pathnet.optim import losses
+from pathnet.optim.losses import LossFunction
 
 PROBE_SIZE = 1024
+CHUNK_ELEMENTS = 2**21
+IN_PLACE = (torch.uint8, torch.float32, torch.float64)
+"""The dtypes that the CPU kernels gather rows from."""
 
 
 class Samples(NamedTuple):
@@ -27,137 +29,177 @@ class Samples(NamedTuple):
         return Samples._make(t if t is None else t.index_select(0, rows) for t in self)
 
 
-def generator_for(*numbers: int) -> torch.Generator:
-    """An independent random stream for each tuple, so that a resumed run needs no saved state."""
-    return torch.Generator().manual_seed(int(np.random.SeedSequence(numbers).generate_state(1)[0]))
+class Batches(NamedTuple):
+    """Each row of `rows` lists one step's samples. Their x may be in any dtype of IN_PLACE."""
 
-
-def checked(
-    layer: TwoLayerReLU, loss: LossFunction, x: Any, y: Any, weight: Any = None, *, prefix: str = ""
-) -> Samples:
-    like = layer.hidden_weight
-    x = as_finite_tensor(f"{prefix}x", x, like)
-    y = as_finite_tensor(f"{prefix}y", y, like, keep_integers=True)
-    if x.dim() != 2 or x.shape[1] != layer.in_features or len(x) == 0:
-        raise ValueError(
-            f"{prefix}x has shape {tuple(x.shape)}; expected (n, {layer.in_features}) with n ≥ 1"
-        )
-    if y.shape[:1] != x.shape[:1]:
-        raise ValueError(f"{prefix}x has {len(x)} rows, but y has shape {tuple(y.shape)}")
-    y = losses.match_target(y, torch.Size([len(x), layer.out_features]), like.dtype, loss)
-    if isinstance(loss, losses.Loss):
-        loss.check_targets(y, layer.out_features)
-    if weight is not None:
-        weight = as_finite_tensor("sample_weight", weight, like)
-        if weight.shape != (len(x),):
-            raise ValueError(f"sample_weight has shape {tuple(weight.shape)}; expected ({len(x)},)")
-        if weight.min() < 0:
-            raise ValueError("sample_weight has a negative entry")
-    return Samples(x, y, weight)
+    samples: Samples
+    rows: Tensor
 
 
 class Source(Protocol):
     probe: Samples
     """A fixed sample of the data, on which changes to the network are tried."""
 
-    def fingerprint(self) -> int:
-        """Tells a resumed run whether it has the same data."""
+    def next_batches(self, step: int, most: int) -> Batches:
+        """Those of one or more steps from `step` on, which follows the last call's."""
 
-    def batches(self, first_step: int) -> Iterator[Samples]: ...
+    def record(self) -> dict[str, Any]:
+        """What tells a resumed run whether it has the same data."""
 
-
-class TensorSource:
-    """Reshuffles for each epoch. Rows that do not fill a last batch sit that epoch out."""
-
-    def __init__(self, samples: Samples, batch_size: int, seed: int) -> None:
-        if samples.weight is not None:
-            if not samples.weight.any():
-                raise ValueError("sample_weight is zero everywhere")
-            scaled = samples.weight / samples.weight.max()
-            samples = samples._replace(weight=scaled / scaled.mean())
-        self.samples, self.batch_size, self.seed = samples, batch_size, seed
-        self.probe = samples.take(self._order(0)[:PROBE_SIZE])
-
-    def _order(self, epoch: int) -> Tensor:
-        x = self.samples.x
-        return torch.randperm(len(x), generator=generator_for(self.seed, 0, epoch)).to(x.device)
-
-    def fingerprint(self) -> int:
-        checksum = 0
-        for tensor in self.samples:
-            if tensor is not None:
-                checksum = zlib.crc32(tensor.cpu().numpy().data, checksum)
-        return checksum
-
-    def batches(self, first_step: int) -> Iterator[Samples]:
-        if len(self.samples.x) <= self.batch_size:
-            yield from itertools.repeat(self.samples)
-        per_epoch = len(self.samples.x) // self.batch_size
-        first_epoch, skipped = divmod(first_step, per_epoch)
-        for epoch in itertools.count(first_epoch):
-            order = self._order(epoch)[: per_epoch * self.batch_size].view(per_epoch, -1)
-            yield from map(self.samples.take, order[skipped:])
-            skipped = 0
+    def resume(self, step: int, record: dict[str, Any]) -> bool:
+        """Go to `step`. Raises Mismatch for other data, and gives False if it cannot tell."""
 
 
-class LoaderSource:
-    """Streams (x, y) or (x, y, weight) batches. One first pass checks and counts them.
-
-    Shuffling and transforms draw on PyTorch's generator, which is seeded for each epoch.
-    """
-
-    def __init__(
-        self, loader: DataLoader, layer: TwoLayerReLU, loss: LossFunction, seed: int
-    ) -> None:
-        self.loader, self.layer, self.loss, self.seed = loader, layer, loss, seed
-        head: list[Samples] = []
-        self.per_epoch = self.rows = 0
-        for batch in self._epoch(0):
-            if self.rows < PROBE_SIZE:
-                head.append(batch)
-            self.per_epoch += 1
-            self.rows += len(batch.x)
-        if not head:
-            raise ValueError("the DataLoader yields no batch")
-        self.probe = joined(head)
-
-    def _epoch(self, epoch: int) -> Iterator[Samples]:
-        state = generator_for(self.seed, 0, epoch).get_state()
-        for generator in (
-            torch.default_generator,
-            self.loader.generator,
-            getattr(self.loader.sampler, "generator", None),
-        ):
-            if generator is not None:
-                generator.set_state(state)
-        return loader_batches(self.loader, self.layer, self.loss)
-
-    def fingerprint(self) -> int:
-        return self.rows
-
-    def batches(self, first_step: int) -> Iterator[Samples]:
-        first_epoch, skipped = divmod(first_step, self.per_epoch)
-        for epoch in itertools.count(first_epoch):
-            count = 0
-            for count, batch in enumerate(self._epoch(epoch), 1):
-                if count > skipped:
-                    yield batch
-            if not count:
-                raise ValueError(
-                    "the DataLoader is exhausted; it must yield its batches each epoch"
-                )
-            skipped = 0
+class Mismatch(ValueError):
+    def __init__(self, name: str, theirs: object, ours: object) -> None:
+        super().__init__(f"its {name} is {theirs!r}, and this run's is {ours!r}")
 
 
-def loader_batches(
-    loader: DataLoader, layer: TwoLayerReLU, loss: LossFunction, prefix: str = "a batch's "
-) -> Iterator[Samples]:
-    for batch in loader:
-        if not isinstance(batch, tuple | list) or len(batch) not in (2, 3):
-            raise ValueError("the DataLoader must yield (x, y) or (x, y, sample_weight)")
-        yield checked(layer, loss, *batch, prefix=prefix)
+def generator_for(*numbers: int) -> torch.Generator:
+    """An independent random stream for each tuple, so that a resumed run needs no saved state."""
+    return torch.Generator().manual_seed(int(np.random.SeedSequence(numbers).generate_state(1)[0]))
+
+
+def checksum(tensor: Tensor, earlier: int = 0) -> int:
+    return zlib.crc32(tensor.cpu().contiguous().numpy().data, earlier)
 
 
 def joined(batches: Iterable[Samples]) -> Samples:
     columns = zip(*batches, strict=True)
-    return Samples._make(None if column[0] is None else torch.cat(column) for column in columns)
+    return Samples._make(
+        None if any(part is None for part in column) else torch.cat(column) for column in columns
+    )
+
+
+def checked(
+    layer: TwoLayerReLU, loss: LossFunction, x: Any, y: Any, weight: Any = None, *, prefix: str = ""
+) -> Samples:
+    x = as_finite_tensor(f"{prefix}x", x, layer.hidden_weight)
+    return Samples(x, *_checked_columns(layer, loss, x.shape, y, weight, prefix))
+
+
+def _checked_columns(
+    layer: TwoLayerReLU,
+    loss: LossFunction,
+    shape: tuple[int, ...],
+    y: Any,
+    weight: Any,
+    prefix: str,
+) -> tuple[Tensor, Tensor | None]:
+    """The targets and the weights, for an x of this shape."""
+    like, k = layer.hidden_weight, layer.out_features
+    y = as_finite_tensor(f"{prefix}y", y, like, keep_integers=True)
+    if len(shape) != 2 or shape[1] != layer.in_features or shape[0] == 0:
+        raise ValueError(
+            f"{prefix}x has shape {tuple(shape)}; expected (n, {layer.in_features}) with n ≥ 1"
+        )
+    n = shape[0]
+    if y.shape[:1] != (n,):
+        raise ValueError(f"{prefix}x has {n} rows, but y has shape {tuple(y.shape)}")
+    if isinstance(loss, losses.CrossEntropy) and k > 1 and y.numel() == n and (y == y.long()).all():
+        y = y.long().flatten()  # classes from a table's column
+    y = losses.match_target(y, torch.Size([n, k]), like.dtype, loss)
+    if isinstance(loss, losses.Loss):
+        loss.check_targets(y, k)
+    if weight is not None:
+        weight = as_finite_tensor("sample_weight", weight, like)
+        if weight.shape != (n,):
+            raise ValueError(f"sample_weight has shape {tuple(weight.shape)}; expected ({n},)")
+        if weight.min() < 0:
+            raise ValueError("sample_weight has a negative entry")
+    return y, weight
+
+
+class TableSource:
+    """Reshuffles for each epoch. Rows that do not fill a last batch sit that epoch out.
+
+    x is read where it lies, unless it is an ordinary table that belongs on another device.
+    """
+
+    def __init__(
+        self,
+        layer: TwoLayerReLU,
+        loss: LossFunction,
+        columns: tuple[Any, Any, Any],
+        batch_size: int | None,
+        seed: int,
+    ) -> None:
+        (x, y, weight), like = columns, layer.hidden_weight.detach()
+        if not like.is_cpu and not isinstance(x, np.memmap):
+            x = as_finite_tensor("x", x, like)
+        self._x = x.detach() if isinstance(x, Tensor) else as_numbers("x", x)
+        target, weight = _checked_columns(layer, loss, self._x.shape, y, weight, "")
+        if weight is not None:
+            if not weight.any():
+                raise ValueError("sample_weight is zero everywhere")
+            scaled = weight / weight.max()
+            weight = scaled / scaled.mean()
+        self._like, self._seed, self._columns = like, seed, (target, weight)
+        self._batch_size = min(batch_size or len(target), len(target))
+        self._epoch, self._checksum = (-1, target), -1
+        self._whole = _as_tensor_in_place(self._x, like.device)
+        if self._whole is None or self._whole.is_floating_point():
+            for _ in self._chunks():
+                pass
+        self.probe = self._gathered(self._order(0)[:PROBE_SIZE])
+
+    def _chunks(self) -> Iterator[Tensor]:
+        count = max(1, CHUNK_ELEMENTS // self._x.shape[1])
+        for first in range(0, len(self._x), count):
+            yield as_finite_tensor("x", self._x[first : first + count], self._like, first_row=first)
+
+    def _order(self, epoch: int) -> Tensor:
+        if self._epoch[0] != epoch:
+            generator = generator_for(self._seed, 0, epoch)
+            order = torch.randperm(len(self._x), generator=generator, device="cpu")
+            self._epoch = epoch, order if self._whole is None else order.to(self._whole.device)
+        return self._epoch[1]
+
+    def _gathered(self, rows: Tensor) -> Samples:
+        x = self._x[rows.to(self._x.device) if isinstance(self._x, Tensor) else rows.cpu().numpy()]
+        rest = (t if t is None else t[rows.to(t.device)] for t in self._columns)
+        return Samples._make([as_finite_tensor("x", x, self._like), *rest])
+
+    def next_batches(self, step: int, most: int) -> Batches:
+        n, size, device = len(self._x), self._batch_size, self._like.device
+        if self._whole is None and size < n:
+            most = max(1, min(most, CHUNK_ELEMENTS // (size * self._x.shape[1])))
+        most = max(1, min(most, CHUNK_ELEMENTS // size))
+        if size == n:
+            if self._whole is None:  # one batch is the whole table
+                self._whole = as_finite_tensor("x", self._x, self._like)
+            rows = torch.arange(n, device=device).repeat(most, 1)
+        else:
+            places = (divmod(at, n // size) for at in range(step, step + most))
+            rows = torch.stack([self._order(e)[i * size : (i + 1) * size] for e, i in places])
+        if self._whole is not None:
+            return Batches(Samples(self._whole, *self._columns), rows)
+        in_order = torch.arange(rows.numel(), device=device).view(rows.shape)
+        return Batches(self._gathered(rows.flatten()), in_order)
+
+    def record(self) -> dict[str, Any]:
+        if self._checksum < 0:
+            self._checksum = 0
+            for tensors in (self._chunks(), (t for t in self._columns if t is not None)):
+                for tensor in tensors:
+                    self._checksum = checksum(tensor, self._checksum)
+        return {"data": self._checksum}
+
+    def resume(self, step: int, record: dict[str, Any]) -> bool:
+        if record["data"] != self.record()["data"]:
+            raise Mismatch("data", record["data"], self._checksum)
+        return True
+
+
+def _as_tensor_in_place(x: Tensor | np.ndarray, device: torch.device) -> Tensor | None:
+    """x itself, if the kernels can gather rows from it."""
+    if isinstance(x, np.ndarray):
+        if x.dtype not in (np.uint8, np.float32, np.float64) or not x.flags.c_contiguous:
+            return None
+        if not x.flags.aligned:
+            return None
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+            x = torch.from_numpy(x)
+    usable = type(x) is Tensor and x.layout == torch.strided and x.dtype in IN_PLACE
+    return x if usable and x.device == device and x.is_contiguous() and not x.is_neg() else None

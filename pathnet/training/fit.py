@@ -1,28 +1,28 @@
 """The training loop."""
 
 import operator
-import os
 import signal
 import threading
-import time
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
 
+from pathnet import checks, inspection
 from pathnet.layer import TwoLayerReLU
-from pathnet.training import batches, losses
+from pathnet.optim import losses
+from pathnet.optim.inplace import check_plain_norm, writable_weights
+from pathnet.optim.losses import LossFunction
+from pathnet.training import batches, loaders, saving
 from pathnet.training.checkpoint import read
 from pathnet.training.history import History
-from pathnet.training.inplace import writable_weights
-from pathnet.training.losses import LossFunction
-from pathnet.training.run import REVIEW_STEPS, Run, Settings
-from pathnet.training.shrink import Objective
+from pathnet.training.run import Run
+from pathnet.training.settings import REVIEW_STEPS, Method, Schedule, Settings, Shrink
 
 CHECKPOINT_SECONDS = 10
 VALIDATIONS = 20
@@ -30,12 +30,19 @@ VALIDATIONS = 20
 
 @dataclass
 class FitResult:
-    """A trained layer, its history, the steps taken, and whether Ctrl-C ended the run."""
+    """A trained layer and how it came about.
+
+    Attributes:
+        steps: how far the run got.
+        interrupted: whether Ctrl-C ended it.
+        skipped_steps: those of the steps that changed nothing, as they were not finite.
+    """
 
     layer: TwoLayerReLU
     history: History
     steps: int
     interrupted: bool = False
+    skipped_steps: int = 0
 
 
 def fit(
@@ -45,13 +52,16 @@ def fit(
     *,
     penalty: float,
     steps: int = 10_000,
-    batch_size: int = 100,
-    lr: float = 1e-3,
-    shrink: bool | Literal["drop"] = True,
+    batch_size: int | None = 100,
+    lr: float | Mapping[str, float] = 1e-3,
+    shrink: Shrink = True,
     seed: int | None = None,
     loss: str | LossFunction = "squared",
     allowance: float = 0.0,
-    method: Literal["adam", "proximal"] = "adam",
+    method: Method = "adam",
+    schedule: Schedule = None,
+    momentum: float = 0.0,
+    weight_decay: float = 0.0,
     sample_weight: Any = None,
     validation: tuple[Any, Any] | DataLoader | None = None,
     callback: Callable[[FitResult], bool | None] | None = None,
@@ -61,17 +71,24 @@ def fit(
 ) -> FitResult:
     """Train a copy of `layer` on loss + penalty · max(path norm − allowance, 0).
 
-    Ctrl-C ends the run after the current step, saves the checkpoint, and returns the work so far.
+    Ctrl-C ends the run, saves the checkpoint, and returns the work so far. An error during the
+    run, such as a bad batch or a full disk, carries that work as its `result`.
 
     Args:
         x, y: (n, in_features) inputs with (n, out_features) targets, or (n,) for one output or for
-            classes: tensors or arrays. Or x is a DataLoader of (x, y) or (x, y, weight) batches.
-        shrink: False is the paper's recipe. "drop" also drops dead neurons. True also refines the
-            narrow layer that is left, and lets the learning rate fall linearly.
+            classes: tensors, arrays, memory maps or data frames. Or x is a DataLoader of (x, y) or
+            (x, y, weight) batches, which then sets the batch size.
+        batch_size: None takes all the data in each step.
+        lr: one rate, or one for each parameter by name.
+        shrink: False is the paper's recipe. "drop" also drops dead neurons. True lets the width
+            follow the objective, up to the layer's own.
         seed: fixes the result. Without it, one is drawn from PyTorch's generator.
         loss: "squared", "truncated_squared", "logistic", "hinge", "cross_entropy", or a callable
             (output, target) that gives the mean loss or each sample's.
         method: "proximal" is proximal gradient descent, which gives exact zeros.
+        schedule: what multiplies lr. "steps" is the paper's two tenfold drops, "linear" falls to
+            zero over the last 40%, and "constant" is 1; or a function of the step.
+        momentum, weight_decay: as in `FusedSGD` and `FusedAdam`.
         sample_weight: (n,) weights of a weighted mean of the losses.
         validation: (x, y) or a DataLoader. Its loss enters the history about 20 times.
         callback: gets the result so far every 50 steps, and returns True to stop. Copy its layer
@@ -79,109 +96,177 @@ def fit(
         checkpoint: a file, rewritten atomically every ten seconds and at the end.
         resume: continue from that file, if it exists, to the result of an unbroken run.
 
-    >>> result = fit(TwoLayerReLU(64, 1000), x, y, penalty=1e-3, seed=0)
-    >>> result.layer(x_test), result.history.width[-1]
+    >>> x, y, x_test, _ = data.load("digits")
+    >>> result = fit(TwoLayerReLU(64, 1000), x, y, penalty=1e-3, steps=500, seed=0)
+    >>> result.layer(x_test).shape
+    torch.Size([397, 1])
     """
+    path = saving.checked_path(checkpoint, resume)
+    with torch.inference_mode(False):
+        _check_layer(layer)
+        saved = read(path) if resume and path is not None and path.exists() else None
+        if seed is None:
+            seed = (
+                saved[1]["settings"]["seed"]
+                if saved
+                else int(torch.randint(2**31, (), device="cpu"))
+            )
+        function = losses.resolve(loss)
+        settings = Settings(
+            penalty=float(penalty),
+            allowance=float(allowance),
+            steps=operator.index(steps),
+            batch_size=None if batch_size is None else operator.index(batch_size),
+            lr={name: float(v) for name, v in lr.items()} if isinstance(lr, Mapping) else float(lr),
+            shrink=shrink,
+            method=method,
+            seed=operator.index(seed),
+            loss=repr(function) if losses.native_form(function) else "callable",
+            width=layer.width,
+            norm=layer.norm,
+            schedule=schedule,
+            momentum=float(momentum),
+            weight_decay=float(weight_decay),
+        )
+        with torch.random.fork_rng(devices=[]):  # through which a DataLoader is seeded
+            held_out = _validation(layer, function, validation)
+            source = _source(layer, function, (x, y, sample_weight), settings, path is not None)
+            inspection.weights_that_run(layer, "fit", [source.probe.x])
+            run = Run(layer, settings, source, function)
+            try:
+                run.restore(*saved) if saved else run.start()
+            except batches.Mismatch as error:
+                raise ValueError(f"{path} is another run's checkpoint: {error}") from None
+            saver = None if path is None else saving.Saver(path, run, resumed=saved is not None)
+            interrupted = _train_keeping_work(run, saver, held_out, callback, progress)
+            result = _result(run, interrupted)
+    if interrupted:
+        warnings.warn(f"interrupted at step {run.step} of {steps}", stacklevel=2)
+    if result.skipped_steps:
+        warnings.warn(
+            f"{result.skipped_steps} of {run.step} steps were skipped, because the loss or its "
+            "gradient was not finite; lower lr, or look for huge values in the data",
+            stacklevel=2,
+        )
+    return result
+
+
+def _check_layer(layer: TwoLayerReLU) -> None:
+    writable_weights(layer, "fit")
+    check_plain_norm(layer, "fit")
+    inspection.weights_that_run(layer, "fit")
+    inspection.check_gradients_pass(layer, "fit")
+    if checks.has_other_ranks():
+        warnings.warn(
+            "fit exchanges nothing with the other ranks, so their layers will drift apart",
+            stacklevel=3,
+        )
+
+
+def _result(run: Run, interrupted: bool) -> FitResult:
+    run.check_finite()
+    return FitResult(run.layer(), run.history, run.step, interrupted, run.skipped_steps)
+
+
+def _train_keeping_work(
+    run: Run,
+    saver: saving.Saver | None,
+    held_out: batches.Samples | None,
+    callback: Callable[[FitResult], bool | None] | None,
+    progress: bool,
+) -> bool:
+    """Returns whether Ctrl-C ended the run."""
+    with _deferred_interrupt() as interrupt:
+        try:
+            try:
+                _train(run, saver, held_out, callback, progress, interrupt)
+            except Exception:
+                if saver and run.step:
+                    with suppress(OSError, FloatingPointError):
+                        saver.save()
+                raise
+            if saver:
+                saver.save()
+        except Exception as error:
+            with suppress(FloatingPointError):
+                error.result = _result(run, interrupt.is_set())  # type: ignore[attr-defined]
+                error.__notes__ = [  # type: ignore[attr-defined]
+                    *getattr(error, "__notes__", ()),
+                    f"This error's `result` holds the layer as trained to step {run.step}.",
+                ]
+            raise
+    return interrupt.is_set()
+
+
+def _train(
+    run: Run,
+    saver: saving.Saver | None,
+    held_out: batches.Samples | None,
+    callback: Callable[[FitResult], bool | None] | None,
+    progress: bool,
+    interrupt: threading.Event,
+) -> None:
     from tqdm.auto import tqdm
 
-    writable_weights(layer, "fit")
-    path = _checkpoint_path(checkpoint, resume)
-    resumed = path if resume and path is not None and path.exists() else None
-    if seed is None:
-        seed = read(resumed)[1]["settings"]["seed"] if resumed else int(torch.randint(2**31, ()))
-    function = losses.resolve(loss)
-    name = repr(function) if isinstance(function, losses.Loss) else "callable"
-    steps, batch_size, seed = map(operator.index, (steps, batch_size, seed))
-    settings = Settings(
-        float(penalty),
-        float(allowance),
-        steps,
-        batch_size,
-        float(lr),
-        shrink,
-        method,
-        seed,
-        name,
-        layer.width,
-    )
-
-    with torch.random.fork_rng(devices=[]):  # a DataLoader is seeded through the global generator
-        source = _source(layer, function, x, y, sample_weight, settings)
-        held_out = _validation(layer, function, validation)
-        run = Run(
-            layer, settings, Objective(source.probe, function, settings.penalty, settings.allowance)
-        )
-        fingerprint = source.fingerprint() if path else 0
-        if resumed:
-            run.restore(resumed, fingerprint)
-        stream, saved_at = source.batches(run.step), time.monotonic()
-        between_validations = REVIEW_STEPS * max(1, steps // (REVIEW_STEPS * VALIDATIONS))
-
-        bar = tqdm(
-            total=steps, initial=run.step, unit="step", disable=not progress, mininterval=0.5
-        )
-        with bar, _deferred_interrupt() as interrupt:
-            while run.step < steps and not interrupt.is_set():
-                run.advance(next(stream))
-                bar.update()
-                if not run.review_is_due():
-                    continue
-                validate = run.step % between_validations == 0 or run.step == steps
-                run.review(held_out if validate else None)
-                history = run.history
-                bar.set_postfix(
-                    loss=history.loss[-1],
-                    norm=history.norm[-1],
-                    width=history.width[-1],
-                    refresh=False,
-                )
-                if path and time.monotonic() - saved_at >= CHECKPOINT_SECONDS:
-                    run.save(path, fingerprint)
-                    saved_at = time.monotonic()
-                try:
-                    if callback and callback(FitResult(run.layer(), history, run.step)):
-                        break
-                except KeyboardInterrupt:
-                    interrupt.set()
-            if path:
-                run.save(path, fingerprint)
-    if interrupt.is_set():
-        warnings.warn(f"interrupted at step {run.step} of {steps}", stacklevel=2)
-    return FitResult(run.layer(), run.history, run.step, interrupt.is_set())
-
-
-def _checkpoint_path(checkpoint: str | Path | None, resume: bool) -> Path | None:
-    if checkpoint is None:
-        if resume:
-            raise ValueError("resume=True needs checkpoint=")
-        return None
-    path = Path(checkpoint).expanduser()
-    if path.is_dir():
-        raise IsADirectoryError(f"the checkpoint {path} is a folder; name a file")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    if not os.access(path.parent, os.W_OK):
-        raise PermissionError(f"the checkpoint's folder {path.parent} is not writable")
-    return path
+    steps, history = run.settings.steps, run.history
+    between_validations = REVIEW_STEPS * max(1, steps // (REVIEW_STEPS * VALIDATIONS))
+    with tqdm(
+        total=steps, initial=run.step, unit="step", disable=not progress, mininterval=0.5
+    ) as bar:
+        while run.step < steps and not interrupt.is_set():
+            try:
+                coming = run.next_batches()
+            except KeyboardInterrupt:  # no step is under way
+                interrupt.set()
+                return
+            except RuntimeError:
+                if interrupt.is_set():  # a terminal's Ctrl-C also ends a loader's workers
+                    return
+                raise
+            run.advance(coming)
+            bar.update(len(coming.rows))
+            if not run.review_is_due():
+                continue
+            validate = run.step % between_validations == 0 or run.step == steps
+            run.review(held_out if validate else None)
+            if progress:
+                latest = {name: getattr(history, name)[-1] for name in ("loss", "norm", "width")}
+                bar.set_postfix(latest, refresh=False)
+            if saver:
+                saver.save_if_older(CHECKPOINT_SECONDS)
+            try:
+                if callback and callback(
+                    FitResult(run.layer(), history, run.step, False, run.skipped_steps)
+                ):
+                    return
+            except KeyboardInterrupt:
+                interrupt.set()
 
 
 def _source(
-    layer: TwoLayerReLU, loss: LossFunction, x: Any, y: Any, sample_weight: Any, settings: Settings
+    layer: TwoLayerReLU,
+    loss: LossFunction,
+    columns: tuple[Any, Any, Any],
+    settings: Settings,
+    keeps_record: bool,
 ) -> batches.Source:
+    x, y, sample_weight = columns
     if isinstance(x, DataLoader):
         if y is not None or sample_weight is not None:
             raise ValueError("with a DataLoader, y and sample weights come in its batches")
-        return batches.LoaderSource(x, layer, loss, settings.seed)
+        return loaders.LoaderSource(x, layer, loss, settings.steps, settings.seed, keeps_record)
     if y is None:
         raise ValueError("y is missing; only a DataLoader brings its own targets")
-    samples = batches.checked(layer, loss, x, y, sample_weight)
-    return batches.TensorSource(samples, settings.batch_size, settings.seed)
+    if isinstance(x, torch.Tensor) and x.requires_grad:
+        warnings.warn("x needs a gradient, and fit sends none; detach it", stacklevel=3)
+    return batches.TableSource(layer, loss, columns, settings.batch_size, settings.seed)
 
 
 def _validation(
     layer: TwoLayerReLU, loss: LossFunction, validation: tuple[Any, Any] | DataLoader | None
 ) -> batches.Samples | None:
     if isinstance(validation, DataLoader):
-        return batches.joined(batches.loader_batches(validation, layer, loss, "validation "))
+        return batches.joined(loaders.loader_batches(validation, layer, loss, "validation "))
     if validation is None:
         return None
     return batches.checked(layer, loss, *validation, prefix="validation ")

@@ -34,6 +34,8 @@ class History:
     def plot(self) -> "Figure":
         """Loss, path norm and width against the step. Needs matplotlib.
 
+        >>> x, y, _, _ = data.load("digits")
+        >>> result = fit(TwoLayerReLU(64, 100), x, y, penalty=1e-3, steps=500)
         >>> result.history.plot().savefig("history.png")
         """
         from matplotlib import pyplot

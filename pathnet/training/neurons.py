@@ -1,8 +1,10 @@
-"""Changing a layer's neurons, with the optimiser's moments kept in step."""
+"""Changing a layer's neurons, with the optimiser's state kept in step."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from pathnet.kernels.contract import Weights
@@ -11,10 +13,17 @@ from pathnet.layer import TwoLayerReLU
 AXES = {"hidden_weight": 0, "hidden_bias": 0, "output_weight": 1}
 """The axis along which each parameter lists its neurons."""
 
+POWERS = {"": 1, "exp_avg": -1, "exp_avg_sq": -2, "momentum_buffer": -1}
+"""How a parameter, and each part of its state, follows a change of its unit."""
+
+
+def key_of(name: str, part: str) -> str:
+    return f"adam.{name}.{part}" if part else name
+
 
 @dataclass
 class Neurons:
-    """A layer and Adam's state as named tensors: "<parameter>" and "adam.<parameter>.<name>"."""
+    """A layer and its optimiser's state, as "<parameter>" and "adam.<parameter>.<name>"."""
 
     tensors: dict[str, Tensor]
 
@@ -26,12 +35,22 @@ class Neurons:
             if parameter is not None:
                 tensors[name] = parameter.detach()
                 state = optimizer.state.get(parameter, {})
-                tensors.update({f"adam.{name}.{key}": value for key, value in state.items()})
+                tensors.update({key_of(name, part): value for part, value in state.items()})
         return cls(tensors)
 
     @property
     def weights(self) -> Weights:
         return Weights._make(map(self.tensors.get, Weights._fields))
+
+    @property
+    def width(self) -> int:
+        return len(self.tensors["hidden_weight"])
+
+    @property
+    def axes(self) -> dict[str, int]:
+        """For each tensor that lists neurons, the axis along which it does."""
+        keys = ((key_of(name, part), axis) for name, axis in AXES.items() for part in POWERS)
+        return {key: axis for key, axis in keys if key in self.tensors}
 
     def state(self, name: str) -> dict[str, Tensor]:
         prefix = f"adam.{name}."
@@ -39,18 +58,24 @@ class Neurons:
             key.removeprefix(prefix): t for key, t in self.tensors.items() if key.startswith(prefix)
         }
 
-    def _with_moments(self, name: str) -> list[str]:
-        keys = name, f"adam.{name}.exp_avg", f"adam.{name}.exp_avg_sq"
-        return [key for key in keys if key in self.tensors]
+    def map(self, function: Callable[[Tensor, int], Tensor]) -> "Neurons":
+        """With function(tensor, axis) in place of each tensor that lists neurons."""
+        changed = {key: function(self.tensors[key], axis) for key, axis in self.axes.items()}
+        return Neurons(self.tensors | changed)
 
     def select(self, indices: Tensor) -> "Neurons":
         """A copy of these neurons, which may repeat."""
-        chosen = {
-            key: self.tensors[key].index_select(axis, indices)
-            for name, axis in AXES.items()
-            for key in self._with_moments(name)
-        }
-        return Neurons({**self.tensors, **chosen})
+        return self.map(lambda tensor, axis: tensor.index_select(axis, indices))
+
+    def first(self, count: int) -> "Neurons":
+        return self if count == self.width else self.map(lambda t, axis: t.narrow(axis, 0, count))
+
+    def padded(self, width: int) -> "Neurons":
+        """With neurons of zeros up to this width. It is dense."""
+        spare = width - self.width
+        if not spare:
+            return self.map(lambda tensor, _: tensor.contiguous())
+        return self.map(lambda t, axis: F.pad(t, [0, 0] * (t.dim() - 1 - axis) + [0, spare]))
 
     def rescale_(self, factors: Tensor) -> None:
         """Multiply each neuron's inputs by a factor and divide its outputs by it.
@@ -58,5 +83,6 @@ class Neurons:
         The function and the path norm stay as they are, and each gradient scales inversely.
         """
         for name, scale in zip(AXES, (factors[:, None], factors, 1 / factors), strict=True):
-            for key, power in zip(self._with_moments(name), (1, -1, -2), strict=False):
-                self.tensors[key].mul_(scale**power)
+            for part, power in POWERS.items():
+                if (tensor := self.tensors.get(key_of(name, part))) is not None:
+                    tensor.mul_(scale**power)

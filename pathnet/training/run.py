@@ -1,211 +1,193 @@
-"""One training run: its settings, and all the state that a checkpoint must hold."""
+"""One training run, and all the state that a checkpoint must hold."""
 
 import dataclasses
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Literal
+import math
+from contextlib import ExitStack
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from pathnet import checks
+from pathnet import checks, inspection
+from pathnet.kernels import stored_step
 from pathnet.kernels.contract import Weights
+from pathnet.kernels.overrides import use_route
 from pathnet.layer import TwoLayerReLU
-from pathnet.training import checkpoint, losses, shrink
-from pathnet.training.adam import FusedAdam
-from pathnet.training.batches import Samples, generator_for
+from pathnet.optim import graph, losses
+from pathnet.optim.losses import LossFunction
+from pathnet.optim.penalty import Penalty
+from pathnet.training import shrink
+from pathnet.training.batches import Batches, Mismatch, Samples, Source, generator_for
 from pathnet.training.history import History
 from pathnet.training.neurons import Neurons
-from pathnet.training.proximal import ProximalSGD
-
-REVIEW_STEPS = 50
-"""How often the history grows and the width may change."""
-
-
-@dataclass(frozen=True)
-class Settings:
-    """What decides a run's result. A resumed run must have the same."""
-
-    penalty: float
-    allowance: float
-    steps: int
-    batch_size: int
-    lr: float
-    shrink: bool | Literal["drop"]
-    method: Literal["adam", "proximal"]
-    seed: int
-    loss: str
-    width: int
-
-    def __post_init__(self) -> None:
-        checks.check_nonnegative("penalty", self.penalty)
-        checks.check_nonnegative("allowance", self.allowance)
-        checks.check_count("steps", self.steps)
-        checks.check_count("batch_size", self.batch_size)
-        checks.check_positive("lr", self.lr)
-        if self.seed < 0:
-            raise ValueError(f"seed is {self.seed}; expected a whole number that is not negative")
-        if self.shrink not in (True, False, "drop"):
-            raise ValueError(f'shrink is {self.shrink!r}; expected True, False or "drop"')
-        if self.method not in ("adam", "proximal"):
-            raise ValueError(f'method is {self.method!r}; expected "adam" or "proximal"')
-        if self.method == "proximal" and self.allowance:
-            raise ValueError('an allowance needs method="adam"')
-
-    @property
-    def refines(self) -> bool:
-        return self.shrink not in (False, "drop") and self.method == "adam"
-
-    def lr_at(self, step: int) -> float:
-        """The paper's two tenfold drops; when refining, a line to zero over the last 40%."""
-        if self.refines:
-            return self.lr * min(1, (1 - step / self.steps) / 0.4)
-        return self.lr * 0.1 ** ((10 * step >= 7 * self.steps) + (10 * step >= 9 * self.steps))
+from pathnet.training.objective import Objective
+from pathnet.training.settings import REVIEW_STEPS, Settings
+from pathnet.training.stepping import Stepper
 
 
 class Run:
     def __init__(
-        self, layer: TwoLayerReLU, settings: Settings, objective: shrink.Objective
+        self, layer: TwoLayerReLU, settings: Settings, source: Source, loss: LossFunction
     ) -> None:
-        self.settings, self.objective = settings, objective
-        self.step, self.history = 0, History()
-        self._trainable = [w is not None and w.requires_grad for w in layer.weights]
-        self._refines = settings.refines and all(p.requires_grad for p in layer.parameters())
-        self._init_scale = layer.init_scale
-        self._mean = objective.probe.x.mean(0)
-        self._centred = False  # the layer's bias is then that for the input x − mean
+        self.settings, self.source, self.step, self.history = settings, source, 0, History()
+        penalty, order = Penalty(settings.penalty, settings.allowance), checks.order_of(layer.norm)
+        self.objective = Objective(source.probe, loss, penalty, order)
+        self._original, x = layer, source.probe.x
+        self._observed = inspection.has_hooks(layer) or inspection.has_gradient_hooks(layer.weights)
+        trainable = [w is not None and w.requires_grad for w in layer.weights]
+        refines = settings.refines and all(w is None or w.requires_grad for w in layer.weights)
+        self._policy = shrink.Policy(settings, self.objective, refines)
+        centre = x.mean(0) if refines and layer.hidden_bias is not None else None
+        density = int(x.count_nonzero()) / x.numel()
+        self._stepper = Stepper(settings, loss, trainable, centre, density)
         self._losses: list[Tensor] = []  # since the last review
-        named = layer.weights._asdict().items()
-        copies = {name: checks.dense(w.detach()).clone() for name, w in named if w is not None}
-        self._adopt(Neurons(copies))
+        self._skipped_earlier = self._skipped_at_review = 0
+        self._loss_values: list[float] | None = None
 
-    def _layer_of(self, weights: Weights) -> TwoLayerReLU:
-        layer = TwoLayerReLU.from_weights(*weights)
-        layer.init_scale = self._init_scale
-        for parameter, trainable in zip(layer.weights, self._trainable, strict=True):
-            if parameter is not None:
-                parameter.requires_grad_(trainable)
-        return layer
+    def start(self) -> None:
+        named = self._original.weights._asdict().items()
+        neurons = Neurons({name: w.detach() for name, w in named if w is not None})
+        with self._reviewing():
+            chosen = self._policy.opening(neurons).tensors
+        self._stepper.adopt(Neurons({name: checks.dense(t).clone() for name, t in chosen.items()}))
 
-    def _adopt(self, neurons: Neurons) -> None:
-        self._layer, settings = self._layer_of(neurons.weights), self.settings
-        self._optimizer: FusedAdam | ProximalSGD
-        if settings.method == "proximal":
-            self._optimizer = ProximalSGD(self._layer, settings.lr, settings.penalty)
-            return
-        self._optimizer = FusedAdam(
-            self._layer,
-            settings.lr,
-            settings.penalty,
-            allowance=settings.allowance,
-            graph=isinstance(self.objective.loss, losses.Loss),
-        )
-        for name, parameter in self._layer.named_parameters():
-            self._optimizer.state[parameter] = neurons.state(name)
-
-    def _weights(self) -> Weights:
-        """For the input as the user gives it."""
-        weights = Weights._make(w if w is None else w.detach() for w in self._layer.weights)
-        if not self._centred or weights.hidden_bias is None:
-            return weights
-        return weights._replace(
-            hidden_bias=weights.hidden_bias - weights.hidden_weight @ self._mean
-        )
+    @property
+    def skipped_steps(self) -> int:
+        return self._skipped_earlier + self._stepper.skipped_steps
 
     def layer(self) -> TwoLayerReLU:
-        """The layer so far. It shares memory with the run."""
-        return self._layer_of(self._weights())
+        """The layer so far, of the original's class and with its hooks. It may share memory."""
+        weights = self._stepper.neurons().weights.map(Tensor.contiguous)
+        return inspection.with_weights(self._original, weights)
 
-    def advance(self, batch: Samples) -> None:
-        optimizer, loss_function = self._optimizer, self.objective.loss
-        optimizer.param_groups[0]["lr"] = self.settings.lr_at(self.step)
-        x = batch.x - self._mean if self._centred else batch.x
-        if isinstance(optimizer, FusedAdam):
-            loss = optimizer.train_step(x, batch.target, loss_function, batch.weight)
-        else:
-            with torch.enable_grad():
-                loss = losses.value(loss_function, self._layer(x), batch.target, batch.weight)
-            loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
-        self._losses.append(loss.detach())
-        self.step += 1
+    def next_batches(self) -> Batches:
+        left = min(REVIEW_STEPS - self.step % REVIEW_STEPS, self.settings.steps - self.step)
+        most = 1 if self._observed else min(left, self._stepper.most_steps())
+        return self.source.next_batches(self.step, most)
+
+    def advance(self, batches: Batches) -> None:
+        if self._observed:
+            self._show(batches.samples.take(batches.rows[0]))
+        steps = range(self.step, self.step + len(batches.rows))
+        self._losses.append(
+            self._stepper.advance(batches, list(map(self.settings.rate_factor, steps)))
+        )
+        self.step = steps.stop
+
+    def _show(self, batch: Samples) -> None:
+        """The fused step calls no module, so hooks that observe get a call of their own."""
+        layer = self.layer()
+        for mine, original in zip(layer.weights, self._original.weights, strict=True):
+            for hook in (getattr(original, "_backward_hooks", None) or {}).values():
+                if mine is not None and mine.requires_grad:
+                    mine.register_hook(hook)
+        backward = layer._backward_hooks or layer._backward_pre_hooks
+        with torch.set_grad_enabled(bool(backward or inspection.has_gradient_hooks(layer.weights))):
+            y = layer(batch.x.to(layer.hidden_weight.dtype))
+            if y.requires_grad:
+                loss = losses.value(self.objective.loss, y, batch.target, batch.weight)
+                (loss + self.objective.penalty.value(layer.path_norm())).backward()
 
     def review_is_due(self) -> bool:
         return self.step % REVIEW_STEPS == 0 or self.step == self.settings.steps
 
-    @torch.no_grad()
+    def _reviewing(self) -> ExitStack:
+        """At full precision. On a GPU it is on PyTorch, so that no further kernel is compiled."""
+        stack = ExitStack()
+        stack.enter_context(torch.no_grad())
+        stack.enter_context(torch._C._DisableAutocast())
+        if graph.has_graphs(self.objective.probe.x):
+            stack.enter_context(use_route("formula"))
+        return stack
+
     def review(self, validation: Samples | None) -> None:
         """Change the neurons if that is due, and add to the history."""
-        recent = torch.stack(self._losses)
-        if not recent.isfinite().any():
+        recent, self._losses = torch.cat(self._losses), []
+        skipped, self._skipped_at_review = (
+            self.skipped_steps - self._skipped_at_review,
+            self.skipped_steps,
+        )
+        if skipped == len(recent) and len(recent) in (REVIEW_STEPS, self.step):
             raise FloatingPointError(
-                f"the loss is not finite at step {self.step}; lower lr, or rescale the data"
+                f"the loss or its gradient is not finite in any of the {skipped} steps up to step "
+                f"{self.step}; lower lr, or rescale the data"
             )
-        self._losses = []
-        if self.settings.shrink:
-            self._reshape()
-        layer, measured = self.layer(), torch.nan
-        if validation is not None:
-            measured = float(
-                losses.value(self.objective.loss, layer(validation.x), *validation[1:])
-            )
+        with self._reviewing():
+            neurons = self._stepper.neurons()
+            norm = self._finite_norm(neurons.weights)
+            if self.settings.shrink:
+                changed = self._policy.review(neurons, self.step)
+                if changed is not neurons:
+                    self._stepper.adopt(changed)
+                    norm = self._finite_norm(changed.weights)
+            weights, measured = self._stepper.neurons().weights, math.nan
+            if validation is not None:
+                measured = float(self.objective.on(validation).data_loss(weights))
         loss = float(recent[recent.isfinite()].mean())
-        self.history.add(self.step, loss, float(layer.path_norm()), layer.width, measured)
+        self.history.add(self.step, loss, norm, self._stepper.width, measured)
 
-    def _reshape(self) -> None:
-        settings, weights = self.settings, self._weights()
-        neurons = original = Neurons.of(self._layer, self._optimizer)
-        if self._centred and weights.hidden_bias is not None:
-            neurons.tensors["hidden_bias"].copy_(weights.hidden_bias)
-        self._centred = False
+    def _finite_norm(self, weights: Weights) -> float:
+        if not math.isfinite(norm := float(self.objective.norm(weights))):
+            raise FloatingPointError(
+                f"the weights are not finite, or too large to sum, at step {self.step}; lower lr, or "
+                "rescale the data"
+            )
+        return norm
 
-        # The proximal step leaves exact zeros, and no jitter.
-        jitter = settings.lr_at(self.step - 1) if settings.method == "adam" else 0.0
-        dead = shrink.dead_neurons(weights, self.objective, jitter)
-        if len(dead):
-            neurons = shrink.without(neurons, dead)
+    def check_finite(self) -> None:
+        """Nothing that is not finite may be saved or returned."""
+        for name, tensor in self._stepper.neurons().tensors.items():
+            if not stored_step.all_finite([torch.stack(tensor.aminmax())]):
+                raise FloatingPointError(
+                    f"{name} is not finite at step {self.step}; lower lr, or rescale the data"
+                )
 
-        narrow = len(neurons.weights.hidden_weight) <= shrink.NARROW
-        if self._refines and settings.penalty and narrow and self.step < 0.85 * settings.steps:
-            shrink.rebalance_(neurons, settings.lr)
-            if self.step < 0.7 * settings.steps and self.step % (2 * REVIEW_STEPS) == 0:
-                width = min(shrink.WORKING_WIDTH, settings.width)
-                neurons = shrink.split(neurons, width, generator_for(settings.seed, 1, self.step))
-            self._centred = shrink.may_centre(neurons.weights, self._mean)
-            if self._centred:
-                neurons.tensors["hidden_bias"].add_(neurons.weights.hidden_weight @ self._mean)
-        if neurons is not original:
-            self._adopt(neurons)
+    def _loss_fingerprint(self) -> list[float]:
+        """A callable is known by its values on the probe. There are none if they are random."""
+        if self._loss_values is None:
+            probe, k = self.objective.probe, self._original.out_features
+            noise = torch.rand(len(probe.x), k, generator=generator_for(0), device="cpu").to(
+                probe.x
+            )
+            outputs = (noise, 8 * noise - 4) if self.settings.loss == "callable" else ()
+            with self._reviewing(), torch.random.fork_rng(devices=[]):
+                first, second = ([float(self.objective.loss_of(y)) for y in outputs] for _ in "ab")
+            pairs = zip(first, second, strict=True)
+            self._loss_values = [a if a == b and math.isfinite(a) else 0.0 for a, b in pairs]
+        return self._loss_values
 
-    def save(self, path: Path, fingerprint: int) -> None:
-        tensors = Neurons.of(self._layer, self._optimizer).tensors
-        if self._centred and (bias := self._weights().hidden_bias) is not None:
-            tensors.update(centred_bias=tensors["hidden_bias"], hidden_bias=bias)
-        run = {
-            "settings": {**dataclasses.asdict(self.settings), "data": fingerprint},
+    def as_checkpoint(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        self.check_finite()
+        return self._stepper.neurons().tensors, {
+            "settings": self.settings.as_record() | self.source.record(),
             "step": self.step,
             "history": dataclasses.asdict(self.history),
-            "recent_losses": [float(loss) for loss in self._losses],
+            "recent_losses": [loss for losses in self._losses for loss in losses.tolist()],
+            "skipped": [self.skipped_steps, self._skipped_at_review],
+            "loss_values": self._loss_fingerprint(),
+            "policy": self._policy.state,
         }
-        checkpoint.write(path, tensors, run)
 
-    def restore(self, path: Path, fingerprint: int) -> None:
-        tensors, run = checkpoint.read(path)
-        for name, value in {**dataclasses.asdict(self.settings), "data": fingerprint}.items():
-            if run["settings"][name] != value:
-                raise ValueError(
-                    f"{path} is another run's checkpoint: its {name} is "
-                    f"{run['settings'][name]!r}, and this run's is {value!r}"
-                )
-        if _signature(Neurons(tensors).weights) != _signature(self._layer.weights):
-            raise ValueError(f"{path} holds a layer of other sizes, biases or dtype")
-        self._centred = "centred_bias" in tensors
-        if self._centred:
-            tensors["hidden_bias"] = tensors.pop("centred_bias")
-        self._adopt(Neurons({name: t.to(self._mean.device) for name, t in tensors.items()}))
-        self.step, self.history = run["step"], History(**run["history"])
-        self._losses = list(self._mean.new_tensor(run["recent_losses"]))
+    def restore(self, tensors: dict[str, Tensor], record: dict[str, Any]) -> None:
+        """Raises Mismatch if the checkpoint is another run's."""
+        theirs = Settings.defaults() | record["settings"]
+        for name, value in self.settings.as_record().items():
+            if theirs[name] != value:
+                raise Mismatch(name, theirs[name], value)
+        kinds = [_signature(w) for w in (Neurons(tensors).weights, self._original.weights)]
+        if kinds[0] != kinds[1]:
+            raise Mismatch("layer, by its inputs, outputs and dtypes,", *kinds)
+        if self.source.resume(record["step"], theirs):
+            saved, ours = record.get("loss_values", ()), self._loss_fingerprint()
+            if not all(math.isclose(a, b, rel_tol=1e-4) for a, b in zip(saved, ours, strict=False)):
+                raise Mismatch("loss, on fixed outputs,", saved, ours)
+        tensors.pop("centred_bias", None)
+        like = self.objective.probe.x
+        self._stepper.adopt(Neurons({name: t.to(like.device) for name, t in tensors.items()}))
+        self.step, self.history = record["step"], History(**record["history"])
+        self._losses = [like.new_tensor(record["recent_losses"])]
+        self._skipped_earlier, self._skipped_at_review = record.get("skipped", (0, 0))
+        self._policy.state |= record.get("policy", {})
 
 
 def _signature(weights: Weights) -> tuple[object, ...]:

@@ -3,18 +3,17 @@
 docs/training.md says what each rule is for.
 """
 
-from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from pathnet import functional
 from pathnet.kernels import reference
 from pathnet.kernels.contract import Weights
-from pathnet.training import losses
-from pathnet.training.batches import Samples
-from pathnet.training.losses import LossFunction
+from pathnet.training.batches import generator_for
 from pathnet.training.neurons import Neurons
+from pathnet.training.objective import Objective
+from pathnet.training.settings import REVIEW_STEPS, Settings
 
 NARROW = 256
 """Refinement starts at this width."""
@@ -26,24 +25,34 @@ BALANCE = 0.03
 """The mean input weight of a rebalanced neuron, as a share of its ‖a‖₁."""
 
 SPLIT_NOISE = 0.3
-CENTRING_ERROR = 0.1
 
 
-@dataclass(frozen=True)
-class Objective:
-    """The training objective, on a fixed sample of the data."""
+class Policy:
+    def __init__(self, settings: Settings, objective: Objective, refines: bool) -> None:
+        self.settings, self.objective, self.refines = settings, objective, refines
+        self.state: dict[str, Any] = {}
 
-    probe: Samples
-    loss: LossFunction
-    penalty: float
-    allowance: float
+    def opening(self, neurons: Neurons) -> Neurons:
+        return neurons
 
-    def output(self, weights: Weights) -> Tensor:
-        return functional.evaluate(self.probe.x, weights, False)[0].to(self.probe.x.dtype)
-
-    def value(self, y: Tensor, norm: Tensor) -> Tensor:
-        loss = losses.value(self.loss, y, self.probe.target, self.probe.weight)
-        return loss + self.penalty * (norm - self.allowance).relu()
+    def review(self, neurons: Neurons, step: int) -> Neurons:
+        settings = self.settings
+        lr = max(settings.rates)
+        # The proximal step leaves exact zeros, and no jitter.
+        jitter = lr * settings.rate_factor(step - 1) if settings.method != "proximal" else 0.0
+        if len(dead := dead_neurons(neurons.weights, self.objective, jitter)):
+            neurons = without(neurons, dead)
+        if (
+            self.refines
+            and settings.penalty
+            and neurons.width <= NARROW
+            and step < 0.85 * settings.steps
+        ):
+            rebalance_(neurons, lr)
+            if step < 0.7 * settings.steps and step % (2 * REVIEW_STEPS) == 0:
+                width = min(WORKING_WIDTH, settings.width)
+                neurons = split(neurons, width, generator_for(settings.seed, 1, step))
+        return neurons
 
 
 def dead_neurons(weights: Weights, objective: Objective, lr: float) -> Tensor:
@@ -55,20 +64,18 @@ def dead_neurons(weights: Weights, objective: Objective, lr: float) -> Tensor:
     3. The objective on the probe is no worse without the dropped neurons.
     Only the first depends on a scale, and it can only make dropping rarer.
     """
-    incoming, outgoing = reference.neuron_norms(weights)
-    masses, (k, m) = incoming * outgoing, weights.output_weight.shape
-    norm, jitter = masses.sum(), lr**2 * (weights.hidden_weight.shape[1] + 1) * k
+    incoming, outgoing = objective.sides(weights)
+    masses, (k, m), penalty = incoming * outgoing, weights.output_weight.shape, objective.penalty
+    entries = (weights.hidden_weight.shape[1] + 1) * k
+    norm, jitter = masses.sum(), lr**2 * entries ** (1 / objective.order)
     light = masses.argsort(stable=True)[: min(int((masses <= jitter).sum()), m - 1)]
-    if not len(light) or not objective.penalty or norm <= objective.allowance:
+    if not len(light) or not penalty.strength or norm <= penalty.allowance:
         return light[:0]
 
     y = objective.output(weights)
-    _, grad_y = losses.value_and_gradient(objective.loss, y, *objective.probe[1:])
-    with torch.enable_grad():
-        candidates = weights.neurons(light)
-        outputs = candidates.output_weight.requires_grad_()
-        (pull,) = torch.autograd.grad(objective.output(candidates), outputs, grad_y)
-    dead = light[pull.abs().amax(0) <= objective.penalty * incoming[light]]
+    pulls = objective.pulls(weights.neurons(light), objective.slopes(y))
+    sizes = pulls.abs().amax(0) if objective.order == 1 else pulls.norm(dim=0)
+    dead = light[sizes <= penalty.strength * incoming[light]]
 
     before = objective.value(y, norm)
     while len(dead):
@@ -113,20 +120,8 @@ def split(neurons: Neurons, width: int, generator: torch.Generator) -> Neurons:
     output_weight[:, m:] /= 2
     for weight in (hidden_weight, hidden_bias):
         if weight is not None:
-            noise = torch.randn(weight[m:].shape, generator=generator).to(weight)
+            noise = torch.randn(weight[m:].shape, generator=generator, device="cpu").to(weight)
             change = SPLIT_NOISE * noise * weight[m:]
             weight[m:] += change
             weight[parents] -= change
     return grown
-
-
-def may_centre(weights: Weights, mean: Tensor) -> bool:
-    """Whether training on x − mean is close enough to the true objective.
-
-    The function is the same with the bias c + b·mean, but the penalty then sees that bias.
-    """
-    if weights.hidden_bias is None:
-        return False
-    centred = weights._replace(hidden_bias=weights.hidden_bias + weights.hidden_weight @ mean)
-    norm = reference.path_norm(weights)
-    return bool((reference.path_norm(centred) - norm).abs() <= CENTRING_ERROR * norm)

@@ -13,26 +13,12 @@ from unittest import mock
 
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
 
-from pathnet.kernels.contract import AdamStep, Moments, Weights, empty_gradients
-from pathnet.kernels.triton import backend, launch, tiles
-
-SHARED_BYTES = {80: 166_912, 86: 101_376, 90: 232_448}
-
-
-class AbsentCard:
-    def __init__(self, architecture):
-        self.architecture = architecture
-
-    def get_current_device(self):
-        return self.architecture  # keys the JIT's cache
-
-    def get_current_stream(self, device):
-        return 0
-
-    def get_current_target(self):
-        return GPUTarget("cuda", self.architecture, 32)
+from benchmarks import absent_card
+from pathnet.kernels import passes
+from pathnet.kernels.contract import Request, Settings, State, Step, Weights
+from pathnet.kernels.triton import launch
+from pathnet.kernels.triton.backend import BACKEND
 
 
 @contextmanager
@@ -43,39 +29,58 @@ def compiling(architecture):
     def compile_only(kernel, programs, tile, *arguments, **constants):
         assert 0 < programs < 2**31
         options = {"num_warps": tile.warps, "num_stages": tile.stages}
-        compiled.append(kernel.warmup(*arguments, grid=(programs,), **constants, **options))
+        compiled.append(kernel.jit.warmup(*arguments, grid=(programs,), **constants, **options))
 
-    def card(device):
-        return launch.Card(architecture, 132)
-
-    with (
-        mock.patch.object(triton.runtime.driver, "_active", AbsentCard(architecture)),
-        mock.patch.object(launch, "launch", compile_only),
-        mock.patch.object(launch, "card", card),
-        mock.patch.object(tiles, "card", card),
-    ):
+    card = absent_card.AbsentCard(architecture, architecture, None)
+    with absent_card.installed(card), mock.patch.object(launch.Kernel, "__call__", compile_only):
         yield compiled
 
 
-def launch_all(n, d, m, k, dtype, weight_dtype=None, wanted=(True,) * 5, with_norm=True, adam=True):
-    """One forward and backward, and an Adam step where the weights are float32."""
+def launch_all(
+    n,
+    d,
+    m,
+    k,
+    dtype,
+    weight_dtype=None,
+    wanted=(True,) * 5,
+    order=1,
+    tf32=False,
+    rules=("store", "adam"),
+    tilings=("default",),
+):
+    """A forward and backward for each rule and tiling. None stands for all tilings."""
 
     def empty(*shape, dtype=weight_dtype or dtype):
         return torch.empty(shape, dtype=dtype, device="meta")
 
     weights = Weights(empty(m, d), empty(m), empty(k, m), empty(k))
     x, grad_y = empty(n, d, dtype=dtype), empty(n, k, dtype=dtype)
-    scalar = empty(dtype=torch.float32)
-    saved = backend.empty_saved(x, n, weights)
-    backend.forward(x, weights, saved, with_norm)
-    out = empty_gradients(weights, wanted[1:])
-    grad_norm, grad_x = scalar if with_norm else None, x if wanted[0] else None
-    backend.backward(x, weights, saved, grad_y, grad_norm, grad_x, out)
-    if adam and weights.hidden_weight.dtype == torch.float32:
-        moments = [None if g is None else Moments(scalar, g, g) for g in out]
-        step = AdamStep(moments, scalar, (0.9, 0.999), 1e-8, 0.1, 0.0)
-        backend.adam_step(x, weights, saved, grad_y, scalar, scalar, step)
-    return x, weights, out
+    scalar, fused = empty(dtype=torch.float32), BACKEND.routes["mask" if k == 1 else "dense"]
+    grad_norm, dtypes = scalar if order else None, tuple(w.dtype for w in weights)
+    for rule in rules if dtypes[0] == torch.float32 else ["store"]:
+        request = Request(x.device, dtype, dtypes, n, d, m, k, order, tuple(wanted), rule, tf32)
+        for name, tiles in fused.tilings(request).items():
+            if tilings and name not in tilings:
+                continue
+            route = fused.make(request, tiles)
+            *_, saved = passes.forward(route, None, x, weights)
+            if rule == "store":
+                passes.backward(route, None, x, weights, saved, grad_y, grad_norm, wanted)
+                continue
+            kept = {"adam": (1, 1, 1), "momentum": (0, 1, 0), "sgd": (0, 0, 0)}[rule]
+            states = [
+                State._make(
+                    t if keep else None for t, keep in zip((scalar, w, w), kept, strict=True)
+                )
+                if want
+                else None
+                for w, want in zip(weights, wanted[1:], strict=True)
+            ]
+            table, count = empty(4, 6, dtype=torch.float64), empty(dtype=torch.int64)
+            step = Step(rule, states, [Settings(0.1)] * 4, table, count, scalar, scalar)
+            route.backward(x, weights, saved, grad_y, grad_norm, None, step)
+    return weights
 
 
 class Resources(NamedTuple):

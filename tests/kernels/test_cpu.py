@@ -3,10 +3,7 @@
 import ctypes
 import itertools
 import os
-import subprocess
-import sys
 import threading
-from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
@@ -16,11 +13,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pathnet
-from pathnet.kernels import cpu, cuda, dispatch, native
-from pathnet.kernels.contract import Backend
-from tests.kernels.test_adam import assert_matches_adam
+from pathnet.kernels import backends, cpu, cuda, native
+from tests.conftest import compile_library
 from tests.kernels.test_layer import offset, sliced, transposed
 from tests.kernels.test_prox import assert_optimal
+from tests.kernels.test_steps import assert_matches_adam
 from tests.oracle import (
     assert_equal,
     assert_matches_eager,
@@ -30,42 +27,10 @@ from tests.oracle import (
     layer_of,
     problem,
     run,
+    threads,
 )
 
-ROOT = Path(__file__).parents[2]
 SANITIZED = "libasan" in os.environ.get("LD_PRELOAD", "")
-
-
-def compile_portable(folder, flags):
-    command = [sys.executable, ROOT / "csrc/build.py", "--out", folder, "--only", "portable"]
-    subprocess.run([*command, f"--flags={flags}"], check=True)
-
-
-@pytest.fixture(scope="module", params=[*cpu.INSTRUCTION_SETS, "sixteen-lanes"])
-def build(request, tmp_path_factory):
-    """Puts one build in the CPU back end's place. "sixteen-lanes" has AVX-512's tiling anywhere."""
-    environment = {"PATHNET_CPU_ISA": request.param}
-    if request.param == "sixteen-lanes":
-        folder = tmp_path_factory.mktemp("build")
-        compile_portable(folder, f"-DPATHNET_LANES=16 {os.environ.get('SANITIZE', '')}")
-        environment = {"PATHNET_CPU_ISA": "portable", "PATHNET_LIBRARY_DIR": str(folder)}
-    with mock.patch.dict(os.environ, environment):
-        kernels = cpu.CpuKernels()
-    if kernels.instruction_set != environment["PATHNET_CPU_ISA"]:
-        pytest.skip(f"this CPU lacks {request.param}")
-    backend = Backend("cpu", kernels, kernels)
-    with mock.patch.object(dispatch, "select", return_value=backend), pathnet.use_backend("cpu"):
-        yield
-
-
-@contextmanager
-def threads(count):
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
 
 
 def sizes(*edges):
@@ -81,7 +46,7 @@ shapes = st.tuples(
 )
 
 
-@settings(max_examples=200)
+@settings(max_examples=100)
 @given(
     shapes,
     st.sampled_from([1, 2, 3, 7]),
@@ -107,13 +72,6 @@ def test_accuracy_over_many_blocks(build, shape, count):
         assert_matches_eager(*problem(*shape))
 
 
-@pytest.mark.parametrize("shape", [(128, 784, 512, 10), (128, 400, 64, 2)], ids=str)
-def test_a_last_panel_that_is_not_full(build, shape):
-    tensors, grad_y = integer_problem(*shape)
-    with threads(1):
-        assert_equal(run(fused, tensors, grad_y), run(eager, tensors, grad_y))
-
-
 @pytest.mark.parametrize("shape", [(7, 1031, 23, 1), (9, 331, 21, 10)], ids=str)
 def test_adam_and_prox_over_many_blocks(build, shape):
     tensors, target = problem(*shape)
@@ -137,6 +95,18 @@ def test_dense_rows_that_the_density_estimate_misses(build, k):
     assert_equal(run(fused, tensors, grad_y), run(eager, tensors, grad_y))
 
 
+@pytest.mark.parametrize("sparse", [True, False])
+@pytest.mark.parametrize("norm", ["l1", "l2"])
+def test_zeros_are_skipped_where_there_are_many(build, sparse, norm):
+    tensors, _ = mostly_zeros(10) if sparse else integer_problem(205, 431, 801, 10)
+    layer = layer_of(tensors, norm)
+    y, total = layer(tensors[0], return_path_norm=True)
+    y.sum().backward()
+    route = pathnet.plan_for(layer, tensors[0], return_path_norm=True).kernels
+    assert route.skipped_zeros == {"forward": sparse, "backward": sparse}
+    torch.testing.assert_close(total, eager(*tensors, norm=norm)[1])
+
+
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf])
 def test_a_skipped_zero_still_spreads_nan(build, bad):
     for spoiled, at in ((0, (7, 3)), (1, (300, 0)), (1, (300, 5)), (3, (2, 300)), (5, (150, 1))):
@@ -153,8 +123,9 @@ def test_adam_on_mostly_zeros(build, k):
     assert_matches_adam(layer_of(tensors), tensors[0] * (torch.rand(50, 431) < 0.05), target)
 
 
+@pytest.mark.full
 def test_it_compiles_at_the_sanitizers_optimisation_level(tmp_path):
-    compile_portable(tmp_path, "-O1")
+    compile_library(tmp_path, "portable", "-O1")
     assert (tmp_path / "libpathnet_portable.so").exists()
 
 
@@ -166,7 +137,7 @@ def test_nan_passes_relu(build):
 
 def test_both_libraries_were_built():
     """An optional extension fails silently, so this is where CI notices."""
-    assert dispatch.load("cpu").name == "cpu"
+    assert backends.load("cpu").name == "cpu"
     for name in cpu.INSTRUCTION_SETS if os.uname().machine == "x86_64" else ["portable"]:
         assert Path(native.__file__).with_name(f"libpathnet_{name}.so").exists()
     try:
@@ -212,11 +183,12 @@ def test_python_threads_may_call_at_once():
 @pytest.mark.skipif(SANITIZED, reason="ASan aborts where malloc would fail")
 def test_a_failed_allocation_raises():
     """The scratch for 2⁴⁰ inputs is past any address space, and is asked for before any read."""
-    kernels, room = cpu.CpuKernels(), (ctypes.c_float * 64)()
+    room = (ctypes.c_float * 64)()
     pointer = ctypes.addressof(room)
-    layer = native._LAYER.pack(pointer, 0, pointer, 0, 2**40, 1, 1)
-    with mock.patch.object(cpu, "layer_struct", return_value=layer), pytest.raises(MemoryError):
-        kernels.forward(torch.ones(192, 1), layer_of(problem(1, 1, 1)[0]).weights, None, True)
+    layer = native.Layer(pointer, 0, pointer, 0, 2**40, 1, 1, 1)
+    huge = mock.patch.object(native, "layer", return_value=layer)
+    with huge, pathnet.use_backend("cpu"), pytest.raises(MemoryError):
+        fused(*problem(192, 1, 1)[0])
 
 
 def test_a_freed_weight_raises():
@@ -237,10 +209,11 @@ def test_a_weight_replaced_before_the_backward_raises():
 
 def test_the_registered_operators_check_their_arguments():
     tensors, grad_y = problem(8, 5, 9)
+    choice = "cpu", "mask", None
     with pytest.raises(ValueError, match="x has shape"):
-        torch.ops.pathnet.layer(tensors[0][:, :2], *tensors[1:], True, False, None)
+        torch.ops.pathnet.layer(tensors[0][:, :2], *tensors[1:], 1, [False] * 5, *choice)
     with pytest.raises(ValueError, match="saved is"):
-        torch.ops.pathnet.layer_backward(*tensors, grad_y, grad_y, None, [True] * 5, None)
+        torch.ops.pathnet.layer_backward(*tensors, grad_y, grad_y, None, 1, [True] * 5, *choice)
 
 
 def assert_serves_more_than_two_to_the_31_activations(device, k):

@@ -33,6 +33,23 @@ def test_is_as_accurate_as_eager(device, shape, dtype):
     assert_matches_eager(*problem(*shape, dtype=dtype, device=device))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("shape", [SHAPES[1], SHAPES[3], SHAPES[5]], ids=str)
+def test_the_l2_norm(device, shape, dtype):
+    """Its subgradient is zero on a side that is zero."""
+    tensors, grad_y = problem(*shape, dtype=dtype, device=device)
+    tensors[1][:2] = tensors[2][:2] = tensors[3][:, 1:3] = 0
+    assert_matches_eager(tensors, grad_y, norm="l2")
+    assert_matches_eager(tensors, None, norm="l2")
+
+
+def test_the_dense_route_serves_one_output_too(device):
+    if pathnet.backend_for(torch.ones(1, device=device)) == "reference":
+        pytest.skip("it has no fused route")
+    with pathnet.use_route("dense"):
+        assert_matches_eager(*problem(37, 53, 70, device=device))
+
+
 @pytest.mark.parametrize("k", [1, 5])
 def test_small_integers_are_exact(device, k):
     """This pins relu'(0) = 0 and sign(0) = 0."""
@@ -137,8 +154,8 @@ def test_the_same_call_gives_the_same_bits(device, k):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("k", [3, 20])
 def test_activations_past_the_budget_are_recomputed(device, k, dtype, monkeypatch):
-    monkeypatch.setattr(passes, "KEPT_ACTIVATIONS", 21 * 40)
-    monkeypatch.setattr(passes, "chunk_rows", lambda x, width: 30)
+    monkeypatch.setattr(passes, "KEPT_ACTIVATIONS", 32 * 40)
+    monkeypatch.setattr(passes, "chunk_rows", lambda x, width: 32)
     assert_matches_eager(*problem(100, 9, 40, k, dtype=dtype, device=device))
 
 

@@ -95,3 +95,24 @@ def test_sixteen_bits_round_the_exact_step(device, dtype):
     tensors, _ = problem(1, 9, 20, dtype=dtype, device=device)
     wide = pathnet.prox_(layer_of(tensors).float(), 0.05)
     assert_equal(pathnet.prox_(layer_of(tensors), 0.05).weights, wide.to(dtype).weights)
+
+
+@pytest.mark.parametrize("t", STEPS)
+@pytest.mark.parametrize(("d", "k"), [(1, 1), (37, 1), (4, 3)])
+def test_under_l2_no_point_does_better(device, d, k, t):
+    """A grid over both sides' lengths, and random points in any direction."""
+    tensors, _ = problem(1, d, 40, k, device=device)
+    tensors[3] *= torch.logspace(-1, 2, 40, device=device)
+    tensors[1][0] = tensors[2][0] = tensors[3][:, 1] = 0
+    layer = layer_of(tensors, "l2")
+    x, y = sides(layer)
+    v, w = sides(pathnet.prox_(layer, t))
+
+    def cost(v, w):
+        distance = (v - x).square().sum(-1) + (w - y).square().sum(-1)
+        return distance / 2 + t * v.norm(dim=-1) * w.norm(dim=-1)
+
+    shares = torch.cartesian_prod(*[torch.linspace(0, 1, 41).double()] * 2)[:, :, None, None]
+    nearby = (side + 0.01 * torch.randn(500, *side.shape) for side in (v, w))
+    best = torch.cat([cost(shares[:, 0] * x, shares[:, 1] * y), cost(*nearby)]).amin(0)
+    assert (cost(v, w) <= best * (1 + 1e-6) + 1e-12).all()

@@ -1,4 +1,4 @@
-"""The fused Adam step of every back end, against torch.optim.Adam."""
+"""The fused optimisers' steps on every back end, against their torch.optim twins."""
 
 import copy
 import math
@@ -12,36 +12,73 @@ from tests.oracle import assert_as_accurate, assert_equal, eager, layer_of, prob
 
 
 def state_of(optimizer):
-    parameters = optimizer.param_groups[0]["params"]
+    parameters = [p for group in optimizer.param_groups for p in group["params"]]
     moments = [optimizer.state[p][name] for p in parameters for name in sorted(optimizer.state[p])]
     return [tensor.detach().clone() for tensor in parameters + moments]
 
 
-def torch_steps(layer, x, target, loss_fn, steps, penalty, allowance, **settings):
-    optimizer = torch.optim.Adam(layer.parameters(), **settings)
-    for _ in range(steps):
+def torch_steps(kind, layer, x, target, loss_fn, allowance, lr, **settings):
+    named = layer.named_parameters()
+    groups = [{"params": [p], "lr": lr[name] if isinstance(lr, dict) else lr} for name, p in named]
+    optimizer = kind(groups, **settings)
+    for _ in range(3):
         optimizer.zero_grad()
-        y, norm = eager(x, *layer.weights)
-        (loss_fn(y, target) + penalty * (norm - allowance).relu()).backward()
+        y, norm = eager(x, *layer.weights, norm=layer.norm)
+        (loss_fn(y, target) + 0.01 * (norm - allowance).relu()).backward()
         optimizer.step()
     return state_of(optimizer)
 
 
-def assert_matches_adam(layer, x, target, loss_fn=F.mse_loss, allowance=0.0, **settings):
-    # A large eps keeps the update smooth where a gradient is near zero.
-    settings = {"lr": 1e-3, "eps": 1e-3, **settings}
-    options = loss_fn, 3, 0.01, allowance
-    theirs = torch_steps(copy.deepcopy(layer), x, target, *options, **settings)
-    wide_target = target.double() if target.is_floating_point() else target
+def assert_matches_twin(kinds, layer, x, target, loss_fn=F.mse_loss, allowance=0.0, **settings):
+    settings = {"lr": 1e-3, "weight_decay": 0.0, **settings}
+    theirs = torch_steps(kinds[1], copy.deepcopy(layer), x, target, loss_fn, allowance, **settings)
+    wide = x.double(), target.double() if target.is_floating_point() else target
     exact = torch_steps(
-        copy.deepcopy(layer).double(), x.double(), wide_target, *options, **settings
+        kinds[1], copy.deepcopy(layer).double(), *wide, loss_fn, allowance, **settings
     )
-    optimizer = pathnet.FusedAdam(layer, penalty=0.01, allowance=allowance, **settings)
+    optimizer = kinds[0](layer, penalty=0.01, allowance=allowance, **settings)
     for _ in range(3):
         optimizer.train_step(x, target, loss_fn)
     for index, results in enumerate(zip(state_of(optimizer), theirs, exact, strict=True)):
         assert_as_accurate(*results, str(index), scale=1.0 if results[2].numel() < 32 else 0.0)
     assert all(parameter.grad is None for parameter in layer.parameters())
+
+
+def assert_matches_adam(*problem, **settings):
+    # A large eps keeps the update smooth where a gradient is near zero.
+    assert_matches_twin((pathnet.FusedAdam, torch.optim.AdamW), *problem, eps=1e-3, **settings)
+
+
+RATES = {"hidden_weight": 0.01, "hidden_bias": 0.0, "output_weight": 0.002, "output_bias": 0.03}
+
+
+@pytest.mark.parametrize("norm", ["l1", "l2"])
+@pytest.mark.parametrize("k", [1, 4, 20])
+@pytest.mark.parametrize("momentum", [0.0, 0.9, "adam"])
+def test_each_rule_with_decay_and_a_rate_for_each_parameter(device, momentum, k, norm):
+    tensors, target = problem(20, 19, 37, k, device=device)
+    batch, settings = (
+        (layer_of(tensors, norm), tensors[0], target),
+        {"lr": RATES, "weight_decay": 0.3},
+    )
+    if momentum == "adam":
+        assert_matches_adam(*batch, **settings)
+    else:
+        assert_matches_twin(
+            (pathnet.FusedSGD, torch.optim.SGD), *batch, momentum=momentum, **settings
+        )
+
+
+@pytest.mark.parametrize("k", [1, 4, 20])
+def test_a_step_can_send_the_gradient_on(device, k):
+    tensors, target = problem(20, 19, 37, k, device=device)
+    layer, scale = layer_of(tensors), torch.ones(19, device=device, requires_grad=True)
+    (expected,) = torch.autograd.grad(
+        F.mse_loss(eager(tensors[0] * scale, *tensors[1:])[0], target), scale
+    )
+    pathnet.FusedAdam(layer, lr=0.1).train_step(tensors[0] * scale, target, backpropagate=True)
+    torch.testing.assert_close(scale.grad, expected)
+    assert not torch.equal(layer.hidden_weight, tensors[1])
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 1, 1), (37, 83, 101, 1), (20, 35, 70, 4), (9, 8, 33, 20)])
@@ -102,6 +139,7 @@ def test_a_step_that_is_not_finite_changes_nothing(device, cause, k):
     before = state_of(optimizer)
     optimizer.train_step(x, target, loss_fn)
     assert_equal(state_of(optimizer), before)
+    assert optimizer.skipped_steps == 1
 
 
 def test_autocast_trains_float32_weights(device):

@@ -8,29 +8,26 @@ import torch
 
 pytest.importorskip("triton")
 
-from pathnet.kernels.triton import backend
-from tests.kernels.offline import SHARED_BYTES, compiling, launch_all, resources
+import pathnet
+from benchmarks import absent_card, host
+from benchmarks.absent_card import SHARED_BYTES
+from pathnet.kernels.triton import path_norm
+from tests.kernels.offline import compiling, launch_all, resources
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
 PRODUCTS = {"forward_kernel", "weight_backward_kernel", "input_backward_kernel"}
 
 
-@pytest.fixture
-def tf32():
-    before = torch.backends.cuda.matmul.fp32_precision
-    torch.backends.cuda.matmul.fp32_precision = "tf32"
-    yield
-    torch.backends.cuda.matmul.fp32_precision = before
-
-
 def matrix_instructions(kernel):
-    return set(re.findall(r"(?:wgmma\.mma_async|mma\.sync)\S+", kernel.asm["ptx"]))
+    return set(re.findall(r"(?:wgmma\.mma_async|mma\.sync|tcgen05\.mma)\S+", kernel.asm["ptx"]))
 
 
-def assert_fits(architecture, d, m, k, *dtypes):
+def assert_fits(architecture, d, m, k, *dtypes, n=100, order=1, **options):
     with compiling(architecture) as kernels:
-        _, weights, out = launch_all(100, d, m, k, *dtypes)
-        backend.path_norm_backward(weights, backend.path_norm(weights), out, True)
+        weights = launch_all(n, d, m, k, *dtypes, order=order, **options)
+        path_norm.path_norm_backward(
+            weights, order, path_norm.path_norm(weights, order), weights, True
+        )
     assert {kernel.name for kernel in kernels} >= PRODUCTS
     for kernel in {kernel.hash: kernel for kernel in kernels}.values():
         used = resources(kernel)
@@ -38,15 +35,20 @@ def assert_fits(architecture, d, m, k, *dtypes):
         assert used.stack_bytes == 0, kernel.name
         assert not re.search(r"\b(atom|red)\.", kernel.asm["ptx"]), kernel.name
         if kernel.name in PRODUCTS:
-            kind = "wgmma" if architecture == 90 else "mma.sync"
+            kind = {90: "wgmma", 100: "tcgen05"}.get(architecture, "mma.sync")
             assert any(i.startswith(kind) for i in matrix_instructions(kernel)), kernel.name
 
 
-@pytest.mark.parametrize("architecture", SHARED_BYTES)
-@pytest.mark.parametrize(("k", "dtype"), [(1, F32), (1, BF16), (1, F16), (10, F32)], ids=str)
+@pytest.mark.parametrize("architecture", [80, 86, 90])
+@pytest.mark.parametrize(("k", "dtype"), [(1, F32), (1, BF16), (10, F32)], ids=str)
 def test_the_papers_shapes_fit(architecture, k, dtype):
     for d in (784, 3072):
         assert_fits(architecture, d, 10_000, k, dtype)
+
+
+@pytest.mark.parametrize("k", [1, 10])
+def test_a_backward_that_is_split_over_samples_fits(k):
+    assert_fits(90, 64, 128, k, F32, n=60_000, order=2, rules=["store", "momentum"])
 
 
 LAYERS = [(784, 10_000), (784, 10_001), (53, 10_001), (784, 128), (53, 201), (1, 1)]
@@ -55,36 +57,44 @@ LAYERS = [(784, 10_000), (784, 10_001), (53, 10_001), (784, 128), (53, 201), (1,
 @pytest.mark.full
 @pytest.mark.parametrize("architecture", SHARED_BYTES)
 @pytest.mark.parametrize(("layer", "k"), list(itertools.product(LAYERS, (1, 10))), ids=str)
-def test_every_configuration_fits(architecture, layer, k, tf32):
+def test_every_configuration_fits(architecture, layer, k):
     for dtypes in [(F32, F32), (F16, F16), (BF16, BF16), (BF16, F32)]:
-        assert_fits(architecture, *layer, k, *dtypes)
-    torch.backends.cuda.matmul.fp32_precision = "ieee"
-    assert_fits(architecture, *layer, k, F32)
+        assert_fits(architecture, *layer, k, *dtypes, n=1000, tf32=dtypes[0] == F32)
+    assert_fits(architecture, *layer, k, F32, n=1000)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("architecture", SHARED_BYTES)
+@pytest.mark.parametrize("k", [1, 10])
+def test_every_candidate_and_rule_fits(architecture, k):
+    assert_fits(architecture, 784, 10_000, k, F32, tilings=None)
+    assert_fits(architecture, 784, 10_000, k, F32, order=2, rules=["store", "sgd", "momentum"])
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("k", [1, 10])
-@pytest.mark.parametrize("with_norm", [False, True])
+@pytest.mark.parametrize("order", [0, 1])
 @pytest.mark.parametrize("only", range(5))
-def test_each_gradient_compiles_alone(only, with_norm, k):
+def test_each_gradient_compiles_alone(only, order, k):
     with compiling(86) as kernels:
-        launch_all(100, 784, 10_000, k, F32, None, [i == only for i in range(5)], with_norm)
+        launch_all(100, 784, 10_000, k, F32, None, [i == only for i in range(5)], order)
     assert all(kernel.metadata.shared <= SHARED_BYTES[86] for kernel in kernels)
 
 
-def product_operands(architecture):
-    with compiling(architecture) as kernels:
-        launch_all(100, 784, 10_000, 1, F32)
+@pytest.mark.parametrize(("tf32", "kind"), [(False, "bf16"), (True, "tf32")])
+def test_tf32_runs_only_when_it_is_allowed(tf32, kind):
+    with compiling(90) as kernels:
+        launch_all(100, 784, 10_000, 1, F32, tf32=tf32, rules=["store"])
     instructions = set().union(*map(matrix_instructions, kernels))
-    return {re.search(r"\.(bf16|tf32)\.", instruction)[1] for instruction in instructions}
+    assert {re.search(r"\.(bf16|tf32)\.", instruction)[1] for instruction in instructions} == {kind}
 
 
-def test_float32_is_not_tf32_by_default():
-    assert product_operands(90) == {"bf16"}
-
-
-def test_tf32_runs_when_it_is_allowed(tf32):
-    assert product_operands(90) == {"tf32"}
+def test_the_overlapped_forward_leaves_products_in_flight():
+    with compiling(90) as kernels:
+        launch_all(100, 784, 10_000, 1, F32, rules=["store"], tilings=["overlapped"])
+    (forward,) = (kernel for kernel in kernels if kernel.name == "forward_kernel")
+    assert resources(forward).stack_bytes == 0
+    assert re.search(r"wgmma\.wait_group\.sync\.aligned\s+[1-9]", forward.asm["ptx"])
 
 
 @pytest.mark.parametrize(("k", "dtype"), [(1, F32), (1, BF16), (10, F32)], ids=str)
@@ -100,4 +110,47 @@ def test_a_new_batch_size_compiles_nothing(k, dtype):
 def test_no_product_runs_for_a_gradient_that_is_not_wanted():
     with compiling(90) as kernels:
         launch_all(100, 784, 10_000, 1, F32, None, (False, False, True, False, True))
-    assert {kernel.name for kernel in kernels} & PRODUCTS == {"forward_kernel"}
+    assert {kernel.name for kernel in kernels if matrix_instructions(kernel)} == {"forward_kernel"}
+
+
+@pytest.mark.parametrize("k", [1, 10])
+def test_a_long_batch_fills_the_card(k):
+    assert host.backward_programs(60_000, 64, 128, k) >= 100
+
+
+def test_a_prepared_launch_is_the_one_that_triton_would_make():
+    """The same code, grid and arguments, also for a pointer or a size of another kind."""
+    launches = []
+
+    def record(*arguments):
+        flat = [*arguments[:-1], *arguments[-1]] if isinstance(arguments[-1], tuple) else arguments
+        numbers = [a.data_ptr() if torch.is_tensor(a) else a for a in flat]
+        launches.append([a for a in numbers if isinstance(a, int)])
+
+    room, masses = torch.ones(2000), torch.empty(40)
+    calls = [
+        (room[start:][: m * d], m, d)
+        for start, m, d in [(0, 9, 16), (0, 32, 16), (1, 9, 16), (0, 9, 17)]
+    ]
+    with absent_card.as_if_on_an_h100(False, record):
+        for prepared in (False, True, True):
+            for rows, m, d in calls:
+                if not prepared:
+                    path_norm.masses_kernel._compiled.clear()
+                weights = pathnet.kernels.contract.Weights(
+                    rows.view(m, d), None, room[:m][None], None
+                )
+                path_norm._launch(path_norm.masses_kernel, weights, masses, ORDER=1)
+        assert len(path_norm.masses_kernel._compiled) == 3
+    assert launches[:4] == launches[8:]
+
+
+def test_the_first_use_check_compiles_the_very_kernels_of_the_call():
+    x = torch.randn(600, 400, requires_grad=True)
+    with absent_card.as_if_on_an_h100(computes=True) as card:
+        for layer in (pathnet.TwoLayerReLU(400, 3001), pathnet.TwoLayerReLU(400, 80, 3)):
+            assert pathnet.plan_for(layer, x, return_path_norm=True).backend == "triton"
+            checked = list(card.loaded)
+            layer(x, return_path_norm=True)[0].sum().backward()
+            assert card.loaded == checked
+    assert set(checked) >= PRODUCTS

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "../../csrc/neuron/prox.h"
+#include "../../csrc/neuron/prox_l2.h"
 
 using namespace pathnet;
 
@@ -64,5 +65,5 @@ PATHNET_EXPORT void run_subgradient(const Layer* layer, const Gradients* out, in
 
 PATHNET_EXPORT void run_prox(const Layer* layer, double step) {
   for_each_neuron(
-      *layer, [&](ThreadWarp warp, Index index) { prox_one_output(warp, *layer, index, step); });
+      *layer, [&](ThreadWarp warp, Index index) { layer->order == 2 ? prox_l2(warp, *layer, index, step) : prox_one_output(warp, *layer, index, step); });
 }

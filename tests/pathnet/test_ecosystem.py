@@ -14,8 +14,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import pathnet
 from pathnet import TwoLayerReLU, ops
-from pathnet.kernels import crossovers
-from tests.oracle import assert_matches_eager, eager, fused, problem, run
+from pathnet.kernels import defaults
+from tests.oracle import assert_matches_eager, eager, fused, integer_problem, layer_of, problem, run
 from tests.pathnet.test_layer import block
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -24,7 +24,7 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 @pytest.fixture(autouse=True)
 def fused_at_any_size(monkeypatch):
     """Problems this small would otherwise be left to PyTorch, and test nothing."""
-    monkeypatch.setattr(crossovers, "fastest", lambda *_: "fused")
+    monkeypatch.setattr(defaults, "_fusion_pays", lambda *_: True)
 
 
 @pytest.fixture(params=[1, 3], ids="k={}".format)
@@ -122,14 +122,16 @@ def test_compile_under_autocast(compiler, pair):
 @pytest.mark.parametrize("where", DEVICES)
 @pytest.mark.parametrize(("k", "with_norm"), [(1, True), (3, False), (20, True)])
 def test_opcheck(compiler, k, with_norm, where):
+    torch._C._set_deterministic_algorithms(True, warn_only=True)  # fills the gaps in `saved`
     tensors, grad_y = problem(9, 7, 33, k, device=where)
-    _, _, saved = ops.layer(*tensors, True, True, None)
     wanted, one = [True, False, True, True, True], torch.ones((), device=where)
-    torch.library.opcheck(ops.layer_backward, (*tensors, saved, grad_y, one, wanted, None))
-    torch.library.opcheck(ops.path_norm_backward, (*tensors[1:4], one, wanted[:3], None))
+    choice = pathnet.backend_for(tensors[0]), {1: "mask", 3: "dense", 20: "products"}[k], None
+    _, _, saved = ops.layer(*tensors, 1, wanted, *choice)
+    torch.library.opcheck(ops.layer_backward, (*tensors, saved, grad_y, one, 1, wanted, *choice))
+    torch.library.opcheck(ops.path_norm_backward, (*tensors[1:4], one, 1, wanted[:3], None))
     tensors = [tensor.requires_grad_() for tensor in tensors]
-    torch.library.opcheck(ops.layer, (*tensors, with_norm, True, None))
-    torch.library.opcheck(ops.path_norm, (*tensors[1:4], None))
+    torch.library.opcheck(ops.layer, (*tensors, int(with_norm), [True] * 5, *choice))
+    torch.library.opcheck(ops.path_norm, (*tensors[1:4], 1, None))
 
 
 @pytest.mark.parametrize("strict", [False, True])
@@ -170,7 +172,39 @@ def test_a_dispatch_mode_sees_the_products(pair):
     agree(pair, flops)
 
 
-def test_gradcheck_and_gradgradcheck():
+@pytest.mark.filterwarnings("ignore:Input #")
+@pytest.mark.parametrize(("k", "route"), [(1, "mask"), (3, "dense"), (3, "products")])
+def test_gradcheck_on_the_kernels(k, route):
+    """Odd quarters keep clear of every kink, and make these float32 differences exact."""
+    tensors = [t / 2 + 0.25 for t in integer_problem(4, 3, 5, k)[0]]
+    tensors[2] += 1 / 32
+    with pathnet.use_route(route):
+        assert (
+            pathnet.plan_for(layer_of(tensors), tensors[0], return_path_norm=True).backend == "cpu"
+        )
+        leaves = [tensor.requires_grad_() for tensor in tensors]
+        assert torch.autograd.gradcheck(fused, leaves, eps=2**-7, atol=1e-6, rtol=0)
+
+
+@pytest.mark.parametrize("k", [1, 3, 20])
+def test_plan_for_tells_what_a_compiled_layer_runs(compiler, k):
+    layer, x, graphs = TwoLayerReLU(7, 33, k), torch.randn(2, 7), []
+    compiled = torch.compile(layer, backend=lambda graph, _: graphs.append(graph.code) or graph)
+    compiled(x)
+    route = pathnet.plan_for(compiled, x).route
+    assert route == pathnet.plan_for(layer, x, compiled=True).route
+    assert f"'{route}'" in graphs[0]
+    inside = torch.compile(
+        lambda x: (x + 1, pathnet.plan_for(layer, x).route), backend="eager", fullgraph=True
+    )
+    assert inside(x)[1] == route
+    with pathnet.use_route("formula"):
+        assert_close(compiled(x), layer(x))
+        assert pathnet.plan_for(compiled, x).backend == "reference"
+    assert "ops.pathnet" not in graphs[1]
+
+
+def test_gradcheck_and_gradgradcheck_of_the_formula():
     tensors = [t.requires_grad_() for t in problem(4, 3, 5, 2, dtype=torch.float64)[0]]
     assert torch.autograd.gradcheck(fused, tensors, check_forward_ad=True, check_batched_grad=True)
     assert torch.autograd.gradgradcheck(fused, tensors)

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import os
 import signal
 import subprocess
 import sys
@@ -15,13 +16,16 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader, TensorDataset
 
 import pathnet
+from pathnet.optim.losses import Squared
+from pathnet.optim.penalty import Penalty
 from pathnet.training import checkpoint, shrink
 from pathnet.training.batches import Samples
-from pathnet.training.losses import Squared
 from pathnet.training.neurons import Neurons
+from pathnet.training.objective import Objective
 from tests.oracle import assert_equal, eager
 
 X, Y, X_TEST, Y_TEST = pathnet.data.load("digits")
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 PENALTY = pathnet.experiment_penalty(0.1, *X.shape)
 
 
@@ -129,7 +133,7 @@ def test_a_light_neuron_that_the_data_needs_stays():
         torch.tensor([[1e-4], [1e-4], [-1e-4]]), None, torch.tensor([[2e-4, 0, 1e-4]])
     ).weights
     x = 1e8 * torch.rand(50, 1)
-    goal = shrink.Objective(Samples(x, 2e-8 * x), Squared(), 1.0, 0.0)
+    goal = Objective(Samples(x, 2e-8 * x), Squared(), Penalty(1.0))
     with torch.no_grad():
         assert 0 not in shrink.dead_neurons(weights, goal, lr=1.0).tolist()
 
@@ -192,7 +196,7 @@ def test_a_failed_write_keeps_the_old_checkpoint(tmp_path, monkeypatch):
 
     fit(steps=1, checkpoint=tmp_path / "run")
     before = (tmp_path / "run").read_bytes()
-    monkeypatch.setattr(checkpoint.os, "fsync", full_disk)
+    monkeypatch.setattr(os, "fsync", full_disk)
     with pytest.raises(OSError, match="no space"):
         fit(steps=2, checkpoint=tmp_path / "run")
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [before]
@@ -224,14 +228,14 @@ def test_another_runs_checkpoint_is_refused(tmp_path, change, name):
 
 def test_format_1_still_opens():
     """The file is `fit(TwoLayerReLU(64, 4), ...)` of this module, stopped at step 100."""
-    path = Path(__file__).with_name("format_1.safetensors")
+    path = FIXTURES / "format_1.safetensors"
     layer, (_, run) = pathnet.load_layer(path), checkpoint.read(path)
     assert (layer.in_features, run["step"]) == (64, 100)
     assert layer.path_norm().item() == pytest.approx(run["history"]["norm"][-1])
 
 
 def test_format_1_still_resumes(tmp_path):
-    (tmp_path / "run").write_bytes(Path(__file__).with_name("format_1.safetensors").read_bytes())
+    (tmp_path / "run").write_bytes((FIXTURES / "format_1.safetensors").read_bytes())
     result = fit(pathnet.TwoLayerReLU(64, 4), checkpoint=tmp_path / "run", resume=True)
     assert result.history.step == [50, 100, 150, 200]
 

@@ -11,7 +11,7 @@ from torch import nn
 
 import pathnet
 from pathnet import TwoLayerReLU, checks
-from pathnet.kernels import crossovers, products
+from pathnet.kernels import defaults, products
 from tests.oracle import assert_equal, eager, fused, integer_problem, layer_of, problem, run
 
 
@@ -60,7 +60,8 @@ def test_from_sequential_refuses_what_it_would_change():
     for sequential, cause in [(hooked, "hooks"), (normed, "ParametrizedLinear"), (gelu, "GELU")]:
         with pytest.raises(ValueError, match=cause):
             TwoLayerReLU.from_sequential(sequential)
-        assert pathnet.convert(sequential) is sequential
+        with pytest.warns(UserWarning, match=f"replaced nothing.*{cause}"):
+            assert pathnet.convert(sequential) is sequential
         assert not any(isinstance(module, TwoLayerReLU) for module in sequential.modules())
 
 
@@ -120,7 +121,9 @@ def test_the_output_may_be_changed_in_place():
 @pytest.mark.parametrize("way", ["fused", "products", "formula"])
 @pytest.mark.parametrize("k", [1, 3, 20])
 def test_each_way_of_running_gives_the_same(way, k, monkeypatch):
-    monkeypatch.setattr(crossovers, "fastest", lambda *_: way)
+    monkeypatch.setattr(
+        defaults, "route", lambda r: (defaults.fused_route(r) if way == "fused" else way, "")
+    )
     monkeypatch.setattr(products, "chunk_rows", lambda *_: 8)
     tensors, grad_y = integer_problem(21, 7, 33, k)
     layer, expected = layer_of(tensors), run(eager, tensors, grad_y)
@@ -137,7 +140,8 @@ def test_each_way_of_running_gives_the_same(way, k, monkeypatch):
 
 def test_backend_choice():
     x = torch.zeros(8, 3)
-    assert pathnet.backend_for(x) == pathnet.backend_for(x, TwoLayerReLU(3, 4)) == "cpu"
+    assert pathnet.backend_for(x) == pathnet.backend_for(x, TwoLayerReLU(3, 40_000)) == "cpu"
+    assert pathnet.backend_for(x, TwoLayerReLU(3, 4)) == "reference"
     assert pathnet.backend_for(x.double()) == pathnet.backend_for(x.to("meta")) == "reference"
     with pathnet.use_backend("reference"):
         assert pathnet.backend_for(x) == "reference"

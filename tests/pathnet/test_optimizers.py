@@ -2,6 +2,7 @@
 
 import copy
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from torch.profiler import profile
 from torch.testing import assert_close
 
 import pathnet
-from pathnet.training import losses
+from pathnet.optim import graph, losses
 from tests.oracle import assert_equal, eager, layer_of, problem
 
 
@@ -150,10 +151,145 @@ def test_the_scales_of_lambda():
     assert pathnet.theorem_penalty(4, 200, 50, 3) == pytest.approx(1.2 * math.log(100) ** 0.5)
 
 
-@pytest.mark.parametrize("option", [{"weight_decay": 0.1}, {"amsgrad": True}, {"maximize": True}])
+@pytest.mark.parametrize("option", [{"amsgrad": True}, {"maximize": True}])
 def test_the_state_of_another_kind_of_adam_is_refused(option):
     layer = pathnet.TwoLayerReLU(3, 4)
     optimizer = pathnet.FusedAdam(layer, lr=0.5)
     with pytest.raises(ValueError, match=next(iter(option))):
         optimizer.load_state_dict(torch.optim.Adam(layer.parameters(), **option).state_dict())
     assert optimizer.param_groups[0]["lr"] == 0.5
+
+
+def plain_step(optimizer, layer, x, target):
+    optimizer.zero_grad()
+    F.mse_loss(layer(x), target).backward()
+    optimizer.step()
+
+
+def old_form(state):
+    """As torch 1.11 wrote it."""
+    for entry in state["state"].values():
+        entry["step"] = int(entry["step"])
+    names = "params", "lr", "betas", "eps", "weight_decay"
+    state["param_groups"] = [
+        {name: group[name] for name in names} for group in state["param_groups"]
+    ]
+    return state
+
+
+TORCH_FORMS = {
+    "decay": (torch.optim.Adam, {"weight_decay": 0.3}),
+    "decoupled decay": (torch.optim.AdamW, {"weight_decay": 0.3}),
+    "fused": (torch.optim.Adam, {"fused": True}),
+    "tensors": (
+        torch.optim.Adam,
+        {"lr": torch.tensor(0.01), "betas": (torch.tensor(0.8), torch.tensor(0.9))},
+    ),
+    "old": (torch.optim.Adam, {"weight_decay": 0.3}),
+    "sgd": (torch.optim.SGD, {"lr": 0.01, "momentum": 0.9, "weight_decay": 0.3}),
+}
+
+
+@pytest.mark.parametrize("form", TORCH_FORMS)
+def test_state_passes_both_ways_in_any_form(setup, form):
+    layer, x, target = setup
+    (kind, options), twin = TORCH_FORMS[form], copy.deepcopy(layer)
+    unbroken, first = kind(twin.named_parameters(), **options), kind(layer.parameters(), **options)
+    for _ in range(3):
+        plain_step(unbroken, twin, x, target)
+    plain_step(first, layer, x, target)
+    ours = (pathnet.FusedSGD if form == "sgd" else pathnet.FusedAdam)(layer, lr=1.0)
+    ours.load_state_dict(old_form(first.state_dict()) if form == "old" else first.state_dict())
+    ours.train_step(x, target)
+    last = kind(layer.parameters())
+    last.load_state_dict(ours.state_dict())
+    plain_step(last, layer, x, target)
+    assert_close(layer.weights, twin.weights)
+
+
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.SGD])
+def test_torch_goes_on_from_a_fresh_fused_optimiser(setup, kind):
+    layer, x, target = setup
+    twin = copy.deepcopy(layer)
+    ours, theirs = getattr(pathnet, f"Fused{kind.__name__}")(layer, 0.01), kind(twin.parameters())
+    theirs.load_state_dict(ours.state_dict())
+    ours.train_step(x, target)
+    plain_step(theirs, twin, x, target)
+    assert_close(layer.weights, twin.weights)
+
+
+def test_a_setting_changed_on_a_group_acts_or_is_refused(setup):
+    layer, x, target = setup
+    twin = copy.deepcopy(layer)
+    ours, theirs = pathnet.FusedAdam(layer), torch.optim.AdamW(twin.parameters(), weight_decay=0)
+    for name, value in [("lr", 0.01), ("weight_decay", 5.0), ("betas", (0.5, 0.6)), ("eps", 0.1)]:
+        ours.param_groups[0][name] = theirs.param_groups[0][name] = value
+        ours.train_step(x, target)
+        plain_step(theirs, twin, x, target)
+    assert_close(layer.weights, twin.weights)
+    for optimizer, name in [
+        (ours, "amsgrad"),
+        (pathnet.FusedSGD(layer, 0.1), "nesterov"),
+        (pathnet.ProximalSGD(layer, 0.1), "weight_decay"),
+    ]:
+        optimizer.param_groups[0][name] = True
+        with pytest.raises(ValueError, match=name):
+            optimizer.step()
+        with pytest.raises(ValueError, match="one layer"):
+            optimizer.add_param_group({"params": [torch.nn.Parameter(torch.ones(1))]})
+
+
+def test_a_scheduler_scales_each_parameters_rate(setup):
+    layer, x, target = setup
+    rates = dict(zip(layer.weights._fields, (0.1, 0.2, 0.3, 0.4), strict=True))
+    twin, optimizer = copy.deepcopy(layer), pathnet.FusedSGD(layer, rates)
+    torch.optim.lr_scheduler.LambdaLR(optimizer, lambda _: 0.5)
+    optimizer.train_step(x, target)
+    pathnet.FusedSGD(twin, {name: rate / 2 for name, rate in rates.items()}).train_step(x, target)
+    assert_equal(layer.weights, twin.weights)
+    assert not optimizer.state
+    with pytest.raises(ValueError, match="lr has rates for"):
+        pathnet.FusedSGD(layer, {"hidden_weight": 0.1})
+
+
+def test_a_prepared_step_notices_changes(setup):
+    layer, x, target = setup
+    optimizer = pathnet.FusedAdam(layer)
+    optimizer.train_step(x, target)
+    layer.hidden_weight.data = layer.hidden_weight.data.clone()
+    layer.output_weight.requires_grad_(False)
+    before = copy.deepcopy(layer)
+    optimizer.train_step(x, target)
+    assert not torch.equal(layer.hidden_weight, before.hidden_weight)
+    assert torch.equal(layer.output_weight, before.output_weight)
+
+
+def test_prox_refuses_frozen_weights(setup):
+    layer = setup[0]
+    layer.hidden_bias.requires_grad_(False)
+    with pytest.raises(ValueError, match="hidden_bias is frozen"):
+        pathnet.prox_(layer, 0.1)
+
+
+def test_features_that_need_a_gradient_get_one_warning(setup):
+    layer, x, target = setup
+    optimizer = pathnet.FusedAdam(layer)
+    with pytest.warns(UserWarning, match="x needs a gradient") as caught:
+        for _ in range(2):
+            optimizer.train_step(x.requires_grad_(), target)
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize("kind", [pathnet.FusedAdam, pathnet.ProximalSGD])
+def test_autocast_sees_the_new_weights(setup, kind):
+    layer, x, target = setup
+    with torch.autocast("cpu", torch.bfloat16), pathnet.use_route("formula"):
+        plain_step(kind(layer, 0.1), layer, x, target)
+        assert_equal([layer(x)], [copy.deepcopy(layer)(x)])
+
+
+def test_a_capture_tolerates_other_threads(monkeypatch):
+    for name in ("CUDAGraph", "device", "Stream", "graph"):
+        monkeypatch.setattr(torch.cuda, name, mock.MagicMock())
+    graph.capture(lambda x: [x], [torch.ones(1)])
+    assert torch.cuda.graph.call_args.kwargs["capture_error_mode"] == "thread_local"

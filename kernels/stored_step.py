@@ -1,0 +1,61 @@
+"""An optimiser's step on stored gradients, by PyTorch's own fused kernels."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.adam import adam
+from torch.optim.sgd import sgd
+
+from pathnet.kernels.contract import Gradients, Settings, Step, Weights
+
+
+def all_finite(tensors: Sequence[Tensor]) -> Tensor:
+    return torch.stack([tensor.isfinite().all() for tensor in tensors]).all()
+
+
+def take(
+    weights: Weights, gradients: Gradients, step: Step, only_if_finite: Sequence[Tensor]
+) -> None:
+    """It never waits for the device."""
+    spoiled = ~all_finite([*only_if_finite, step.loss, step.norm])
+    step.skipped.add_(spoiled)
+    groups: dict[int, list[tuple[Any, ...]]] = {}
+    for index, state in enumerate(step.states):
+        if state is not None:
+            # A replayed graph must read each parameter's own rate, which may come to differ.
+            first = index if step.table.is_cuda else step.settings.index(step.settings[index])
+            groups.setdefault(first, []).append((weights[index], gradients[index], *state))
+    for index, members in groups.items():
+        settings = step.settings[index]
+        lr = step.table[index, 0].float() if step.table.is_cuda else settings.lr
+        shared = {"lr": lr, "fused": True, "found_inf": spoiled.float(), "maximize": False}
+        columns = [list(column) for column in zip(*members, strict=True)]
+        (_adam if step.name == "adam" else _sgd)(columns, settings, shared)
+
+
+def _adam(columns: list[list[Any]], settings: Settings, shared: dict[str, Any]) -> None:
+    parameters, gradients, steps, means, squares = columns
+    adam(
+        *(parameters, gradients, means, squares, [], steps),
+        amsgrad=False,
+        beta1=settings.beta1,
+        beta2=settings.beta2,
+        eps=settings.eps,
+        weight_decay=settings.coupled_decay or settings.decoupled_decay,
+        decoupled_weight_decay=bool(settings.decoupled_decay),
+        **shared,
+    )
+
+
+def _sgd(columns: list[list[Any]], settings: Settings, shared: dict[str, Any]) -> None:
+    parameters, gradients, _, velocities, _ = columns
+    sgd(
+        *(parameters, gradients, velocities if settings.beta1 else [None] * len(parameters)),
+        weight_decay=settings.coupled_decay,
+        momentum=settings.beta1,
+        dampening=0,
+        nesterov=False,
+        **shared,
+    )

@@ -1,0 +1,58 @@
+"""y = relu(x Wᵀ + c) Aᵀ for up to 16 outputs. It saves the (n, m) activations."""
+
+import triton.language as tl
+from pathnet.kernels.triton import arithmetic as ar
+from pathnet.kernels.triton import hidden, launch, norms
+
+
+@launch.kernel("n")
+def forward_kernel(
+    x: tl.tensor,
+    hidden_weight: tl.tensor,
+    weight_parts: tl.tensor,
+    hidden_bias: tl.tensor,
+    output_weight: tl.tensor,
+    partial: tl.tensor,
+    saved: tl.tensor,
+    n: int,
+    d: int,
+    m: int,
+    k: int,
+    x_stride: int,
+    x_columns: int,
+    SPLIT: tl.constexpr,
+    ORDER: tl.constexpr,
+    NORM_IN_LOOP: tl.constexpr,
+    NEURONS: tl.constexpr,
+    SAMPLES: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    neuron_block, sample_block = ar.block_of(tl.cdiv(m, NEURONS), tl.cdiv(n, SAMPLES))
+    neurons = neuron_block * NEURONS + tl.arange(0, NEURONS)
+    samples = sample_block * SAMPLES + tl.arange(0, SAMPLES)
+    z, sums = hidden.preactivations(
+        x, hidden_weight, weight_parts, hidden_bias, neurons, samples, n, d, m,
+        x_stride, x_columns, SPLIT, ORDER, NORM_IN_LOOP, DEPTH,
+    )  # fmt: skip
+    # Past the last neuron z may be 0 * inf, which must not reach y.
+    live = neurons < m
+    active = ar.is_active(z) & live[:, None]
+    size = tl.cast(n, tl.int64) * k
+    share = partial + neuron_block * (size + (ORDER != 0))
+
+    dtype: tl.constexpr = tl.float32 if SPLIT else x.dtype.element_ty
+    activations, outputs = tl.where(active, z, 0.0), tl.arange(0, ar.OUTPUTS)
+    real, present = (outputs < k)[:, None], (samples < n)[None, :]
+    a = ar.load(output_weight + ar.offsets(outputs, m, neurons), real & live[None, :])
+    to = share + outputs[:, None] + samples.to(tl.int64)[None, :] * k
+    tl.store(to, ar.small_product(a, activations, dtype), real & present)
+    if saved is not None:
+        at = neurons[:, None] + samples.to(tl.int64)[None, :] * m
+        ar.store(ar.after_norms(saved, m, dtype) + at, activations, live[:, None] & present)
+    if ORDER != 0:
+        if sample_block == 0:
+            outgoing = norms.size(tl.sum(norms.term(a, ORDER), 0), ORDER)
+            hidden.put_masses(
+                share + size, saved, hidden_weight, sums, outgoing, neurons, d, m,
+                ORDER, NORM_IN_LOOP, DEPTH,
+            )  # fmt: skip

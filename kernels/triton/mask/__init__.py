@@ -1,0 +1,1 @@
+"""The mask route: one output, and one saved bit for each activation."""

@@ -1,0 +1,107 @@
+"""The choices that `tune` has measured: the user's own, and tables that ship with the package.
+
+Format 1 is JSON: {"format": 1, "machines": {device: {versions: {shape class: [route, tiling]}}}}.
+The user's entries hold for the versions that they were measured with. A shipped table, which is
+such a file in `tables/`, holds for any. Whatever cannot be read counts as absent.
+"""
+
+import functools
+import importlib.metadata
+import json
+import os
+import platform
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from pathnet.kernels import native
+from pathnet.kernels.contract import Request
+
+FORMAT = 1
+SHIPPED = Path(__file__).with_name("tables")
+
+Entry = tuple[str, str | None]
+Key = tuple[str, str, str]
+
+entries_of_this_process: dict[Key, Entry] = {}
+"""They hold even if the cache cannot be written."""
+
+
+def cache_folder() -> Path:
+    base = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(os.environ.get("PATHNET_CACHE") or Path(base, "pathnet"))
+
+
+def path() -> Path:
+    return cache_folder() / f"tuned-{FORMAT}.json"
+
+
+def hardware(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    name = torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
+    return f"{name} ({torch.backends.cpu.get_cpu_capability()})"
+
+
+def key(request: Request) -> Key:
+    """The device, the versions and the shape class, in which each size spans a factor of two."""
+    device = hardware(request.device)
+    versions = f"torch {torch.__version__}, kernels {native.ABI_VERSION}"
+    if request.device.type == "cuda":
+        versions += f", triton {importlib.metadata.version('triton')}"
+    else:
+        cache = torch.cpu.get_capabilities().get("l2_cache_size", 0) // 1024
+        device += f", {cache} KiB of L2, {torch.get_num_threads()} threads"
+        versions += f", {os.environ.get('PATHNET_CPU_ISA') or 'widest'} build"
+    sizes = zip("ndmk", (request.n or 0, request.d, request.m, request.k), strict=True)
+    parts = [
+        *(f"{name}<={1 << (size - 1).bit_length()}" for name, size in sizes),
+        f"{'tf32' if request.tf32 and request.device.type == 'cuda' else request.dtype} on {request.weight_dtypes[0]}",
+        "inference" if not request.training else "training" if request.rule == "store" else "step",
+        *["with norm"] * bool(request.order),
+        *["with input gradient"] * request.wanted[0],
+        *["ragged"] * bool(request.d % 16),
+    ]
+    return device, versions, ", ".join(parts).replace("torch.", "")
+
+
+def read(file: Path) -> dict[Key, Entry]:
+    try:
+        content = json.loads(file.read_bytes())
+        return {
+            (device, versions, shape): (route, tiling)
+            for device, builds in (
+                content["machines"] if content["format"] == FORMAT else {}
+            ).items()
+            for versions, shapes in builds.items()
+            for shape, (route, tiling) in shapes.items()
+        }
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        return {}
+
+
+def encode(entries: dict[Key, Entry]) -> bytes:
+    machines: dict[str, Any] = {}
+    for (device, versions, shape), entry in entries.items():
+        machines.setdefault(device, {}).setdefault(versions, {})[shape] = entry
+    return json.dumps({"format": FORMAT, "machines": machines}, indent=1, sort_keys=True).encode()
+
+
+@functools.cache
+def _stored(file: Path) -> dict[Key, Entry]:
+    """Read once, so that no other process can change this one's plans under way."""
+    shipped = {
+        (device, "", shape): entry
+        for table in sorted(SHIPPED.glob("*.json"))
+        for (device, _, shape), entry in read(table).items()
+    }
+    return shipped | read(file)
+
+
+def look_up(request: Request) -> Entry | None:
+    stored = _stored(path())
+    if request.n is None or not (stored or entries_of_this_process):
+        return None
+    device, _, shape = own = key(request)
+    return entries_of_this_process.get(own) or stored.get(own) or stored.get((device, "", shape))

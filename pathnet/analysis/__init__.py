@@ -1,0 +1,1 @@
+"""What a trained layer holds: masses, radii and narrower copies."""

@@ -1,0 +1,1 @@
+"""Optimisers for one layer, and their losses."""

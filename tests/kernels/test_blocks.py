@@ -1,0 +1,104 @@
+"""Shapes at the edges of the kernels' own blocks, and the sizes that people use.
+
+All are on small integers, where every result must equal float64's.
+"""
+
+import signal
+import subprocess
+
+import pytest
+import torch
+
+import pathnet
+from pathnet.kernels import cpu
+from tests.conftest import ROOT
+from tests.oracle import assert_exact_in_layer_and_step, integer_problem, threads
+
+CUSTOMARY = [(64, 3072, 256), (128, 784, 512), (256, 768, 300), (512, 512, 128), (1024, 384, 200)]
+CUSTOMARY += [(100, 1024, 384), (128, 2048, 64)]
+
+
+def around(blocks, below=1):
+    """Each block exactly full, one short and one over."""
+    return sorted({size for block in blocks for size in range(block - below, block + 2)} - {0, -1})
+
+
+def check(shape, density=1.0, device="cpu"):
+    tensors, grad_y = integer_problem(*shape, device=device)
+    tensors[0] *= torch.rand(shape[:2], device=device) < density
+    try:
+        assert_exact_in_layer_and_step(tensors, grad_y)
+    except AssertionError as error:
+        raise AssertionError(f"n, d, m, k = {shape} at density {density}: result {error}") from None
+
+
+def edge_shapes(blocks, full):
+    """One size at each of its edges, with the others filling a block: scratch is then at its fullest."""
+    # The backward has a column for the bias, so its blocks end one input earlier.
+    for axis, (name, below) in enumerate([("samples", 1), ("inputs", 2), ("neurons", 1)]):
+        for size in around(blocks[name], below):
+            yield *full[:axis], size, *full[axis + 1 :]
+
+
+@pytest.mark.parametrize("tiling", cpu.TILINGS)
+@pytest.mark.parametrize(("route", "k"), [("mask", 1), ("dense", 10)])
+def test_each_edge_of_each_block(build, route, k, tiling):
+    tiles, fixed = cpu.TILINGS[tiling], build.block_sizes()
+    blocks = {
+        "samples": [tiles.samples, tiles.rows],
+        "inputs": [tiles.depth, tiles.columns, tiles.long_columns],
+        "neurons": [tiles.rows],
+    }
+    if tiling == "default":
+        blocks = {name: sizes + fixed[name] for name, sizes in blocks.items()}
+    full = 128, tiles.columns - 1, 128
+    with pathnet.use_route(route, tiling), threads(1):  # more threads would cut the blocks smaller
+        for shape in edge_shapes(blocks, full):
+            check((*shape, k))
+
+
+@pytest.mark.parametrize("k", [1, 10])
+def test_each_edge_where_zeros_are_skipped(build, k):
+    fixed, tiles = build.block_sizes(), cpu.TILINGS["default"]
+    blocks = {name: [size for size in sizes if 32 <= size < 200] for name, sizes in fixed.items()}
+    blocks["inputs"].append(tiles.columns)
+    blocks["neurons"] = [tiles.rows + size for size in (0, *blocks["neurons"][-1:])]
+    with threads(1):
+        for shape in edge_shapes(blocks, (128, tiles.columns - 1, tiles.rows)):
+            check((*shape, k), density=0.02)
+
+
+def test_each_edge_of_the_outputs(build):
+    for k in around(build.block_sizes()["outputs"]):
+        check((130, 70, 130, k))
+
+
+@pytest.mark.parametrize("density", [1.0, 0.1])
+def test_customary_sizes(build, density):
+    for index, shape in enumerate(CUSTOMARY):
+        with threads(1 + index % 3):
+            check((*shape, 10), density)
+            check((*shape, 1), density)
+
+
+OVERRUNS = {
+    "a buffer": "Buffer<float> room(20); store(room.get() + (21 - kLanes), Vec{});",
+    "a thread's share": "PerThread<float> room(20, 2); room[0][20] = 1;",
+    "a member": "struct { Array<float, 16> a, b; } room; room.a[16] = 1;",
+    "the start": "Buffer<float> room(20); load(room.get() + -1, 2);",
+    "nothing": "Buffer<float> room(20); store(room.get() + 19, Vec{}, 1);",
+}
+
+
+def test_the_checked_build_traps_an_overrun(tmp_path):
+    cases = "".join(
+        f"if (count == {i + 1}) {{ {code} }}" for i, code in enumerate(OVERRUNS.values())
+    )
+    source = (
+        f'#include "simd.h"\nusing namespace pathnet; int main(int count, char**) {{ {cases} }}'
+    )
+    flags = ["-std=c++17", "-DPATHNET_CHECKED", "-I", ROOT / "csrc/cpu/primitives", "-xc++", "-"]
+    subprocess.run(["c++", *flags, "-o", tmp_path / "probe"], input=source, text=True, check=True)
+    for index, name in enumerate(OVERRUNS):
+        result = subprocess.run([tmp_path / "probe", *"x" * index], capture_output=True)
+        assert result.returncode == (0 if name == "nothing" else -signal.SIGABRT), name

@@ -1,0 +1,264 @@
+"""Code that reads the weights honours the rest of the module, or refuses it by name."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.utils import parametrize
+from torch.nn.utils import prune as torch_prune
+from torch.testing import assert_close
+
+import pathnet
+from pathnet import TwoLayerReLU
+from tests.oracle import assert_equal
+from tests.pathnet.test_layer import block
+
+X = torch.rand(120, 8, generator=torch.Generator().manual_seed(0))
+Y = (X[:, :1] > 0.5).float()
+
+READERS = {
+    "certify_classifier": lambda layer: pathnet.certify_classifier(layer, X, Y).bound,
+    "certify_regressor": lambda layer: pathnet.certify_regressor(layer, X, Y).bound,
+    "truncated_risk": lambda layer: pathnet.truncated_risk(layer, X, Y),
+    "certified_radius": lambda layer: pathnet.certified_radius(layer, X, threshold=0.5),
+    "prune": lambda layer: pathnet.prune(layer, 0.3)(X),
+    "subsample": lambda layer: pathnet.subsample(layer, 9, torch.Generator().manual_seed(0))(X),
+    "neuron_masses": pathnet.neuron_masses,
+    "feature_masses": pathnet.feature_masses,
+}
+
+
+def fitted(layer):
+    return pathnet.fit(layer, X, Y, penalty=1e-3, steps=60, seed=0, progress=False).layer(X)
+
+
+class Normalised(TwoLayerReLU):
+    def forward(self, x):
+        return super().forward((x - 1) / 5)
+
+
+def with_hook(kind, hook):
+    layer = TwoLayerReLU(8, 30)
+    getattr(layer, f"register_{kind}_hook")(hook)
+    return layer
+
+
+def patched():
+    layer = TwoLayerReLU(8, 30)
+    layer.forward = lambda x: 2 * TwoLayerReLU.forward(layer, x)
+    return layer
+
+
+CHANGED = {
+    "subclass": lambda: Normalised(8, 30),
+    "patched": patched,
+    "scaled output": lambda: with_hook("forward", lambda _, __, y: y / 30),
+    "scaled input": lambda: with_hook("forward_pre", lambda _, inputs: (inputs[0] / 5,)),
+    "a clamp that does not bite here": lambda: with_hook(
+        "forward", lambda _, __, y: y.clamp(max=1e9)
+    ),
+    "in place": lambda: with_hook("forward", lambda _, __, y: y.mul_(0.5)),
+}
+
+
+@pytest.mark.parametrize("change", CHANGED)
+@pytest.mark.parametrize("reader", [*READERS, "fit"])
+def test_another_function_is_refused(reader, change):
+    with pytest.raises(
+        (TypeError, ValueError), match=f"{reader} .*(own forward|hook that changes)"
+    ):
+        READERS.get(reader, fitted)(CHANGED[change]())
+
+
+def test_a_global_hook_and_one_that_acts_only_on_the_data_are_found():
+    layer = with_hook("forward", lambda _, inputs, y: -y if len(inputs[0]) > 100 else None)
+    with pytest.raises(ValueError, match="changes the output"):
+        READERS["certify_classifier"](layer)
+    with (
+        nn.modules.module.register_module_forward_hook(lambda _, __, y: -y),
+        pytest.raises(ValueError, match="hook"),
+    ):
+        READERS["prune"](TwoLayerReLU(8, 30))
+
+
+@pytest.mark.parametrize("reader", [*READERS, "fit"])
+def test_a_hook_that_observes_keeps_working(reader):
+    plain, seen = TwoLayerReLU(8, 30), []
+    watched = copy.deepcopy(plain)
+    watched.register_forward_hook(lambda _, inputs, y: seen.append(len(y)))
+    watched.hidden_weight.register_hook(lambda gradient: seen.append("gradient"))
+    read = READERS.get(reader, fitted)
+    assert_close(read(watched), read(plain), rtol=0, atol=0)
+    if reader == "fit":
+        assert min(seen.count(100), seen.count("gradient")) >= 60
+
+
+class Doubling(nn.Module):
+    def forward(self, weight):
+        return 2 * weight
+
+
+@pytest.mark.parametrize("how", ["pruning hook", "parametrization"])
+def test_computed_weights_are_read_as_a_call_would_compute_them(how):
+    layer = TwoLayerReLU(8, 30)
+    if how == "parametrization":
+        parametrize.register_parametrization(layer, "hidden_weight", Doubling())
+    else:
+        torch_prune.l1_unstructured(layer, "hidden_weight", 0.5)
+
+    def stale():
+        for parameter in layer.parameters():
+            parameter.data.mul_(1.1)
+        return layer
+
+    for read in [*READERS.values(), pathnet.total_path_norm]:
+        found = read(stale())
+        layer(X)
+        assert_close(found, read(TwoLayerReLU.from_weights(*layer.weights.map(torch.detach))))
+    for train in (fitted, pathnet.FusedAdam, lambda own: pathnet.prox_(own, 0.1)):
+        with pytest.raises(TypeError, match="cannot update hidden_weight"):
+            train(layer)
+
+
+def test_weights_that_an_unknown_hook_computes():
+    layer = TwoLayerReLU(8, 30)
+    source = layer._parameters.pop("hidden_weight")
+    layer.hidden_weight = source.detach()
+    layer.register_forward_pre_hook(
+        lambda own, _: setattr(own, "hidden_weight", F.dropout(source, 0.5, own.training))
+    )
+    with pytest.raises(TypeError, match="set by a forward pre-hook"):
+        layer.path_norm()
+    with pytest.raises(ValueError, match="from call to call"):
+        pathnet.neuron_masses(layer)
+    assert_close(pathnet.neuron_masses(layer.eval()).sum().float(), layer(X, True)[1])
+
+
+def test_a_subclass_with_its_own_forward_needs_its_own_norm():
+    class Declared(Normalised):
+        def path_norm(self):
+            return super().path_norm() / 5
+
+    with pytest.raises(TypeError, match="Normalised has a forward of its own"):
+        pathnet.total_path_norm(Normalised(8, 3))
+    layer = Declared(8, 3)
+    assert pathnet.total_path_norm(layer) == layer.path_norm()
+    with pytest.raises(TypeError, match="Declared has its own"):
+        pathnet.prox_(layer, 0.1)
+    with pytest.raises(ValueError, match="forward of its own"):
+        layer.to_sequential()
+
+
+def test_a_subclass_that_adds_no_forward_keeps_its_class():
+    class Named(TwoLayerReLU):
+        title = "head"
+
+    layer = Named(8, 30)
+    trained = pathnet.fit(layer, X, Y, penalty=1e-3, steps=5, progress=False).layer
+    assert type(trained) is type(pathnet.prune(layer, 0.1)) is Named
+
+
+def masked_gradient():
+    layer = TwoLayerReLU(8, 30)
+    layer.hidden_weight.register_hook(lambda gradient: gradient * (torch.arange(8) < 4))
+    return layer
+
+
+@pytest.mark.parametrize("make", [*CHANGED.values(), masked_gradient])
+def test_train_step_follows_what_the_module_does(make):
+    def steps(fused):
+        torch.manual_seed(0)
+        layer = make()
+        optimizer = (
+            pathnet.FusedAdam(layer, penalty=0.01)
+            if fused
+            else torch.optim.Adam(layer.parameters())
+        )
+        for _ in range(2):
+            if fused:
+                loss = optimizer.train_step(X, Y)
+            else:
+                optimizer.zero_grad()
+                ((loss := F.mse_loss(layer(X), Y)) + 0.01 * layer.path_norm()).backward()
+                optimizer.step()
+        return loss, layer.weights
+
+    assert_close(steps(True), steps(False))
+
+
+def test_fit_refuses_a_hook_that_changes_a_gradient():
+    with pytest.raises(ValueError, match="changes a gradient"):
+        fitted(masked_gradient())
+
+
+@pytest.mark.parametrize(
+    "train", [fitted, pathnet.FusedAdam, lambda layer: pathnet.prox_(layer, 0.1)]
+)
+def test_tied_weights_are_refused_by_training(train):
+    weight, table = torch.randn(30, 8), torch.randn(30, 9)
+    with pytest.raises(ValueError, match="hidden_weight is tied to output_weight"):
+        train(TwoLayerReLU.from_weights(weight, None, weight.T[:1]))
+    with pytest.raises(ValueError, match="hidden_bias is tied to itself"):
+        train(TwoLayerReLU.from_weights(weight, torch.ones(1).expand(30), torch.ones(1, 30)))
+    train(TwoLayerReLU.from_weights(table[:, :8], table[:, 8], torch.ones(1, 30)))
+
+
+@pytest.mark.parametrize("reaches", ["the weights", "another parameter"])
+@pytest.mark.parametrize("how", ["train_step", "adam", "proximal"])
+def test_a_loss_that_reaches_another_tensor_is_refused(how, reaches):
+    layer = TwoLayerReLU(8, 30)
+    before, other = (
+        copy.deepcopy(layer),
+        layer.hidden_weight if reaches == "the weights" else nn.Parameter(torch.ones(())),
+    )
+
+    def loss(y, target):
+        return F.mse_loss(y, target) + other.square().sum()
+
+    def train():
+        if how == "train_step":
+            return pathnet.FusedAdam(layer).train_step(X, Y, loss)
+        return pathnet.fit(layer, X, Y, penalty=0, loss=loss, method=how, progress=False)
+
+    with pytest.raises(ValueError, match="loss also depends on a Parameter"):
+        train()
+    assert_equal(layer.weights, before.weights)
+
+
+class Head(nn.Sequential):
+    def __init__(self):
+        super().__init__(*block())
+        self.temperature = nn.Parameter(torch.ones(()))
+
+
+def test_convert_keeps_a_sequentials_class_and_state():
+    plain = block()
+    plain.register_buffer("prior", torch.zeros(3))
+    for model in (Head(), plain):
+        x, old = torch.randn(4, 7), copy.deepcopy(model)
+        assert pathnet.convert(model) is model
+        assert isinstance(model[0], TwoLayerReLU)
+        model.load_state_dict(old.state_dict())
+        assert_close(model(x), old(x))
+
+
+@pytest.mark.parametrize(
+    ("spoil", "reason"),
+    [
+        (lambda model: model[0].register_buffer("scale", torch.ones(1)), "also holds scale"),
+        (lambda model: setattr(model[2], "note", "frozen"), "the attribute note"),
+        (lambda model: model[0].register_state_dict_pre_hook(lambda *_: None), "hooks"),
+        (lambda model: model[2].double(), "float64"),
+        (lambda model: model.__setitem__(2, nn.Linear(5, 1)), "output_weight has shape"),
+        (lambda model: model.register_module("1", None), "NoneType"),
+        (lambda model: setattr(model, "forward", lambda x: x), "forward of its own"),
+    ],
+)
+def test_convert_leaves_what_it_cannot_replace_exactly(spoil, reason):
+    model = block()
+    spoil(model)
+    parts = list(model)
+    with pytest.warns(UserWarning, match=f"replaced nothing: .*{reason}"):
+        assert list(pathnet.convert(model)) == parts

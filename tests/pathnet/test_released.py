@@ -1,0 +1,41 @@
+"""What users stored with release 0.1 opens whole, and goes on working."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import pathnet
+from tests.pathnet.test_fit import FIXTURES
+
+
+@pytest.fixture
+def stored():
+    return torch.load(FIXTURES / "objects_0.1.pt", weights_only=False)
+
+
+@pytest.mark.filterwarnings("ignore:Trying to unpickle estimator")
+def test_pickled_objects(stored):
+    x, outputs = stored["x"], stored["outputs"]
+    modules = {"layer": stored["layer"], "model": stored["model"], "result": stored["result"].layer}
+    for name, module in modules.items():
+        assert_close(module(x), outputs[name])
+    assert_close(torch.tensor(stored["estimator"].predict_proba(x.numpy())), outputs["estimator"])
+    assert stored["losses"] == [pathnet.Hinge(0.5), pathnet.TruncatedSquared(3.0)]
+    assert all(function is getattr(pathnet, function.__name__) for function in stored["functions"])
+    assert stored["result"].skipped_steps == 0
+    assert f"{stored['certificate'].n}" in str(stored["certificate"])
+    assert stored["target"].spectral_norm == 36
+    before = stored["proximal"].layer.path_norm()
+    stored["proximal"].step()
+    assert stored["proximal"].layer.path_norm() < before
+
+
+@pytest.mark.filterwarnings("ignore:Trying to unpickle estimator")
+@pytest.mark.parametrize("form", ["pickle", "state dict"])
+def test_an_optimiser_goes_on(stored, form):
+    optimizer = stored["adam"]
+    if form == "state dict":
+        optimizer = pathnet.FusedAdam(stored["layer"], weight_decay=0.5)
+        optimizer.load_state_dict(stored["adam_state"])
+    optimizer.train_step(stored["x"], stored["y"])
+    assert_close(stored["layer"](stored["x"]), stored["outputs"]["stepped"])
