@@ -22,6 +22,9 @@ import pathnet
 from benchmarks import measure
 from pathnet.sklearn import PathNormClassifier, PathNormRegressor
 
+LARGE = 10_000
+"""On more rows boosting takes minutes, and runs on the first fold only."""
+
 
 class Task(NamedTuple):
     name: str
@@ -68,6 +71,8 @@ def run(task: Task, device: torch.device) -> Iterator[measure.Row]:
     for fold, (train, test) in enumerate(splitter.split(task.x, task.y)):
         x, y = task.x[train], task.y[train]
         for name, model in contenders(task.regression, fold, device).items():
+            if name == "boosting" and fold and len(x) > LARGE:
+                continue
             start = time.perf_counter()
             model.fit(x, y)
             seconds, kilobytes = time.perf_counter() - start, len(pickle.dumps(model)) / 1e3
@@ -76,9 +81,9 @@ def run(task: Task, device: torch.device) -> Iterator[measure.Row]:
     for name, folds in results.items():
         scores, times, sizes = zip(*folds, strict=True)
         yield {
-            **{"data": task.name, "contender": name, "folds": task.folds},
+            **{"data": task.name, "contender": name, "folds": len(folds)},
             "score": statistics.fmean(scores),
-            "score_deviation": statistics.stdev(scores),
+            "score_deviation": statistics.stdev(scores) if len(scores) > 1 else "",
             "fit_seconds": statistics.median(times),
             "kilobytes": statistics.median(sizes),
         }

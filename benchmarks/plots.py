@@ -86,3 +86,20 @@ def certificate(path: Path) -> None:
     axes.legend()
     axes.grid(alpha=0.3)
     figure.savefig(path.with_suffix(".png"), dpi=100)
+
+
+def curves(path: Path) -> None:
+    rows = read_csv(path)
+    figure = Figure(figsize=(8, 4), layout="constrained")
+    axes = figure.subplots()
+    for name in dict.fromkeys(row["contender"] for row in rows):
+        points = [
+            (float(r["seconds"]), float(r["objective"])) for r in rows if r["contender"] == name
+        ]
+        axes.plot(*zip(*points, strict=True), "o-", markersize=3, label=name)
+    axes.set(
+        xscale="log", yscale="log", xlabel="seconds", ylabel="objective", title=rows[0]["hardware"]
+    )
+    axes.legend()
+    axes.grid(alpha=0.3, which="both")
+    figure.savefig(path.with_suffix(".png"), dpi=100)

@@ -10,6 +10,8 @@
 
 namespace pathnet {
 
+constexpr Index kStaysInCache = 1 << 16;  // weights, with their optimiser's state
+
 template <class Rule>
 class Epilogue {
  public:
@@ -45,7 +47,7 @@ class Epilogue {
       prefetcher.add(array + neurons.begin * layer_.d + weights.begin, neurons.size, weights.size,
                      layer_.d);
     };
-    if (weights.size > 0) {
+    if (weights.size > 0 && layer_.m * layer_.d > kStaysInCache) {
       fetch(layer_.hidden_weight);
       if (update_.hidden_weight.wanted()) update_.hidden_weight.for_each_array(fetch);
     }

@@ -12,6 +12,7 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils import Tags, check_random_state
+from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
 
@@ -20,11 +21,17 @@ from pathnet.analysis.masses import feature_masses
 from pathnet.layer import TwoLayerReLU
 from pathnet.sklearn import table
 from pathnet.sklearn.path import PenaltyPath, Trainer, default_penalties
-from pathnet.sklearn.table import Array, Scaling
+from pathnet.sklearn.table import Array, Rows, Scaling
 from pathnet.theory.certificates import Certificate, certify_classifier, certify_regressor
 from pathnet.training.batches import Samples
 
 Range = tuple[ArrayLike, ArrayLike]
+
+FLOATS = (np.float64, np.float32)
+"""A table of either dtype is read where it lies."""
+
+LEAST_HELD_OUT = 4
+"""Fewer rows cannot choose a penalty."""
 
 
 class _PathNormEstimator(BaseEstimator):
@@ -79,7 +86,7 @@ class _PathNormEstimator(BaseEstimator):
             raise ValueError(
                 f"validation_fraction is {self.validation_fraction}; expected between 0 and 1"
             )
-        steps = max(200, round(3 * math.sqrt(n))) if self.steps is None else self.steps
+        steps = max(200, round(2 * math.sqrt(n))) if self.steps is None else self.steps
         generator = np.random.default_rng(check_random_state(self.random_state).randint(2**31))
         return Trainer(loss, outputs, self.width, steps, self.batch_size, self.lr, generator)
 
@@ -87,24 +94,27 @@ class _PathNormEstimator(BaseEstimator):
         weight = _check_sample_weight(sample_weight, x, dtype=np.float64, ensure_non_negative=True)
         if not weight.any():
             raise ValueError("sample_weight is zero everywhere")
-        x, y, weight = table.canonical_rows(x, y, weight)
-        penalties, trainer = self._penalties(*x.shape), self._trainer(loss, outputs, len(x))
-        inputs, targets = Scaling.standard(x, weight), Scaling.identity(outputs)
-        if loss == "squared":
-            targets = Scaling.standard(y, weight)
-            y = targets.apply(y)
-        columns = inputs.apply(x), y, weight
-        samples = Samples._make(
-            torch.tensor(c, dtype=torch.float32, device=self.device) for c in columns
+        rows, weight = table.canonical_rows(x, y, weight)
+        penalties, trainer = (
+            self._penalties(len(rows), x.shape[1]),
+            self._trainer(loss, outputs, len(rows)),
         )
+        inputs, targets = Scaling.standard(Rows(x, rows), weight), Scaling.identity(outputs)
+        if loss == "squared":
+            targets = Scaling.standard(Rows(y, rows), weight)
+        y = targets.apply(y[rows]) if loss == "squared" else y[rows]
+        columns = inputs.as_float32(Rows(x, rows)), *map(torch.from_numpy, (y, weight))
+        samples = Samples._make(column.to(self.device, torch.float32) for column in columns)
         if loss == "cross_entropy":
             samples = samples._replace(target=samples.target[:, 0].long())
 
         mask, found = table.held_out(y, self.validation_fraction, trainer.generator), PenaltyPath()
-        if len(penalties) > 1 and mask.any() and not mask.all():
+        if loss != "squared":  # a class that training never sees says nothing about the penalty
+            mask &= np.isin(y[:, 0], y[~mask, 0])
+        if len(penalties) > 1 and mask.sum() >= LEAST_HELD_OUT and not mask.all():
             parts = (torch.tensor(np.flatnonzero(m), device=self.device) for m in (~mask, mask))
             found = trainer.follow(penalties, *map(samples.take, parts))
-        penalty = penalties[found.best if found.penalty else len(penalties) // 2]
+        penalty = penalties[found.best if found.penalty else len(penalties) * 3 // 4]
         layer = trainer.final_layer(samples, penalty)
 
         self.layer_ = table.in_raw_units(layer, inputs, targets)
@@ -116,7 +126,7 @@ class _PathNormEstimator(BaseEstimator):
 
     def _outputs(self, X: ArrayLike) -> Array:
         check_is_fitted(self, "layer_")
-        x = validate_data(self, X, dtype=np.float64, reset=False)
+        x = validate_data(self, X, dtype=FLOATS, reset=False)
         return torch.cat(
             [y for _, y in exact.outputs(exact.weights(self.layer_, "predict"), x)]
         ).numpy()
@@ -152,7 +162,7 @@ class PathNormRegressor(RegressorMixin, _PathNormEstimator):
     """A two-layer ReLU regressor with a path-norm penalty, for unscaled data.
 
     It minimises the squared error of the standardised targets. The parameters and the fitted
-    attributes are those of `PathNormClassifier`, without `classes_`.
+    attributes are those of `PathNormClassifier`, without `class_weight` and `classes_`.
 
     >>> X = np.random.default_rng(0).uniform(0, 100, (200, 3))
     >>> PathNormRegressor().fit(X, abs(X[:, 0] - X[:, 1])).predict(X[:5]).shape
@@ -164,7 +174,7 @@ class PathNormRegressor(RegressorMixin, _PathNormEstimator):
     ) -> "PathNormRegressor":
         """Fit to (n, features) inputs and (n,) or (n, outputs) targets."""
         with self._all_or_nothing():
-            x, y = validate_data(self, X, y, dtype=np.float64, multi_output=True, y_numeric=True)
+            x, y = validate_data(self, X, y, dtype=FLOATS, multi_output=True, y_numeric=True)
             targets = np.asarray(y, np.float64).reshape(len(x), -1)
             self._fit(x, targets, sample_weight, "squared", targets.shape[1])
         return self
@@ -214,10 +224,11 @@ class PathNormClassifier(ClassifierMixin, _PathNormEstimator):
             multiplies the path norm of the network on standardised features.
         width: the most neurons. Those that die are dropped.
         steps: of Adam for each penalty; the last run takes eight times as many. The default is
-            3 √n, and at least 200.
+            2 √n, and at least 200.
         validation_fraction: the share of rows held out to choose the penalty. The last run
             trains on all rows.
         device: where training runs. The fitted layer is on the CPU.
+        class_weight: None, "balanced", or a weight for each label. It multiplies `sample_weight`.
 
     Attributes:
         layer_: a float64 `TwoLayerReLU` of the raw features.
@@ -232,12 +243,39 @@ class PathNormClassifier(ClassifierMixin, _PathNormEstimator):
     ['high']
     """
 
+    class_weight: str | dict[Any, float] | None = None  # for estimators pickled without it
+
+    def __init__(
+        self,
+        penalty: str | float | ArrayLike = "auto",
+        *,
+        width: int = 128,
+        steps: int | None = None,
+        batch_size: int = 200,
+        lr: float = 5e-3,
+        validation_fraction: float = 0.2,
+        random_state: int | np.random.RandomState | None = None,
+        device: str = "cpu",
+        class_weight: str | dict[Any, float] | None = None,
+    ) -> None:
+        super().__init__(
+            penalty,
+            width=width,
+            steps=steps,
+            batch_size=batch_size,
+            lr=lr,
+            validation_fraction=validation_fraction,
+            random_state=random_state,
+            device=device,
+        )
+        self.class_weight = class_weight
+
     def fit(
         self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None
     ) -> "PathNormClassifier":
         """Fit to (n, features) inputs and (n,) labels of any type."""
         with self._all_or_nothing():
-            x, y = validate_data(self, X, y, dtype=np.float64)
+            x, y = validate_data(self, X, y, dtype=FLOATS)
             check_classification_targets(y)
             classes, indices = np.unique(y, return_inverse=True)
             if len(classes) == 1:
@@ -245,7 +283,16 @@ class PathNormClassifier(ClassifierMixin, _PathNormEstimator):
             loss, outputs = (
                 ("logistic", 1) if len(classes) == 2 else ("cross_entropy", len(classes))
             )
-            self._fit(x, indices[:, None].astype(np.float64), sample_weight, loss, outputs)
+            weight = _check_sample_weight(
+                sample_weight, x, dtype=np.float64, ensure_non_negative=True
+            )
+            if self.class_weight == "balanced":
+                weight = weight / np.bincount(indices, weight).clip(1e-300)[indices]
+            elif self.class_weight is not None:
+                weight = (
+                    weight * compute_class_weight(self.class_weight, classes=classes, y=y)[indices]
+                )
+            self._fit(x, indices[:, None].astype(np.float64), weight, loss, outputs)
         self.classes_ = classes
         return self
 

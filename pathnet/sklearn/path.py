@@ -13,12 +13,14 @@ from pathnet.layer import TwoLayerReLU
 from pathnet.optim import losses
 from pathnet.training.batches import Samples
 from pathnet.training.fit import fit
+from pathnet.training.settings import Shrink
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-PATIENCE = 2
-"""The path ends after this many penalties in a row that are no better than the best."""
+PATIENCE, GAIN, CLOSER = 2, 0.02, 0.05
+"""The path ends after so many penalties that do not lower the held-out loss by the first share,
+once they have lowered the training loss by the second."""
 
 FRESH_LENGTH = 0.3
 """Of a new neuron's input weights. Longer ones linger, as false feature importance."""
@@ -92,22 +94,28 @@ class Trainer:
         self, penalties: Sequence[float], training: Samples, held_out: Samples
     ) -> PenaltyPath:
         """Train at each penalty in turn, from the layer that the last one left."""
-        path, layer = PenaltyPath(), self._without_neurons(training.x)
+        path, layer, last_gain = PenaltyPath(), self._without_neurons(training.x), 0
         for index, penalty in enumerate(penalties):
-            layer = self._continue(layer, training, penalty, self.steps)
+            layer = self._continue(layer, training, penalty, self.steps, "drop")
             path.penalty.append(penalty)
             path.training_loss.append(self._mean_loss(layer, training))
             path.validation_loss.append(self._mean_loss(layer, held_out))
             path.norm.append(layer.path_norm().item())
             path.width.append(layer.width)
-            if index - path.best >= PATIENCE:
+            if path.validation_loss[-1] < (1 - GAIN) * path.validation_loss[last_gain]:
+                last_gain = index
+            # Penalties that are all far too large leave every run alike. That is no minimum.
+            fits_closer = path.training_loss[-1] < (1 - CLOSER) * path.training_loss[last_gain]
+            has_learned = path.validation_loss[last_gain] < (1 - CLOSER) * path.validation_loss[0]
+            overfits = path.validation_loss[-1] > (1 + 2 * CLOSER) * path.validation_loss[last_gain]
+            if index - last_gain >= PATIENCE and fits_closer and (has_learned or overfits):
                 break
         return path
 
     def final_layer(self, samples: Samples, penalty: float) -> TwoLayerReLU:
         """A long run from fresh weights, which scores better than going on from the path's."""
         start = self._without_neurons(samples.x)
-        return self._continue(start, samples, penalty, FINAL_LENGTH * self.steps)
+        return self._continue(start, samples, penalty, FINAL_LENGTH * self.steps, True)
 
     def _without_neurons(self, x: Tensor) -> TwoLayerReLU:
         d, k = x.shape[1], self.outputs
@@ -128,7 +136,7 @@ class Trainer:
         )
 
     def _continue(
-        self, layer: TwoLayerReLU, samples: Samples, penalty: float, steps: int
+        self, layer: TwoLayerReLU, samples: Samples, penalty: float, steps: int, shrink: Shrink
     ) -> TwoLayerReLU:
         result = fit(
             self._refilled(layer),
@@ -140,7 +148,7 @@ class Trainer:
             steps=steps,
             batch_size=self.batch_size,
             lr=self.lr,
-            shrink="drop",
+            shrink=shrink,
             seed=int(self.generator.integers(2**31)),
             progress=False,
         )

@@ -1,6 +1,8 @@
 """A user's table, made ready for training: its rows, its units and its held-out part."""
 
-from typing import NamedTuple
+import hashlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,6 +13,8 @@ from pathnet.layer import TwoLayerReLU
 
 Array = NDArray[np.float64]
 
+CHUNK_ELEMENTS = 2**16
+
 MANY_COPIES = 5
 """From this many copies, a row is a common case and may be both trained on and held out."""
 
@@ -18,20 +22,33 @@ MOST_DEVIATIONS = 5
 """No scaled value is larger. By its deviation alone, a rare feature would be huge, and cheap."""
 
 
-def canonical_rows(x: Array, y: Array, weight: Array) -> tuple[Array, Array, Array]:
-    """The same weighted data, whatever the rows' order, with a few copies of a row merged into one.
+class Rows(NamedTuple):
+    """Some rows of a table, which is read by chunks and never copied whole."""
+
+    table: NDArray[Any]
+    indices: NDArray[np.intp]
+
+    def chunks(self) -> Iterator[tuple[slice, Array]]:
+        """Each is a float64 copy."""
+        count = max(1, CHUNK_ELEMENTS // self.table.shape[1])
+        for first in range(0, len(self.indices), count):
+            part = slice(first, first + count)
+            yield part, self.table[self.indices[part]].astype(np.float64, order="C", copy=False)
+
+
+def canonical_rows(x: NDArray[Any], y: Array, weight: Array) -> tuple[NDArray[np.intp], Array]:
+    """Rows and weights of the same data in any order, with a few copies of a row merged into one.
 
     A weight of 2 then trains exactly as two copies do, and no copy leaks into the held-out part.
     """
-    rows, used = np.ascontiguousarray(np.hstack([x, y])), np.flatnonzero(weight)
-    keys = rows.view(np.dtype((np.void, rows[0].nbytes)))[:, 0]
-    # Equal rows get equal ranks. `np.unique` on the keys themselves would copy the table thrice.
-    ranks = keys.searchsorted(keys, sorter=keys.argsort())
-    _, first, group, copies = np.unique(ranks[used], True, True, True)
+    used, digests = np.flatnonzero(weight), []
+    for part, chunk in Rows(x, used).chunks():
+        rows = np.hstack([chunk, y[used[part]]])
+        digests += [hashlib.sha1(row, usedforsecurity=False).digest() for row in rows]
+    _, first, group, copies = np.unique(np.array(digests, "S20"), True, True, True)
     copies[copies < MANY_COPIES] = 1
-    rows = rows[used[first].repeat(copies)]
     merged = (np.bincount(group, weight[used]) / copies).repeat(copies)
-    return rows[:, : x.shape[1]], rows[:, x.shape[1] :], merged / merged.max()
+    return used[first].repeat(copies), merged / merged.max()
 
 
 def held_out(y: Array, fraction: float, generator: np.random.Generator) -> NDArray[np.bool_]:
@@ -50,13 +67,18 @@ class Scaling(NamedTuple):
     unit: Array
 
     @classmethod
-    def standard(cls, values: Array, weight: Array) -> "Scaling":
-        low, high = values.min(0), values.max(0)
-        centre = (weight / weight.sum() @ values).clip(low, high)
-        reach = np.maximum(high - centre, centre - low)
-        scaled = cls(centre, reach).apply(values)
-        variance = weight / weight.sum() @ np.square(scaled, out=scaled)
-        return cls(centre, reach * np.maximum(np.sqrt(variance), 1 / MOST_DEVIATIONS))
+    def standard(cls, rows: Rows, weight: Array) -> "Scaling":
+        shares, centre = weight / weight.sum(), np.zeros(rows.table.shape[1])
+        low, high, variance = centre + np.inf, centre - np.inf, np.zeros_like(centre)
+        for part, chunk in rows.chunks():
+            low, high = np.minimum(low, chunk.min(0)), np.maximum(high, chunk.max(0))
+            centre += np.einsum("i,ij->j", shares[part], chunk)
+        centre = centre.clip(low, high)
+        bounded = cls(centre, np.maximum(high - centre, centre - low))
+        for part, chunk in rows.chunks():
+            scaled = bounded.apply(chunk)
+            variance += np.einsum("i,ij->j", shares[part], np.square(scaled, out=scaled))
+        return cls(centre, bounded.unit * np.maximum(np.sqrt(variance), 1 / MOST_DEVIATIONS))
 
     @classmethod
     def onto_cube(cls, low: Array, high: Array) -> "Scaling":
@@ -73,6 +95,12 @@ class Scaling(NamedTuple):
     def apply(self, values: Array) -> Array:
         shifted = values - self.centre
         return np.multiply(shifted, self.factor, out=shifted)
+
+    def as_float32(self, rows: Rows) -> torch.Tensor:
+        out = np.empty((len(rows.indices), len(self.unit)), np.float32)
+        for part, chunk in rows.chunks():
+            out[part] = self.apply(chunk)
+        return torch.from_numpy(out)
 
     def inverse(self) -> "Scaling":
         return Scaling(-self.centre * self.factor, self.factor)

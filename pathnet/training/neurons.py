@@ -67,6 +67,12 @@ class Neurons:
         """A copy of these neurons, which may repeat."""
         return self.map(lambda tensor, axis: tensor.index_select(axis, indices))
 
+    def cloned(self) -> "Neurons":
+        copies = {
+            key: t.clone(memory_format=torch.contiguous_format) for key, t in self.tensors.items()
+        }
+        return Neurons(copies)
+
     def first(self, count: int) -> "Neurons":
         return self if count == self.width else self.map(lambda t, axis: t.narrow(axis, 0, count))
 

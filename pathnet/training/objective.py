@@ -43,6 +43,11 @@ class Objective:
     def value(self, y: Tensor, norm: Tensor) -> Tensor:
         return self.loss_of(y) + self.penalty.value(norm)
 
+    def of(self, weights: Weights) -> Tensor:
+        y, norm = functional.evaluate(self.probe.x, weights, self.order)
+        assert norm is not None
+        return self.value(y, norm)
+
     def slopes(self, y: Tensor) -> Tensor:
         """The loss's gradient in y."""
         return losses.value_and_gradient(self.loss, y, *self.probe[1:])[1]
@@ -52,4 +57,8 @@ class Objective:
         with torch.enable_grad():
             outputs = weights.output_weight.detach().requires_grad_()
             y = self.output(weights._replace(output_weight=outputs, output_bias=None))
-            return torch.autograd.grad(y, outputs, slopes)[0]
+            return torch.autograd.grad((y * slopes).sum(), outputs)[0]
+
+    def dual_norms(self, pulls: Tensor) -> Tensor:
+        """For each neuron, the most that the loss falls for a unit of its outgoing norm."""
+        return pulls.abs().amax(0) if self.order == 1 else pulls.norm(dim=0)

@@ -16,11 +16,11 @@ from pathnet.layer import TwoLayerReLU
 from pathnet.optim import graph, losses
 from pathnet.optim.losses import LossFunction
 from pathnet.optim.penalty import Penalty
-from pathnet.training import shrink
 from pathnet.training.batches import Batches, Mismatch, Samples, Source, generator_for
 from pathnet.training.history import History
 from pathnet.training.neurons import Neurons
 from pathnet.training.objective import Objective
+from pathnet.training.policy import policy_for
 from pathnet.training.settings import REVIEW_STEPS, Settings
 from pathnet.training.stepping import Stepper
 
@@ -35,11 +35,12 @@ class Run:
         self._original, x = layer, source.probe.x
         self._observed = inspection.has_hooks(layer) or inspection.has_gradient_hooks(layer.weights)
         trainable = [w is not None and w.requires_grad for w in layer.weights]
-        refines = settings.refines and all(w is None or w.requires_grad for w in layer.weights)
-        self._policy = shrink.Policy(settings, self.objective, refines)
-        centre = x.mean(0) if refines and layer.hidden_bias is not None else None
+        self._policy = policy_for(settings, self.objective, layer.weights)
+        names = [name for name, w in layer.weights._asdict().items() if w is not None]
         density = int(x.count_nonzero()) / x.numel()
-        self._stepper = Stepper(settings, loss, trainable, centre, density)
+        self._stepper = Stepper(
+            self._policy.stepping(names), loss, trainable, self._policy.centre, density
+        )
         self._losses: list[Tensor] = []  # since the last review
         self._skipped_earlier = self._skipped_at_review = 0
         self._loss_values: list[float] | None = None
@@ -48,8 +49,7 @@ class Run:
         named = self._original.weights._asdict().items()
         neurons = Neurons({name: w.detach() for name, w in named if w is not None})
         with self._reviewing():
-            chosen = self._policy.opening(neurons).tensors
-        self._stepper.adopt(Neurons({name: checks.dense(t).clone() for name, t in chosen.items()}))
+            self._stepper.adopt(self._policy.opening(neurons).cloned())
 
     @property
     def skipped_steps(self) -> int:
@@ -69,9 +69,8 @@ class Run:
         if self._observed:
             self._show(batches.samples.take(batches.rows[0]))
         steps = range(self.step, self.step + len(batches.rows))
-        self._losses.append(
-            self._stepper.advance(batches, list(map(self.settings.rate_factor, steps)))
-        )
+        factors = [self.settings.rate_factor(step) * self._policy.gain for step in steps]
+        self._losses.append(self._stepper.advance(batches, factors))
         self.step = steps.stop
 
     def _show(self, batch: Samples) -> None:
@@ -114,13 +113,12 @@ class Run:
             )
         with self._reviewing():
             neurons = self._stepper.neurons()
-            norm = self._finite_norm(neurons.weights)
             if self.settings.shrink:
-                changed = self._policy.review(neurons, self.step)
-                if changed is not neurons:
-                    self._stepper.adopt(changed)
-                    norm = self._finite_norm(changed.weights)
+                self._finite_norm(neurons.weights)
+            if (changed := self._policy.review(neurons, self.step)) is not neurons:
+                self._stepper.adopt(changed)
             weights, measured = self._stepper.neurons().weights, math.nan
+            norm = self._finite_norm(weights)
             if validation is not None:
                 measured = float(self.objective.on(validation).data_loss(weights))
         loss = float(recent[recent.isfinite()].mean())
@@ -158,14 +156,15 @@ class Run:
 
     def as_checkpoint(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         self.check_finite()
-        return self._stepper.neurons().tensors, {
+        kept, course = self._policy.saved()
+        return self._stepper.neurons().tensors | kept, {
             "settings": self.settings.as_record() | self.source.record(),
             "step": self.step,
             "history": dataclasses.asdict(self.history),
             "recent_losses": [loss for losses in self._losses for loss in losses.tolist()],
             "skipped": [self.skipped_steps, self._skipped_at_review],
             "loss_values": self._loss_fingerprint(),
-            "policy": self._policy.state,
+            "policy": course,
         }
 
     def restore(self, tensors: dict[str, Tensor], record: dict[str, Any]) -> None:
@@ -183,11 +182,13 @@ class Run:
                 raise Mismatch("loss, on fixed outputs,", saved, ours)
         tensors.pop("centred_bias", None)
         like = self.objective.probe.x
-        self._stepper.adopt(Neurons({name: t.to(like.device) for name, t in tensors.items()}))
+        tensors = {name: tensor.to(like.device) for name, tensor in tensors.items()}
+        kept = {name: tensors.pop(name) for name in list(tensors) if "/" in name}
+        self._stepper.adopt(Neurons(tensors))
         self.step, self.history = record["step"], History(**record["history"])
         self._losses = [like.new_tensor(record["recent_losses"])]
         self._skipped_earlier, self._skipped_at_review = record.get("skipped", (0, 0))
-        self._policy.state |= record.get("policy", {})
+        self._policy.restore(kept, record.get("policy", {}))
 
 
 def _signature(weights: Weights) -> tuple[object, ...]:

@@ -1,65 +1,24 @@
-"""Dropping dead neurons, and making better use of those that are left.
-
-docs/training.md says what each rule is for.
-"""
-
-from typing import Any
+"""Fewer neurons: dropping the dead, and merging the parallel. Neither lets the objective suffer."""
 
 import torch
 from torch import Tensor
 
-from pathnet.kernels import reference
 from pathnet.kernels.contract import Weights
-from pathnet.training.batches import generator_for
 from pathnet.training.neurons import Neurons
 from pathnet.training.objective import Objective
-from pathnet.training.settings import REVIEW_STEPS, Settings
 
-NARROW = 256
-"""Refinement starts at this width."""
-
-WORKING_WIDTH = 128
-"""Splitting keeps this many neurons, or as many as the layer began with."""
-
-BALANCE = 0.03
-"""The mean input weight of a rebalanced neuron, as a share of its ‖a‖₁."""
-
-SPLIT_NOISE = 0.3
+PARALLEL = (0.98, 0.999, 0.99999)
+"""The cosines from which neurons may merge. The first that costs nothing is taken."""
 
 
-class Policy:
-    def __init__(self, settings: Settings, objective: Objective, refines: bool) -> None:
-        self.settings, self.objective, self.refines = settings, objective, refines
-        self.state: dict[str, Any] = {}
-
-    def opening(self, neurons: Neurons) -> Neurons:
-        return neurons
-
-    def review(self, neurons: Neurons, step: int) -> Neurons:
-        settings = self.settings
-        lr = max(settings.rates)
-        # The proximal step leaves exact zeros, and no jitter.
-        jitter = lr * settings.rate_factor(step - 1) if settings.method != "proximal" else 0.0
-        if len(dead := dead_neurons(neurons.weights, self.objective, jitter)):
-            neurons = without(neurons, dead)
-        if (
-            self.refines
-            and settings.penalty
-            and neurons.width <= NARROW
-            and step < 0.85 * settings.steps
-        ):
-            rebalance_(neurons, lr)
-            if step < 0.7 * settings.steps and step % (2 * REVIEW_STEPS) == 0:
-                width = min(WORKING_WIDTH, settings.width)
-                neurons = split(neurons, width, generator_for(settings.seed, 1, step))
-        return neurons
-
-
-def dead_neurons(weights: Weights, objective: Objective, lr: float) -> Tensor:
+def dead_neurons(
+    weights: Weights, objective: Objective, lr: float, light_share: float = 0.0
+) -> Tensor:
     """The indices of neurons that can go. One always stays.
 
     A neuron is dead when all three hold:
-    1. Its mass is within Adam's jitter, where every weight is about lr.
+    1. Its mass is within Adam's jitter, where every weight is about lr, or under `light_share`
+       of the mean.
     2. The data pull on its outputs less than the penalty does, so zero is their best value.
     3. The objective on the probe is no worse without the dropped neurons.
     Only the first depends on a scale, and it can only make dropping rarer.
@@ -68,14 +27,15 @@ def dead_neurons(weights: Weights, objective: Objective, lr: float) -> Tensor:
     masses, (k, m), penalty = incoming * outgoing, weights.output_weight.shape, objective.penalty
     entries = (weights.hidden_weight.shape[1] + 1) * k
     norm, jitter = masses.sum(), lr**2 * entries ** (1 / objective.order)
-    light = masses.argsort(stable=True)[: min(int((masses <= jitter).sum()), m - 1)]
+    light = masses.argsort(stable=True)[
+        : min(int((masses <= max(jitter, light_share * float(norm) / m)).sum()), m - 1)
+    ]
     if not len(light) or not penalty.strength or norm <= penalty.allowance:
         return light[:0]
 
     y = objective.output(weights)
     pulls = objective.pulls(weights.neurons(light), objective.slopes(y))
-    sizes = pulls.abs().amax(0) if objective.order == 1 else pulls.norm(dim=0)
-    dead = light[sizes <= penalty.strength * incoming[light]]
+    dead = light[objective.dual_norms(pulls) <= penalty.strength * incoming[light]]
 
     before = objective.value(y, norm)
     while len(dead):
@@ -91,37 +51,43 @@ def without(neurons: Neurons, dead: Tensor) -> Neurons:
     return neurons.select(alive.index_fill_(0, dead, False).nonzero()[:, 0])
 
 
-def rebalance_(neurons: Neurons, lr: float) -> None:
-    """Make output weights large and input weights small, but no smaller than one step.
+def merged(neurons: Neurons, objective: Objective, slack: float) -> Neurons:
+    """With each bundle of near-parallel neurons as one, if the objective rises by under `slack`."""
+    weights, x = neurons.weights, objective.probe.x
+    # The angle is that between the pre-activations, which no change of the inputs' units affects.
+    z = torch.nn.functional.linear(x[:256], weights.hidden_weight, weights.hidden_bias).T
+    sizes = z.norm(dim=1).clamp(min=torch.finfo(z.dtype).tiny)
+    z = z / sizes[:, None]
+    cosines, importance = z @ z.T, sizes * weights.output_weight.norm(dim=0)
+    order, before, tried = importance.argsort(descending=True, stable=True), None, None
+    cosines = cosines[order][:, order]
+    for least in PARALLEL:
+        near = (cosines >= least).fill_diagonal_(True)
+        # Each follows its heaviest near neighbour, unless that one follows another.
+        leader, places = near.byte().argmax(1), torch.arange(len(near), device=x.device)
+        leader = leader.where(leader[leader] == leader, places)
+        if leader.equal(places):
+            break
+        if tried is not None and leader.equal(tried):
+            continue
+        tried, bundles = leader, torch.empty_like(order).index_put_((order,), order[leader])
+        candidate = _bundled(neurons, bundles, sizes, importance)
+        before = objective.of(weights) if before is None else before
+        if objective.of(candidate.weights) <= before + slack * before.abs():
+            return candidate
+    return neurons
 
-    Adam moves every weight by about lr. A neuron so balanced turns quickly and dies slowly.
-    """
-    incoming, outgoing = reference.neuron_norms(neurons.weights)
-    typical = incoming / (neurons.weights.hidden_weight.shape[1] + 1)
-    wanted = (BALANCE * typical * outgoing).sqrt().clamp(min=lr)
-    neurons.rescale_((wanted / typical).nan_to_num(1, 1).clamp(1e-2, 1e2))
 
-
-def split(neurons: Neurons, width: int, generator: torch.Generator) -> Neurons:
-    """Grow toward `width`, by splitting neurons drawn in proportion to mass.
-
-    The halves move apart by opposite amounts, so the function changes only near their kink.
-    """
-    incoming, outgoing = reference.neuron_norms(neurons.weights)
-    masses = (incoming * outgoing).cpu()
-    m = len(masses)
-    count = min(width - m, int(masses.count_nonzero()))
-    if count <= 0:
-        return neurons
-    parents = torch.multinomial(masses, count, generator=generator).to(incoming.device)
-    grown = neurons.select(torch.cat([torch.arange(m, device=parents.device), parents]))
-    hidden_weight, hidden_bias, output_weight, _ = grown.weights
-    output_weight[:, parents] /= 2
-    output_weight[:, m:] /= 2
-    for weight in (hidden_weight, hidden_bias):
-        if weight is not None:
-            noise = torch.randn(weight[m:].shape, generator=generator, device="cpu").to(weight)
-            change = SPLIT_NOISE * noise * weight[m:]
-            weight[m:] += change
-            weight[parents] -= change
-    return grown
+def _bundled(neurons: Neurons, leaders: Tensor, sizes: Tensor, importance: Tensor) -> Neurons:
+    """Each bundle has its leader's size and optimiser state, and its members' mean direction."""
+    kept, place = leaders.unique(return_inverse=True)
+    result, old = neurons.select(kept), neurons.weights
+    members = (place == torch.arange(len(kept), device=place.device)[:, None]).to(sizes)
+    shares = members * importance.clamp(min=torch.finfo(sizes.dtype).tiny)
+    ratios = sizes / sizes[leaders]
+    mixture = shares / shares.sum(1, keepdim=True) / ratios.clamp(min=1e-20)
+    result.tensors["hidden_weight"] = mixture @ old.hidden_weight
+    if old.hidden_bias is not None:
+        result.tensors["hidden_bias"] = mixture @ old.hidden_bias
+    result.tensors["output_weight"] = (old.output_weight * ratios) @ members.T
+    return result
