@@ -76,7 +76,7 @@ def installed(card: AbsentCard) -> Iterator[AbsentCard]:
     with (
         mock.patch.object(triton.runtime.driver, "_active", card),
         mock.patch.multiple(nvidia, create=True, **stubs),
-        mock.patch.object(launch, "card", lambda _: launch.Card(card.architecture, 132)),
+        mock.patch.multiple(launch, card=lambda _: launch.Card(card.architecture, 132)),
     ):
         try:
             yield card
@@ -129,14 +129,15 @@ def as_if_on_an_h100(
     with ExitStack() as stack:
         stack.enter_context(installed(card))
         stack.callback(plan.forget)
-        for module, name, value in [
+        patches: list[tuple[Any, str, Any]] = [
             (backends, "select", lambda *_: backend),
-            (defaults, "route", lambda request: (defaults.fused_route(request), "the default")),
+            (defaults, "route", lambda *call: (defaults.fused_route(*call), "the default")),
             (graph, "has_graphs", lambda _: True),
             (graph, "can_replay", lambda _: True),
             (graph, "capture", capture),
             *[(first_use, "applies", lambda *_: False)] * (not computes),
-        ]:
+        ]
+        for module, name, value in patches:
             stack.enter_context(mock.patch.object(module, name, value))
         plan.forget()
         yield card

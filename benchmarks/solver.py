@@ -4,7 +4,6 @@ Objectives are on all the data, in float64, and are geometric means over the see
 """
 
 import statistics
-import time
 from collections.abc import Iterator
 
 import torch
@@ -20,19 +19,18 @@ WIDE, NARROW = 2048, 128
 def solve(
     problem: Problem, width: int, shrink: bool, seed: int, device: torch.device
 ) -> tuple[float, ...]:
-    """The objective, the seconds and the final width."""
+    """The objective, and the final width."""
     x, y, penalty, options, outputs = problem
     generator = torch.Generator().manual_seed(seed)
     layer = pathnet.TwoLayerReLU(x.shape[1], width, outputs, generator=generator, device=device)
-    start = time.perf_counter()
     result = pathnet.fit(
         layer, x, y, penalty=penalty, shrink=shrink, seed=seed, progress=False, **options
     )
-    seconds, layer = time.perf_counter() - start, result.layer.cpu().double()
+    layer = result.layer.cpu().double()
     with torch.no_grad():
         output, norm = layer(x.double(), return_path_norm=True)
     loss = losses.resolve(options.get("loss", "squared"))(output, y)
-    return float(loss + penalty * norm), seconds, layer.width
+    return float(loss + penalty * norm), layer.width
 
 
 def run(half: str, make: Maker, seeds: int, device: torch.device) -> Iterator[measure.Row]:
@@ -45,7 +43,7 @@ def run(half: str, make: Maker, seeds: int, device: torch.device) -> Iterator[me
     ]:  # fmt: skip
         found = [solve(problem, width, shrink, seed, device) for seed in range(seeds)]
         means = map(statistics.geometric_mean, zip(*found, strict=True))
-        row.update(zip((name, f"{name}_seconds", f"{name}_width"), means, strict=True))
+        row.update(zip((name, f"{name}_width"), means, strict=True))
     yield {
         **{"half": half, "problem": make.__name__.replace("_", " "), "penalty": problem.penalty},
         "wide_over_plain": row["wide"] / row["plain_wide"],

@@ -43,7 +43,7 @@ def run_case(
     model = nn.Sequential(nn.Linear(d, m), nn.ReLU(), nn.Linear(m, k)).to(device)
     layer, wide = pathnet.TwoLayerReLU.from_sequential(model), copy.deepcopy(model)
     x, grad_y = torch.randn(n, d, device=device), torch.randn(n, k, device=device) + 0.5
-    layer.output_bias.data += 1  # so that a lone output cannot be nearly zero
+    list(layer.parameters())[3].data += 1  # so that a lone output cannot be nearly zero
     oracle.clear_of_kink_(x, layer.weights, x.dtype)
     wide.double().load_state_dict(model.state_dict())
     if tunes:

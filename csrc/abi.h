@@ -59,6 +59,12 @@ struct Step {
   Index* skipped;  // counts the steps that were not taken
 };
 
+// On the sparse route's activations.
+struct Dropout {
+  double share;
+  std::uint64_t seed;
+};
+
 enum LossKind : Index { kSquared, kTruncatedSquared, kLogistic, kHinge, kCrossEntropy };
 
 // A run of training steps on rows of a table.
@@ -78,6 +84,6 @@ struct Stretch {
 };
 
 // What a CPU kernel returns.
-enum Status { kDone, kSkippedZeros, kOutOfMemory };
+enum Status { kDone, kSkippedZeros, kOutOfMemory, kNotSparse };
 
 }  // namespace pathnet

@@ -50,7 +50,7 @@ def command(library: str, extra_flags: Sequence[str]) -> list[str]:
 def run_ninja(work: Path, commands: dict[str, list[str]]) -> None:
     """Bring each <name>.so in `work` up to date. One that fails is absent, and has <name>.log."""
     with (work / "build.ninja").open("w") as file:
-        writer = ninja.Writer(file, width=10_000)
+        writer = ninja.Writer(file, width=10_000)  # type: ignore[arg-type]
         writer.rule(
             "compile",
             "rm -f $out && $compiler -MMD -MF $out.d -o $out 2> $log",
@@ -60,7 +60,7 @@ def run_ninja(work: Path, commands: dict[str, list[str]]) -> None:
         )
         for name, arguments in commands.items():
             variables = {"compiler": ninja.escape(shlex.join(arguments)), "log": f"{name}.log"}
-            writer.build(f"{name}.so", "compile", variables=variables)
+            writer.build([f"{name}.so"], "compile", variables=variables)
     subprocess.run([Path(ninja.BIN_DIR, "ninja"), "--quiet", "-k", "0"], cwd=work, check=False)
 
 

@@ -13,9 +13,6 @@ from typing import Any, Literal, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-FUSED_OUTPUTS = 16
-"""The dense route serves k up to this."""
-
 ORDERS = {"l1": 1, "l2": 2}
 """Kernels know a path norm by its order. Order 0 means that none is wanted."""
 
@@ -142,7 +139,8 @@ class SavedLayout(Protocol):
 class Packed(NamedTuple):
     """A fused route's: each neuron's incoming norm, then `bits` for each activation.
 
-    It is flat, with gaps that nothing reads: torch.compile would recompile when a leading size of 1 became 2.
+    It has gaps that nothing reads. It is flat, or torch.compile would recompile when a leading size
+    of 1 became 2.
     """
 
     bits: int
@@ -190,7 +188,7 @@ class Route(Protocol):
         grad_x: Tensor | None,
         rule: UpdateRule,
     ) -> None:
-        """Of <grad_y, y> + grad_norm * norm: write `grad_x`, and give `rule` the other gradients."""
+        """Of <grad_y, y> + grad_norm * norm: write `grad_x`, and give `rule` the rest."""
 
 
 class NeuronKernels(Protocol):

@@ -2,14 +2,15 @@
 
 import functools
 import os
+import sys
 from ctypes import POINTER, c_double, c_int, c_int64, c_void_p
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from pathnet.kernels import native
+from pathnet.kernels import native, sparse
 from pathnet.kernels.contract import (
-    FUSED_OUTPUTS,
     Backend,
     FusedRoute,
     Gradients,
@@ -22,8 +23,10 @@ from pathnet.kernels.contract import (
     cast,
 )
 from pathnet.kernels.native import address, as_float32
+from pathnet.kernels.products import LibraryProducts
 
 INSTRUCTION_SETS = ("portable", "avx2", "avx512")
+DENSE_OUTPUTS = 128
 
 # The default is from a Zen 3. The others suit a smaller or a larger L2 cache.
 TILINGS = {
@@ -35,13 +38,16 @@ LAYOUTS = {"mask": Packed(bits=1, group=16), "dense": Packed(bits=32, group=16)}
 """In the order of csrc/cpu/route.h's codes."""
 
 _LAYER, _GRADIENTS = POINTER(native.Layer), POINTER(native.Gradients)
-_BATCH = [c_int, POINTER(native.Tiles), _LAYER, c_void_p, c_int64, c_void_p]
+_PAIRS: list[Any] = [_LAYER, c_void_p, c_int64, POINTER(native.Dropout), c_void_p, c_int64]
+_BATCH: list[Any] = [c_int, POINTER(native.Tiles), _LAYER, c_void_p, c_int64, c_void_p]
 _SIGNATURES: native.Signatures = {
     "pathnet_block_sizes": [POINTER(native.BlockSizes)],
     "pathnet_forward": [*_BATCH, c_void_p, c_void_p, c_int],
     "pathnet_backward": [*_BATCH, *[c_void_p] * 3, _GRADIENTS, c_int],
     "pathnet_step": [*_BATCH, *[c_void_p] * 3, POINTER(native.Step), c_void_p, c_void_p, c_int],
     "pathnet_stretch": [*_BATCH[:3], POINTER(native.Step), POINTER(native.Stretch), c_int],
+    "pathnet_sparse_forward": [*_PAIRS, POINTER(native.Tiles), c_void_p, c_void_p, c_int],
+    "pathnet_sparse_backward": [*_PAIRS, *[c_void_p] * 3, _GRADIENTS, c_int],
     "pathnet_path_norm": [_LAYER, c_void_p, c_int],
     "pathnet_path_norm_backward": [_LAYER, c_void_p, _GRADIENTS, c_int, c_int],
     "pathnet_prox": [_LAYER, c_double, c_int],
@@ -57,6 +63,12 @@ def best_instruction_set() -> str:
     return INSTRUCTION_SETS[min(level, INSTRUCTION_SETS.index(cap))]
 
 
+def sparse_tilings(request: Request) -> dict[str, native.Tiles]:
+    """The sparse route serves float32 alone."""
+    dtypes = {request.dtype, *request.weight_dtypes} - {None}
+    return {"default": TILINGS["default"]} if dtypes == {torch.float32} else {}
+
+
 class CpuKernels:
     """One build of the library, with its per-neuron kernels."""
 
@@ -67,9 +79,17 @@ class CpuKernels:
     def backend(self) -> Backend:
         routes = {
             name: FusedRoute(most, lambda _: TILINGS, functools.partial(CpuRoute, self, name))
-            for name, most in (("mask", 1), ("dense", FUSED_OUTPUTS))
+            for name, most in (("mask", 1), ("dense", DENSE_OUTPUTS))
         }
+        routes["sparse"] = FusedRoute(sys.maxsize, sparse_tilings, self._sparse_route)
         return Backend("cpu", self, routes)
+
+    def _sparse_route(self, request: Request, tiles: native.Tiles) -> sparse.SparseRoute:
+        if request.k <= DENSE_OUTPUTS:
+            dense = CpuRoute(self, "dense", request, tiles)
+            return sparse.SparseRoute(self, request, tiles, dense, sparse.MOST_ACTIVE["dense"])
+        products = LibraryProducts(self, request.order)
+        return sparse.SparseRoute(self, request, tiles, products, sparse.MOST_ACTIVE["products"])
 
     def block_sizes(self) -> dict[str, list[int]]:
         """The sizes that this build fixes, by what they divide. `TILINGS` has the others."""

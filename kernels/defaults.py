@@ -2,7 +2,7 @@
 
 import torch
 
-from pathnet.kernels.contract import FUSED_OUTPUTS, Request
+from pathnet.kernels.contract import Backend, Request
 
 _FEATURES = torch.cpu.get_capabilities()
 _HAS_INSTRUCTIONS = {
@@ -19,28 +19,42 @@ SPLIT_ROWS = 256
 It is calculated from an RTX 4090's rates, and not measured."""
 
 
-def fused_route(request: Request) -> str:
-    """The route of a back end's own kernels."""
-    return "mask" if request.k == 1 else "dense" if request.k <= FUSED_OUTPUTS else "products"
+FEW_OUTPUTS = 16
+"""Up to this many, the first product and its gradient are nearly all the work."""
 
 
-def route(request: Request) -> tuple[str, str]:
+def fused_route(request: Request, backend: Backend) -> str:
+    """The route of a back end's own kernels that has no regard for sparsity."""
+    serving = (name for name in ("mask", "dense") if request.k <= backend.routes[name].most_outputs)
+    return next(serving, "products")
+
+
+def may_be_sparse(request: Request) -> bool:
+    """Whether a call is large enough for a look at its share of active pairs to cost nothing."""
+    n = request.n or 1024
+    return n >= 32 and n * request.m * (request.d + request.k) >= 2**28
+
+
+def route(request: Request, backend: Backend) -> tuple[str, str]:
     """A route, and the reason for it."""
     n, d, m, k = request.n, request.d, request.m, request.k
-    if k > FUSED_OUTPUTS:
-        reason = f"the fused kernels serve up to {FUSED_OUTPUTS} outputs"
+    fused, sparse = fused_route(request, backend), backend.routes.get("sparse")
+    if k > FEW_OUTPUTS and sparse and sparse.tilings(request) and may_be_sparse(request):
+        return "sparse", f"on the active pairs in a call that has few, and otherwise {fused}"
+    if fused == "products":
+        reason = f"the dense route serves up to {backend.routes['dense'].most_outputs} outputs"
     elif request.device.type == "cuda" and _split_loses(request):
         return "products", "this card's tensor cores are too slow for float32 at a large batch"
     elif n is None:
-        return fused_route(request), "a compiled graph takes one route for every batch size"
+        return fused, "a compiled graph takes one route for every batch size"
     elif request.device.type != "cpu" or _fusion_pays(n, request):
-        return fused_route(request), "the default for this shape"
+        return fused, "the default for this shape"
     else:
         reason = "fusion does not pay at this shape and dtype"
     if n is None or (request.order and m * (d + k) >= 2**18) or n * m >= 2**23:
         return "products", reason
     if request.rule != "store":
-        return fused_route(request), "the default for an optimiser's step"
+        return fused, "the default for an optimiser's step"
     return "formula", reason
 
 
@@ -59,6 +73,8 @@ def _fusion_pays(n: int, request: Request) -> bool:
     with_norm, training = bool(request.order), request.training
     if request.dtype != torch.float32:  # widening the weights has to be earned back
         return n >= 16 and not _HAS_INSTRUCTIONS.get(request.dtype, True)
+    if k > FEW_OUTPUTS:
+        return n >= 64 and m >= 256 and n * m * (d + k) >= 2**24
     if n < 8:  # samples lie on the vector lanes
         return with_norm and training and (k == 1 or d >= 16)
     # With no masked sum to gain from, few neurons do not earn back the packing of long rows.

@@ -125,7 +125,8 @@ def _solve(
         tensors[0][:, 0] = 64 * (torch.arange(n, device="cpu") % 3 - 0.7)
         tensors[2][:, 0] = torch.arange(m, device="cpu") % 2 * 4 - 2
     place = (torch.device("cpu"), torch.float64) if exact else (request.device, None)
-    x, grad_y, *rest = (t if t is None else t.to(*place) for t in tensors)
+    placed: list[Any] = [t if t is None else t.to(*place) for t in tensors]
+    x, grad_y, *rest = placed
     weights, one = Weights._make(rest), x.new_ones((), dtype=norm_dtype(x.dtype))
     grad_norm = one if request.order else None
     if not request.training:

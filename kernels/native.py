@@ -4,8 +4,9 @@ import ctypes
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from ctypes import Structure, c_double, c_int64, c_void_p
+from ctypes import Structure, c_double, c_int64, c_uint64, c_void_p
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,9 +15,9 @@ from pathnet.kernels import contract
 from pathnet.kernels.contract import Weights
 
 ABI_VERSION = 2
-DONE, SKIPPED_ZEROS, OUT_OF_MEMORY = range(3)
+DONE, SKIPPED_ZEROS, OUT_OF_MEMORY, NOT_SPARSE = range(4)
 
-Signatures = Mapping[str, Sequence[type]]
+Signatures = Mapping[str, Sequence[Any]]
 
 
 def _fields(kind: type, *names: str) -> list[tuple[str, type]]:
@@ -44,6 +45,10 @@ class State(Structure):
 
 class Step(Structure):
     _fields_ = [("kind", c_int64), *_fields(State, *Weights._fields), ("skipped", c_void_p)]
+
+
+class Dropout(Structure):
+    _fields_ = [("share", c_double), ("seed", c_uint64)]
 
 
 class Stretch(Structure):

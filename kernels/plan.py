@@ -23,7 +23,7 @@ class Plan:
 
     Attributes:
         backend: "reference" where only PyTorch's own code runs, or else whose kernels do.
-        route: "mask", "dense", "products" or "formula".
+        route: "mask", "dense", "sparse", "products" or "formula".
         reason: why.
         tiling, tiles: a fused route's block sizes, by name and in full.
     """
@@ -96,14 +96,14 @@ def candidates(request: Request, backend: Backend) -> list[tuple[str, str | None
     fused = [
         [(name, tiling) for tiling in route.tilings(request)]
         for name, route in backend.routes.items()
-        if request.k <= route.most_outputs
+        if request.k <= route.most_outputs and route.tilings(request)
     ]
     plain = [("products", None), *[("formula", None)] * (request.rule == "store")]
     return [*(own[0] for own in fused), *plain, *(other for own in fused for other in own[1:])]
 
 
 def default_entry(request: Request, backend: Backend) -> tuple[str, str | None]:
-    route = defaults.route(request)[0] if backend.routes else "formula"
+    route = defaults.route(request, backend)[0] if backend.routes else "formula"
     return route, next(
         iter(backend.routes[route].tilings(request))
     ) if route in backend.routes else None
@@ -122,13 +122,13 @@ def _choose(request: Request, forced: Choice, backend: Backend) -> tuple[str, st
             )
         return forced.route, forced.tiling, "forced by use_route"
     if forced.backend is not None:
-        route = defaults.fused_route(request) if backend.routes else "formula"
+        route = defaults.fused_route(request, backend) if backend.routes else "formula"
         return route, None, "forced by use_backend"
     if not backend.routes:
         return "formula", None, f"no kernels here serve {request.dtype} on {request.device.type}"
     if (found := tuned.look_up(request)) and found in candidates(request, backend):
         return *found, "the fastest that `tune` measured on this hardware"
-    route, reason = defaults.route(request)
+    route, reason = defaults.route(request, backend)
     return route, None, reason
 
 

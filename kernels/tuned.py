@@ -55,9 +55,10 @@ def key(request: Request) -> Key:
         device += f", {cache} KiB of L2, {torch.get_num_threads()} threads"
         versions += f", {os.environ.get('PATHNET_CPU_ISA') or 'widest'} build"
     sizes = zip("ndmk", (request.n or 0, request.d, request.m, request.k), strict=True)
+    tf32 = request.tf32 and request.device.type == "cuda"
     parts = [
         *(f"{name}<={1 << (size - 1).bit_length()}" for name, size in sizes),
-        f"{'tf32' if request.tf32 and request.device.type == 'cuda' else request.dtype} on {request.weight_dtypes[0]}",
+        f"{'tf32' if tf32 else request.dtype} on {request.weight_dtypes[0]}",
         "inference" if not request.training else "training" if request.rule == "store" else "step",
         *["with norm"] * bool(request.order),
         *["with input gradient"] * request.wanted[0],

@@ -10,11 +10,20 @@ from pathnet.analysis.robustness import certified_radius
 from pathnet.kernels.overrides import use_backend, use_route
 from pathnet.kernels.plan import Plan
 from pathnet.layer import TwoLayerReLU, backend_for, plan_for
-from pathnet.models import convert, total_path_norm
+from pathnet.models import (
+    FuseReport,
+    convert,
+    fuse,
+    network_path_norm,
+    prune_on_data,
+    total_path_norm,
+    unfuse,
+)
 from pathnet.optim.adam import FusedAdam
 from pathnet.optim.losses import Hinge, TruncatedSquared, experiment_penalty, theorem_penalty
 from pathnet.optim.proximal import ProximalSGD, prox_
 from pathnet.optim.sgd import FusedSGD
+from pathnet.ranks import shard
 from pathnet.theory.bounds import paper_gap, rademacher_bound, truncation_level
 from pathnet.theory.certificates import (
     Certificate,
@@ -24,9 +33,9 @@ from pathnet.theory.certificates import (
 )
 from pathnet.theory.certified_fit import fit_for_certificate
 from pathnet.theory.fourier import FourierTarget
-from pathnet.training.checkpoint import load_layer
 from pathnet.training.fit import FitResult, fit
 from pathnet.training.history import History
+from pathnet.training.storage import load_layer
 from pathnet.tuning import Tuning, tune
 
 moved.register()
@@ -35,6 +44,7 @@ __all__ = [
     "Certificate",
     "FitResult",
     "FourierTarget",
+    "FuseReport",
     "FusedAdam",
     "FusedSGD",
     "Hinge",
@@ -55,7 +65,9 @@ __all__ = [
     "fit",
     "fit_for_certificate",
     "functional",
+    "fuse",
     "load_layer",
+    "network_path_norm",
     "neuron_masses",
     "paper_gap",
     "plan_for",
@@ -63,13 +75,16 @@ __all__ = [
     "plot_neurons",
     "prox_",
     "prune",
+    "prune_on_data",
     "rademacher_bound",
+    "shard",
     "subsample",
     "theorem_penalty",
     "total_path_norm",
     "truncated_risk",
     "truncation_level",
     "tune",
+    "unfuse",
     "use_backend",
     "use_route",
 ]

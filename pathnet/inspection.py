@@ -212,7 +212,7 @@ def with_weights(layer: Layer, weights: Weights, hooks: bool = True) -> Layer:
 
     Weights that a hook or a parametrization computed become ordinary parameters.
     """
-    kind = parametrize.type_before_parametrizations(layer)
+    kind: Any = parametrize.type_before_parametrizations(layer)
     twin = kind.__new__(kind)
     state = {
         k: v

@@ -8,7 +8,7 @@ from typing import Any, Literal, overload
 import torch
 from torch import Tensor, nn
 
-from pathnet import checks, functional, inspection, planning
+from pathnet import activations, checks, functional, inspection, planning
 from pathnet.functional import NormName
 from pathnet.kernels import backends, plan
 from pathnet.kernels.contract import ORDERS, Weights
@@ -50,6 +50,7 @@ class TwoLayerReLU(nn.Module):
     output_bias: nn.Parameter | None
     norm: NormName = "l1"  # here too, for layers that were pickled without them
     bias_scale: float = 0.0
+    is_share = False  # of a layer that `shard` has spread over ranks
     feature_units: list[float] | None = None  # an estimator sets them, for `plot_masses`
 
     def __init__(
@@ -135,6 +136,18 @@ class TwoLayerReLU(nn.Module):
             x, self.weights, checks.order_of(self.norm) if with_norm else 0
         )
         return y if norm is None else (y, norm)
+
+    def with_activity(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The output, and each neuron's activations summed over the samples, as (width,).
+
+        Both are differentiable. It calls no module, so a layer with hooks is refused.
+
+        >>> y, activity = TwoLayerReLU(8, 100, 8).with_activity(torch.rand(32, 8))
+        >>> l1_penalty, dead = activity.sum() / 32, activity == 0
+        """
+        if inspection.has_hooks(self) or inspection.has_own_forward(self, TwoLayerReLU):
+            raise TypeError("with_activity cannot follow a hook, or a subclass's own forward")
+        return activations.evaluate(x, self.weights)
 
     def path_norm(self) -> Tensor:
         """The norm that `layer(x, return_path_norm=True)` gives, at the cost of another pass.

@@ -23,7 +23,7 @@ Mode = Literal["inference", "training", "penalised", "step"]
 MODES: tuple[Mode, ...] = ("inference", "training", "penalised", "step")
 
 CPU_WORK = 1e10
-"""On a CPU, a batch is cut to about this many multiply-adds, past which time grows with its rows."""
+"""On a CPU, a batch is cut to about this many multiply-adds, past which its time is linear."""
 
 MARGIN = 0.03
 """A candidate must beat the default by this share, which is about the noise."""
@@ -134,7 +134,7 @@ class _Problem:
         x, grad_y, weights = self.x, self.grad_y, self.weights
         if exact:
             x, grad_y, weights = x.double(), grad_y.double(), weights.map(Tensor.double)
-        _, _, _, _, _, _, _, order, wanted, *_ = self.request(mode)
+        order, wanted = (request := self.request(mode)).order, request.wanted
         layer = TwoLayerReLU.from_weights(
             *weights.map(_copy if mode == "step" else Tensor.detach), norm=self.norm
         )
@@ -157,18 +157,13 @@ class _Problem:
         @torch.set_grad_enabled(mode != "inference")
         def call() -> Sequence[Tensor]:
             outputs = layer(x, True) if order else (layer(x),)
-            roots = [
-                (y, g)
-                for y, g in zip(outputs, (grad_y, grad_norm), strict=False)
-                if y.requires_grad
-            ]
-            return [*outputs, *(torch.autograd.grad(*_unzip(roots, leaves)) if roots else ())]
+            pairs = zip(outputs, (grad_y, grad_norm), strict=False)
+            roots = {y: seed for y, seed in pairs if y.requires_grad}
+            if not roots:
+                return outputs
+            return *outputs, *torch.autograd.grad(list(roots), leaves, list(roots.values()))
 
         return call
-
-
-def _unzip(roots: list[tuple[Tensor, Tensor]], leaves: list[Tensor]) -> tuple[list[Tensor], ...]:
-    return [y for y, _ in roots], leaves, [seed for _, seed in roots]
 
 
 def _copy(tensor: Tensor) -> Tensor:
@@ -196,7 +191,9 @@ def _tune_mode(problem: _Problem, mode: Mode, allowed: float, racing: float) -> 
     with use_route("formula"):
         exact, eager = problem.work(mode, exact=True)(), problem.work(mode)()
 
-    verdicts, works, times = dict.fromkeys(entries, "no time left"), {}, {}
+    verdicts = dict.fromkeys(entries, "no time left")
+    works: dict[tuned.Entry, Callable[[], object]] = {}
+    times: dict[tuned.Entry, list[float]] = {}
     for entry in entries:
         if works and time.monotonic() > end:
             break

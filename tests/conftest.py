@@ -93,11 +93,11 @@ def build(request):
         compile_library(environment["PATHNET_LIBRARY_DIR"], name, flags)
     with (
         mock.patch.dict(os.environ, environment),
-        mock.patch.object(cpu, "best_instruction_set", lambda: name),
+        mock.patch.object(cpu, "best_instruction_set", return_value=name),
     ):
         kernels = cpu.CpuKernels()
     with (
-        mock.patch.object(backends, "select", lambda *_, own=kernels.backend(): own),
+        mock.patch.object(backends, "select", return_value=kernels.backend()),
         pathnet.use_backend("cpu"),
     ):
         yield kernels
@@ -105,7 +105,7 @@ def build(request):
 
 @pytest.fixture(autouse=INTERPRETING, scope="session")
 def quick_interpreter():
-    """Triton patches its language anew for each call of a device function. Once a launch will do."""
+    """Triton patches its language anew for each call of a device function. Once will do."""
     from triton.runtime import interpreter
 
     patched, launch = set(), interpreter.GridExecutor.__call__

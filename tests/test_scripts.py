@@ -18,6 +18,23 @@ def test_the_training_example():
     assert float(re.search(r"test accuracy (\S+)%", output)[1]) > 88
 
 
+def test_the_scaling_example(tmp_path):
+    output = call(sys.executable, ROOT / "examples/scaling.py", tmp_path / "plot.png").stdout
+    lazy, rich = map(float, re.findall(r"moved (\S+)", output))
+    assert rich > 3 * lazy
+    assert (tmp_path / "plot.png").exists()
+
+
+@pytest.mark.full
+def test_the_autoencoder_example():
+    output = call(
+        sys.executable, ROOT / "examples/sparse_autoencoder.py", "--data", "digits"
+    ).stdout
+    ours, theirs = map(float, re.findall(r"(\S+)% of the test", output))
+    assert ours == pytest.approx(theirs, abs=1)
+
+
+@pytest.mark.full
 def test_the_pruning_example(tmp_path):
     flags = "--data", "digits", "--steps", "1000", "--out", tmp_path
     output = call(sys.executable, ROOT / "examples/prune.py", *flags).stdout
@@ -42,7 +59,17 @@ def test_the_distributed_example(flags):
         "sweep",
         *(
             pytest.param(n, marks=pytest.mark.full)
-            for n in ("layer", "host", "step", "training", "certificate", "estimators")
+            for n in (
+                "layer",
+                "host",
+                "outputs",
+                "sharding",
+                "solver",
+                "step",
+                "training",
+                "certificate",
+                "estimators",
+            )
         ),
     ],
 )
@@ -65,7 +92,7 @@ def test_a_wrong_gradient_stops_a_benchmark_before_any_timing(spoiled, monkeypat
 
     monkeypatch.setattr(CpuRoute, "backward", wrong)
     monkeypatch.setattr(measure, "race", lambda *_: pytest.fail("it was timed"))
-    with pytest.raises(SystemExit, match="pathnet at n=40.* does not match float64"):
+    with pytest.raises(SystemExit, match=r"pathnet at n=40.* does not match float64"):
         next(layer.run_case(40, 20, 70, 2, torch.float32, 1.0, torch.device("cpu"), 0))
 
 

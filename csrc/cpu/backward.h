@@ -16,15 +16,16 @@ inline int backward_threads(const Call& call) {
 }
 
 // Blocks of a (rows, columns) result, enough of them to occupy the threads, and for each thread
-// room for the sums of one.
+// room for the sums of one, or for `least_room` columns.
 class Grid {
  public:
-  Grid(Index row_count, Index most_rows, Index column_count, Index most_columns, int threads)
+  Grid(Index row_count, Index most_rows, Index column_count, Index most_columns, int threads,
+       Index least_room = 0)
       : columns(Blocks(column_count, most_columns, kLine)
                     .at_least(ceil_div(threads, ceil_div(row_count, most_rows)))),
         rows(Blocks(row_count, most_rows, kWord).at_least(ceil_div(threads, columns.count()))),
         threads(threads),
-        stride_(stride_for(columns.largest())),
+        stride_(stride_for(std::max(columns.largest(), least_room))),
         sums_((rows.largest() + kTileRows - 1) * stride_, threads) {}  // a tile starts on any row
 
   // Calls body(rows, index of the columns' block, sums, thread) for each block.

@@ -23,7 +23,13 @@ class Epilogue {
         needs_rows_(needs_rows),
         first_column_(needs_rows ? 0 : layer_.d),
         grid_(layer_.m, call.tiles.rows, layer_.d + 1 - first_column_, most_columns,
-              backward_threads(call)) {}
+              backward_threads(call), layer_.k),
+        outgoing_(layer_.m) {}
+
+  // Before the other calls of each pass.
+  void begin() const {
+    if (layer_.norm.order) outgoing_norms(layer_, 0, layer_.m, outgoing_.get());
+  }
 
   const Update<Rule>& update() const { return update_; }
   const Grid& grid() const { return grid_; }
@@ -105,7 +111,7 @@ class Epilogue {
   PATHNET_INLINE Pulls pulls(Index neuron) const {
     const Norm norm = layer_.norm;
     if (!norm.order) return {0, 0};
-    const float in = incoming_[neuron], out = layer_.outgoing_norm(neuron);
+    const float in = incoming_[neuron], out = outgoing_[neuron];
     return {norm.pull(update_.p, in, out), norm.pull(update_.p, out, in)};
   }
 
@@ -136,6 +142,7 @@ class Epilogue {
   const bool needs_rows_;  // a pass over the hidden weights
   const Index first_column_;
   const Grid grid_;
+  Buffer<float> outgoing_;
 };
 
 }  // namespace pathnet

@@ -171,11 +171,13 @@ class Forward {
 
   double total_mass(Range neurons, In row_norms) const {
     double total = 0;
+    Array<float, kMostNeurons> outgoing;
+    outgoing_norms(layer_, neurons.begin, neurons.size, outgoing.get());
     for (Index r = 0; r < neurons.size; ++r) {
       const Index neuron = neurons.begin + r;
       const float in = layer_.norm.size(row_norms[r] + layer_.norm.term(layer_.bias(neuron)));
       if (incoming_) incoming_[neuron] = in;
-      total += double{in} * layer_.outgoing_norm(neuron);
+      total += double{in} * outgoing[r];
     }
     return total;
   }

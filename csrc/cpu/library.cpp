@@ -2,6 +2,7 @@
 // route, and 1 <= k <= kMostOutputs on the dense one. Each kernel returns a Status.
 #include "neurons.h"
 #include "route.h"
+#include "sparse/passes.h"
 #include "stretch/stretch.h"
 
 using namespace pathnet;
@@ -40,12 +41,13 @@ struct BlockSizes {
 };
 
 PATHNET_EXPORT int pathnet_block_sizes(BlockSizes* sizes) {
-  *sizes = {{kLanes, kWord, kPanel, mask::kGroup, kTileRows, mask::kLookUpRows, mask::kTableTerms,
-             kSkipDepth, dense::kTerms, dense::kShortSum},
-            {kLanes, mask::kSlice, kPanel, kSkipDepth},
-            {kLanes, kWord, mask::kGroup, kTileRows, mask::kLookUpRows, mask::kTableTerms,
-             kSkipRows, kForwardNeurons, kNeuronsPerPacking, kNeuronBlock, dense::kNeuronTerms},
-            {kLanes, kTileRows, kMostOutputs}};
+  *sizes = {
+      {kLanes, kWord, kPanel, mask::kGroup, kTileRows, mask::kLookUpRows, mask::kTableTerms,
+       kSkipDepth, dense::kTerms, dense::kShortSum, sparse::kListBlock},
+      {kLanes, mask::kSlice, kPanel, kSkipDepth, sparse::kColumns},
+      {kLanes, kWord, mask::kGroup, kTileRows, mask::kLookUpRows, mask::kTableTerms, kSkipRows,
+       kForwardNeurons, kNeuronsPerPacking, kNeuronBlock, dense::kNeuronTerms, sparse::kListBlock},
+      {kLanes, kTileRows, kPanel, kMostOutputs, sparse::kColumns}};
   return kDone;
 }
 
@@ -99,6 +101,29 @@ PATHNET_EXPORT int pathnet_step(int route, const Tiles* tiles, const Layer* laye
       count_step(*step);
       return status;
     });
+  });
+}
+
+// `saved` has room for `capacity` pairs. `activity` and `grad_activity` may be null.
+PATHNET_EXPORT int pathnet_sparse_forward(const Layer* layer, const float* x, Index n,
+                                          const Dropout* dropout, void* saved, Index capacity,
+                                          const Tiles* tiles, float* y, float* activity,
+                                          int threads) {
+  const sparse::Lists lists = sparse::saved_lists(saved, layer->m, capacity);
+  return guarded([&] {
+    return sparse::forward(*layer, x, n, *tiles, *dropout, lists, capacity, y, activity, threads);
+  });
+}
+
+PATHNET_EXPORT int pathnet_sparse_backward(const Layer* layer, const float* x, Index n,
+                                           const Dropout* dropout, void* saved, Index capacity,
+                                           const float* grad_y, const float* grad_activity,
+                                           float* grad_x, const Gradients* out, int threads) {
+  const sparse::Lists lists = sparse::saved_lists(saved, layer->m, capacity);
+  return guarded([&] {
+    return sparse::backward(Weights(*layer), bounded(x, n * layer->d), n, *dropout, lists,
+                            bounded(grad_y, n * layer->k), bounded(grad_activity, layer->m), grad_x,
+                            *out, threads);
   });
 }
 

@@ -6,7 +6,7 @@
 
 namespace pathnet {
 
-constexpr int kMostOutputs = 16;  // FUSED_OUTPUTS in kernels/contract.py
+constexpr int kMostOutputs = 128;  // of the dense route, as in kernels/cpu.py
 
 struct Weights {
   explicit Weights(const Layer& layer)
@@ -21,12 +21,6 @@ struct Weights {
 
   float bias(Index neuron) const { return hidden_bias ? hidden_bias[neuron] : 0; }
 
-  float outgoing_norm(Index neuron) const {
-    float sum = 0;
-    for (Index j = 0; j < k; ++j) sum += norm.term(output_weight[j * m + neuron]);
-    return norm.size(sum);
-  }
-
   Index d, m, k;
   Norm norm;
   Out hidden_weight, hidden_bias, output_weight, output_bias;
@@ -36,6 +30,16 @@ struct Weights {
 PATHNET_INLINE Vec terms(Norm norm, Vec v) { return norm.order == 2 ? v * v : magnitude(v); }
 PATHNET_INLINE Vec pulled(Norm norm, Vec pull, Vec v) {
   return norm.order == 2 ? pull * v : times_sign(pull, v);
+}
+
+// |a| for `count` neurons from `first` on, read along the rows of the output weights.
+inline void outgoing_norms(const Weights& layer, Index first, Index count, Out norms) {
+  for (Index r = 0; r < count; r += kLanes) {
+    Vec sum{};
+    for (Index j = 0; j < layer.k; ++j)
+      sum += terms(layer.norm, load(layer.output_weight + j * layer.m + first + r, count - r));
+    store(norms + r, layer.norm.order == 2 ? root(sum) : sum, count - r);
+  }
 }
 
 // What every pass over a batch is given.

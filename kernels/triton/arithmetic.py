@@ -6,11 +6,10 @@ reach float32's last place. A 0/1 mask has one part, so its products take three.
 
 import triton
 import triton.language as tl
-from pathnet.kernels import contract
 
 # The interpreter multiplies bfloat16 wrongly, and truncates where a GPU rounds.
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
-OUTPUTS = tl.constexpr(contract.FUSED_OUTPUTS)
+OUTPUTS = tl.constexpr(16)  # the most that the dense route serves
 
 
 @triton.jit

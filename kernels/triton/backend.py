@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from pathnet.kernels.contract import (
-    FUSED_OUTPUTS,
     Backend,
     FusedRoute,
     Packed,
@@ -15,6 +14,7 @@ from pathnet.kernels.contract import (
     Weights,
 )
 from pathnet.kernels.triton import hidden, input_backward, launch, neuron_backward, path_norm, rules
+from pathnet.kernels.triton.arithmetic import OUTPUTS
 from pathnet.kernels.triton.dense import forward as dense_forward
 from pathnet.kernels.triton.dense import input_backward as dense_input
 from pathnet.kernels.triton.dense import weight_backward as dense_weights
@@ -100,6 +100,6 @@ BACKEND = Backend(
     path_norm,
     {
         "mask": FusedRoute(1, functools.partial(tilings, dense=False), MaskRoute),
-        "dense": FusedRoute(FUSED_OUTPUTS, functools.partial(tilings, dense=True), DenseRoute),
+        "dense": FusedRoute(OUTPUTS.value, functools.partial(tilings, dense=True), DenseRoute),
     },
 )

@@ -32,7 +32,7 @@ def _overlapped(
 ) -> tl.tensor:
     """Triton leaves a product in flight only if it alone uses its accumulator in a loop."""
     inputs = tl.arange(0, DEPTH)
-    left = weight_parts + ar.offsets(neurons, 3 * columns.to(tl.int64), inputs)
+    left = weight_parts + ar.offsets(neurons, 3 * tl.cast(columns, tl.int64), inputs)
     z = tl.zeros((neurons.shape[0], live_samples.shape[0]), tl.float32)
     for step in range(5 * tl.cdiv(columns, DEPTH)):
         # The five small products, by the parts that they pair. The digits run from the right.

@@ -1,15 +1,20 @@
 """Train the paper's network, and report its accuracy and path norm."""
 
 import argparse
+import io
 import math
+import os
 import time
+from contextlib import nullcontext, redirect_stdout
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
 
 import pathnet
 from pathnet import data
 from pathnet.cli.options import add_device_and_data, check_memory
+from pathnet.data.download import download
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -59,7 +64,30 @@ def _checkpoint(options: argparse.Namespace) -> Path | None:
 
 
 def run(options: argparse.Namespace) -> int:
+    """Under torchrun, the ranks share the neurons."""
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        return _train(options, None)
+    if options.device.type == "cuda":
+        options.device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+        torch.cuda.set_device(options.device)
+    dist.init_process_group("nccl" if options.device.type == "cuda" else "gloo")
+    try:
+        with redirect_stdout(io.StringIO()) if dist.get_rank() else nullcontext():
+            return _train(options, dist.group.WORLD)
+    finally:
+        dist.destroy_process_group()
+
+
+def _train(options: argparse.Namespace, group: dist.ProcessGroup | None) -> int:
     checkpoint = _checkpoint(options)
+    if group is not None:  # one rank on each machine downloads
+        if (
+            os.environ["LOCAL_RANK"] == "0"
+            and options.data_dir is None
+            and options.data != "digits"
+        ):
+            download(options.data)
+        dist.barrier(group)
     x, y, x_test, y_test = data.load(
         options.data, options.data_dir, classes=options.classes, n=options.n
     )
@@ -82,6 +110,7 @@ def run(options: argparse.Namespace) -> int:
         loss="squared" if binary else "cross_entropy",
         checkpoint=checkpoint,
         resume=options.resume is not None,
+        group=group,
     )
     seconds, layer = time.perf_counter() - start, result.layer
     norm = layer.path_norm().item()

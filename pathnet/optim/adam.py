@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from pathnet import checks
 from pathnet.kernels.contract import RuleName, Settings, State
@@ -25,6 +26,8 @@ class FusedAdam(FusedOptimizer):
         weight_decay: decoupled, as in `torch.optim.AdamW`.
         graph: on a GPU, replay each step as a CUDA graph. The loss must then depend on nothing
             but its arguments, and must not synchronise.
+        group: the ranks that hold the other shares of a layer from `shard`. Each passes the same
+            batch to `train_step`, and gets the whole loss.
 
     >>> optimizer = FusedAdam(TwoLayerReLU(8, 100), lr=1e-3, penalty=1e-3)
     >>> loss = optimizer.train_step(torch.rand(32, 8), torch.rand(32))
@@ -43,10 +46,11 @@ class FusedAdam(FusedOptimizer):
         eps: float = 1e-8,
         weight_decay: float = 0.0,
         graph: bool = False,
+        group: ProcessGroup | None = None,
     ) -> None:
         own = {"betas": betas, "eps": eps, "weight_decay": weight_decay}
         defaults = {"penalty": penalty, "allowance": allowance, "decoupled_weight_decay": True}
-        super().__init__(layer, lr, own | defaults, graph)
+        super().__init__(layer, lr, own | defaults, graph, group)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         for group in state["param_groups"]:  # with no word on its kind, decay is torch.optim.Adam's

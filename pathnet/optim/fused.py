@@ -1,4 +1,4 @@
-"""What the fused optimisers share: their groups, their checks, and the three ways to take a step."""
+"""What the fused optimisers share: their groups, their checks, and three ways to step."""
 
 import inspect
 import warnings
@@ -30,6 +30,7 @@ from pathnet.optim.losses import LossFunction
 from pathnet.optim.penalty import Penalty
 from pathnet.optim.settings import DeviceSettings
 from pathnet.optim.step import FusedStep
+from pathnet.ranks import Ranks
 
 Rates = float | Mapping[str, float]
 Group = dict[str, Any]
@@ -58,10 +59,26 @@ class FusedOptimizer(torch.optim.Optimizer):
     LACKS: ClassVar[tuple[str, ...]]
     """The settings of its `torch.optim` twin that it refuses."""
 
-    _warns_of_ranks = True
+    _ranks: Ranks | None = None
+    _warns_of_ranks = _checks_batch = True
 
-    def __init__(self, layer: TwoLayerReLU, lr: Rates, defaults: Group, replays: bool) -> None:
+    def __init__(
+        self, layer: TwoLayerReLU, lr: Rates, defaults: Group, replays: bool, group: Any
+    ) -> None:
         self.layer, self.graph = layer, replays
+        if group is not None:
+            self._ranks = Ranks(group)
+            if replays or not getattr(layer, "is_share", False):
+                raise ValueError(
+                    "group= needs the layer to be `pathnet.shard`'s result, and graph=False"
+                )
+            lr = (
+                {n: v for n, v in lr.items() if not (self._ranks.rank and n == "output_bias")}
+                if isinstance(lr, Mapping)
+                else lr
+            )
+        elif getattr(layer, "is_share", False):
+            raise ValueError("this layer is one rank's share; pass its group=")
         named = {n: w for n, w in self._trainable_weights()._asdict().items() if w is not None}
         if isinstance(lr, Mapping):
             if lr.keys() != named.keys():
@@ -97,9 +114,14 @@ class FusedOptimizer(torch.optim.Optimizer):
         self._device: DeviceSettings | None = None
         self._prepared: dict[Any, _Prepared] = {}
         self._read: list[Any] = []
+        self._agreed_shape: torch.Size | None = None
         self._warned: set[str] = set()
 
     def __getstate__(self) -> dict[str, Any]:
+        if self._ranks is not None:
+            raise TypeError(
+                "an optimiser with a group cannot be copied or pickled; use state_dict()"
+            )
         own = {"layer": self.layer, "graph": self.graph, "_skipped": self.skipped_steps}
         return {**super().__getstate__(), **own}
 
@@ -176,6 +198,8 @@ class FusedOptimizer(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         self._read_groups()
+        if self._ranks is not None and (batch is None or self._is_customised(self.layer.weights)):
+            raise ValueError("with group=, only train_step works, on a layer with no hooks")
         if batch is None:
             weights = self._trainable_weights()
             self._step_on_gradients(weights, [w if w is None else w.grad for w in weights], True)
@@ -204,7 +228,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def _read_groups(self) -> None:
         """Check the groups' settings, if they have changed."""
-        read = []
+        read: list[Any] = []
         for group in self.param_groups:
             self._refuse_lacking(group)
             penalty = Penalty(float(group["penalty"]), float(group["allowance"]))
@@ -251,7 +275,8 @@ class FusedOptimizer(torch.optim.Optimizer):
             ):
                 raise ValueError(
                     f"the optimiser's state, {tuple(tensor.shape)} of {tensor.dtype} on "
-                    f"{tensor.device}, does not fit {tuple(own[0])} of {own[1]} on {parameter.device}"
+                    f"{tensor.device}, does not fit {tuple(own[0])} of {own[1]} on "
+                    f"{parameter.device}"
                 )
         return state
 
@@ -289,14 +314,17 @@ class FusedOptimizer(torch.optim.Optimizer):
         )
 
     def _warn_if_alone(self) -> None:
-        if self._warns_of_ranks and checks.has_other_ranks():
+        if self._warns_of_ranks and self._ranks is None and checks.has_other_ranks():
             self._warn_once(
                 "train_step exchanges no gradients, so this layer's copies on the ranks will "
-                "drift apart; under DDP, call backward() and then step()"
+                "drift apart; pass group=, or under DDP call backward() and then step()"
             )
 
     def _fused_step(self, weights: Weights, batch: Batch) -> Tensor:
         x, target, _, sample_weight, backpropagate = batch
+        if self._ranks is not None and self._checks_batch and x.shape != self._agreed_shape:
+            self._ranks.agree({"their batch's shape": tuple(x.shape)})
+            self._agreed_shape = x.shape
         prepared = self._prepared.get(self._signature(weights, batch)) or self._prepare(batch)
         step, dtype = prepared.step, weights.hidden_weight.dtype
         self._device_settings(weights)
@@ -363,9 +391,17 @@ class FusedOptimizer(torch.optim.Optimizer):
         # Aliases keep the shapes that were checked, whatever is assigned to a tensor's `.data`.
         aliases = [s and State._make(t if t is None else t.detach() for t in s) for s in states]
         step = FusedStep(
-            *(route, written.map(torch.detach), rule, aliases),
-            *(self._device_settings(weights), self._penalty.allowance, losses.resolve(loss_fn)),
-            *(x.shape[:-1] + weights.output_weight.shape[:1], backpropagate),
+            route,
+            written.map(torch.detach),
+            rule,
+            aliases,
+            self._device_settings(weights),
+            self._penalty.allowance,
+            losses.resolve(loss_fn),
+            x.shape[:-1] + weights.output_weight.shape[:1],
+            backpropagate,
+            self._ranks,
+            self._checks_batch,
         )
         in_place = all(mine is theirs for mine, theirs in zip(written, weights, strict=True))
         replays = self.graph and in_place and graph.can_replay(x)

@@ -17,8 +17,9 @@ def prox_(layer: TwoLayerReLU, step: float) -> TwoLayerReLU:
     """Move the weights to the minimiser of ½‖new − old‖² + step · path_norm(new), in place.
 
     The problem is not convex, and this is its global minimum, at any step size and for any number
-    of outputs. Small weights, or under ℓ₂ small sides of a neuron, become exact zeros. The output bias, and a neuron with a weight that
-    is not finite, stay as they are. The step moves all other weights, so none may be frozen.
+    of outputs. Small weights, or under ℓ₂ small sides of a neuron, become exact zeros. The output
+    bias, and a neuron with a weight that is not finite, stay as they are. The step moves all other
+    weights, so none may be frozen.
 
     >>> layer = prox_(TwoLayerReLU(8, 100), step=0.01)
     """

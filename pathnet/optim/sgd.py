@@ -1,6 +1,7 @@
 """Gradient descent on loss + penalty · path norm, applied inside the backward kernel."""
 
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from pathnet import checks
 from pathnet.kernels.contract import RuleName, Settings, State
@@ -31,9 +32,12 @@ class FusedSGD(FusedOptimizer):
         *,
         allowance: float = 0.0,
         graph: bool = False,
+        group: ProcessGroup | None = None,
     ) -> None:
         own = {"momentum": momentum, "weight_decay": weight_decay, "dampening": 0}
-        super().__init__(layer, lr, own | {"penalty": penalty, "allowance": allowance}, graph)
+        super().__init__(
+            layer, lr, own | {"penalty": penalty, "allowance": allowance}, graph, group
+        )
 
     def _settings(self, group: Group) -> Settings:
         momentum, decay = float(group["momentum"]), float(group["weight_decay"])

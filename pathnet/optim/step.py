@@ -1,7 +1,7 @@
-"""One training step on the fused kernels: the forward, the loss, and the backward with its update."""
+"""One training step: the forward, the loss, and the backward with its update."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -12,10 +12,12 @@ from pathnet.optim import losses
 from pathnet.optim.losses import LossFunction
 from pathnet.optim.penalty import Penalty
 from pathnet.optim.settings import DeviceSettings
+from pathnet.ranks import Ranks
 
 
-class FusedStep(NamedTuple):
-    """All but the batch, checked and planned. Calling it gives the loss, and x's gradient if wanted."""
+@dataclass(frozen=True)
+class FusedStep:
+    """All but the batch, checked and planned. A call gives the loss, and maybe x's gradient."""
 
     route: Route
     weights: Weights
@@ -26,6 +28,8 @@ class FusedStep(NamedTuple):
     loss: LossFunction
     output_shape: torch.Size
     backpropagate: bool
+    ranks: Ranks | None = None
+    checks_batch: bool = True  # whether ranks compare their batches
 
     def __call__(
         self, x: Tensor, target: Tensor, sample_weight: Tensor | None = None
@@ -34,6 +38,9 @@ class FusedStep(NamedTuple):
         saved = route.layout.empty(x, x.shape[0], weights.hidden_weight.shape[0])
         y, norm = route.forward(x, weights, saved)
         assert norm is not None
+        if self.ranks is not None:
+            batch = [t for t in (x, target, sample_weight) if t is not None and self.checks_batch]
+            y, norm = self.ranks.add_up(y, norm, batch)
         dtype = weights.hidden_weight.dtype
         as_it_is = y.shape == self.output_shape and y.dtype == dtype
         output = y if as_it_is else y.view(self.output_shape).to(dtype)
@@ -45,4 +52,6 @@ class FusedStep(NamedTuple):
             self.rule, self.states, settings.rows, settings.table, settings.skipped, loss, norm
         )
         route.backward(x, weights, saved, grad_y, slope, grad_x, step)
+        if self.ranks is not None and grad_x is not None:
+            self.ranks.sum_(grad_x)
         return [loss] if grad_x is None else [loss, grad_x]

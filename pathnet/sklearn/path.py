@@ -59,7 +59,7 @@ class PenaltyPath:
         if not self.penalty:
             raise ValueError("the path is empty: there was one penalty, or no row to hold out")
         figure, (left, right) = pyplot.subplots(1, 2, figsize=(9, 3.2), layout="constrained")
-        # One place for each penalty: they are usually evenly spaced in their logarithm, and may be 0.
+        # One place for each penalty: they usually fall by a constant factor, and may be 0.
         left.plot(self.training_loss, "o-", label="training")
         left.plot(self.validation_loss, "o-", label="held out")
         right.plot(self.norm, "o-")

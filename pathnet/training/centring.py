@@ -50,7 +50,8 @@ class _CentredRoute(NamedTuple):
     ) -> None:
         rows, biases, *_ = gradients = empty_gradients(weights, rule.wanted)
         assert isinstance(rule, Step)
-        assert not (rows is None or biases is None or weights.hidden_bias is None)
+        if rows is None or biases is None or weights.hidden_bias is None:
+            raise ValueError("centring needs hidden weights and biases that are trained")
         self.inner.backward(x, weights, saved, grad_y, grad_norm, grad_x, Store(gradients))
         with torch._C._DisableAutocast():
             rows.addr_(biases, self.centre, alpha=-1)

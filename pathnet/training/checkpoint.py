@@ -1,8 +1,12 @@
 """Checkpoint files: safetensors, written atomically, with a format version and a checksum.
 
-Format 1. The tensors are the layer's state dict, and the optimiser's state as "adam.<parameter>.<name>".
+Format 1. The tensors are the layer's state dict, and the optimiser's state as
+"adam.<parameter>.<name>".
 A "centred_bias" may be present, and is not needed.
 The metadata has "pathnet_format", "run" (JSON: settings, step, history) and "crc32" over both.
+Tensors with a "/" in their names belong to the width policy.
+
+Format 2 is the index of a sharded run. Its "run" lists "shares": files that hold the neurons.
 """
 
 import json
@@ -17,18 +21,16 @@ import torch
 from torch import Tensor
 
 from pathnet.files import write_atomically
-from pathnet.layer import TwoLayerReLU
-from pathnet.training.neurons import Neurons
 
-FORMAT = 1
+FORMATS = ("1", "2")
 
 
-def _checksum(tensors: dict[str, Tensor], run: str) -> str:
-    checksum = zlib.crc32(run.encode())
+def checksum(tensors: dict[str, Tensor], run: str) -> str:
+    total = zlib.crc32(run.encode())
     for name, tensor in sorted(tensors.items()):
-        checksum = zlib.crc32(f"{name}{tensor.dtype}{list(tensor.shape)}".encode(), checksum)
-        checksum = zlib.crc32(tensor.reshape(-1).view(torch.uint8).numpy().data, checksum)
-    return str(checksum)
+        total = zlib.crc32(f"{name}{tensor.dtype}{list(tensor.shape)}".encode(), total)
+        total = zlib.crc32(tensor.cpu().reshape(-1).view(torch.uint8).numpy().data, total)
+    return str(total)
 
 
 def write(
@@ -39,7 +41,11 @@ def write(
 ) -> None:
     tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
     text = json.dumps(run)
-    metadata = {"pathnet_format": str(FORMAT), "run": text, "crc32": _checksum(tensors, text)}
+    metadata = {
+        "pathnet_format": FORMATS["shares" in run],
+        "run": text,
+        "crc32": checksum(tensors, text),
+    }
     write_atomically(path, safetensors.torch.save(tensors, metadata), before_replacing)
 
 
@@ -54,12 +60,12 @@ def read(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
         raise ValueError(f"the checkpoint {path} is damaged: {error}") from error
     if "pathnet_format" not in metadata:
         raise ValueError(f"{path} is damaged, or is no pathnet checkpoint")
-    if metadata["pathnet_format"] != str(FORMAT):
+    if metadata["pathnet_format"] not in FORMATS:
         raise ValueError(
             f"the checkpoint {path} has format {metadata['pathnet_format']}, and this pathnet "
-            f"reads format {FORMAT}; upgrade pathnet"
+            f"reads formats 1 and 2; upgrade pathnet"
         )
-    if metadata.get("crc32") != _checksum(tensors, metadata.get("run", "")):
+    if metadata.get("crc32") != checksum(tensors, metadata.get("run", "")):
         raise ValueError(f"the checkpoint {path} is damaged: its checksum does not match")
     return tensors, json.loads(metadata["run"])
 
@@ -67,22 +73,7 @@ def read(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
 def are_the_same(one: Path, other: Path) -> bool:
     """Their bytes may differ even so: safetensors orders the metadata at random."""
     try:
-        checksums = [
-            _checksum(tensors, json.dumps(run)) for tensors, run in map(read, (one, other))
-        ]
+        checksums = [checksum(tensors, json.dumps(run)) for tensors, run in map(read, (one, other))]
     except ValueError:
         return False
     return checksums[0] == checksums[1]
-
-
-def load_layer(path: str | Path) -> TwoLayerReLU:
-    """The layer in a checkpoint of `fit` or `pathnet train`, on the CPU.
-
-    >>> x, y = torch.rand(200, 8), torch.rand(200)
-    >>> _ = fit(TwoLayerReLU(8, 20), x, y, penalty=1e-3, steps=50, checkpoint="run.safetensors")
-    >>> load_layer("run.safetensors").in_features
-    8
-    """
-    tensors, run = read(Path(path).expanduser())
-    norm = run["settings"].get("norm", "l1")
-    return TwoLayerReLU.from_weights(*Neurons(tensors).weights, norm=norm)

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.distributed import ProcessGroup
 from torch.utils.data import DataLoader
 
 from pathnet import checks, inspection
@@ -18,11 +19,12 @@ from pathnet.layer import TwoLayerReLU
 from pathnet.optim import losses
 from pathnet.optim.inplace import check_plain_norm, writable_weights
 from pathnet.optim.losses import LossFunction
-from pathnet.training import batches, loaders, saving
-from pathnet.training.checkpoint import read
+from pathnet.ranks import Ranks
+from pathnet.training import batches, loaders, saving, storage
 from pathnet.training.history import History
 from pathnet.training.run import Run
 from pathnet.training.settings import REVIEW_STEPS, Method, Schedule, Settings, Shrink
+from pathnet.training.sharded import ShardedRun
 
 CHECKPOINT_SECONDS = 10
 VALIDATIONS = 20
@@ -68,6 +70,7 @@ def fit(
     checkpoint: str | Path | None = None,
     resume: bool = False,
     progress: bool = True,
+    group: ProcessGroup | None = None,
 ) -> FitResult:
     """Train a copy of `layer` on loss + penalty · max(path norm − allowance, 0).
 
@@ -95,6 +98,8 @@ def fit(
             to keep it.
         checkpoint: a file, rewritten atomically every ten seconds and at the end.
         resume: continue from that file, if it exists, to the result of an unbroken run.
+        group: shard the neurons over these ranks. Each passes the same arguments, and gets the
+            whole result; or each passes its share from `shard`, and gets its share.
 
     >>> x, y, x_test, _ = data.load("digits")
     >>> result = fit(TwoLayerReLU(64, 1000), x, y, penalty=1e-3, steps=500, seed=0)
@@ -103,14 +108,16 @@ def fit(
     """
     path = saving.checked_path(checkpoint, resume)
     with torch.inference_mode(False):
-        _check_layer(layer)
-        saved = read(path) if resume and path is not None and path.exists() else None
+        ranks = None if group is None else Ranks(group)
+        _check_layer(layer, ranks, method)
+        saved = storage.read(path, ranks) if resume and path is not None and path.exists() else None
         if seed is None:
             seed = (
                 saved[1]["settings"]["seed"]
                 if saved
                 else int(torch.randint(2**31, (), device="cpu"))
             )
+            seed = ranks.from_each(seed)[0] if ranks else seed
         function = losses.resolve(loss)
         settings = Settings(
             penalty=float(penalty),
@@ -122,7 +129,7 @@ def fit(
             method=method,
             seed=operator.index(seed),
             loss=repr(function) if losses.native_form(function) else "callable",
-            width=layer.width,
+            width=sum(ranks.from_each(layer.width)) if ranks and layer.is_share else layer.width,
             norm=layer.norm,
             schedule=schedule,
             momentum=float(momentum),
@@ -132,7 +139,18 @@ def fit(
             held_out = _validation(layer, function, validation)
             source = _source(layer, function, (x, y, sample_weight), settings, path is not None)
             inspection.weights_that_run(layer, "fit", [source.probe.x])
-            run = Run(layer, settings, source, function)
+            if ranks is None:
+                run = Run(layer, settings, source, function)
+            else:
+                facts = {
+                    "resuming at": saved and saved[1]["step"],
+                    "having a checkpoint": bool(path),
+                }
+                ranks.agree(facts | {"having validation data": held_out is not None})
+                run, progress = (
+                    ShardedRun(layer, settings, source, function, ranks),
+                    progress and not ranks.rank,
+                )
             try:
                 run.restore(*saved) if saved else run.start()
             except batches.Mismatch as error:
@@ -151,14 +169,19 @@ def fit(
     return result
 
 
-def _check_layer(layer: TwoLayerReLU) -> None:
+def _check_layer(layer: TwoLayerReLU, ranks: Ranks | None, method: Method) -> None:
     writable_weights(layer, "fit")
     check_plain_norm(layer, "fit")
     inspection.weights_that_run(layer, "fit")
     inspection.check_gradients_pass(layer, "fit")
-    if checks.has_other_ranks():
+    if ranks is not None and method == "proximal":
+        raise ValueError('group= needs method="adam" or "sgd"')
+    if ranks is None and layer.is_share:
+        raise ValueError("this layer is one rank's share; pass its group=")
+    if ranks is None and checks.has_other_ranks():
         warnings.warn(
-            "fit exchanges nothing with the other ranks, so their layers will drift apart",
+            "fit exchanges nothing with the other ranks, so their layers will drift apart; "
+            "pass group=",
             stacklevel=3,
         )
 
@@ -181,16 +204,18 @@ def _train_keeping_work(
             try:
                 _train(run, saver, held_out, callback, progress, interrupt)
             except Exception:
-                if saver and run.step:
+                if saver and run.step and run.ranks is None:  # the others may not be here
                     with suppress(OSError, FloatingPointError):
                         saver.save()
                 raise
             if saver:
                 saver.save()
         except Exception as error:
+            if run.ranks is not None and not isinstance(error, OSError):
+                raise
             with suppress(FloatingPointError):
                 error.result = _result(run, interrupt.is_set())  # type: ignore[attr-defined]
-                error.__notes__ = [  # type: ignore[attr-defined]
+                vars(error)["__notes__"] = [
                     *getattr(error, "__notes__", ()),
                     f"This error's `result` holds the layer as trained to step {run.step}.",
                 ]
@@ -208,12 +233,13 @@ def _train(
 ) -> None:
     from tqdm.auto import tqdm
 
-    steps, history = run.settings.steps, run.history
+    steps, history, calls_back = run.settings.steps, run.history, run.any(callback is not None)
     between_validations = REVIEW_STEPS * max(1, steps // (REVIEW_STEPS * VALIDATIONS))
     with tqdm(
         total=steps, initial=run.step, unit="step", disable=not progress, mininterval=0.5
     ) as bar:
-        while run.step < steps and not interrupt.is_set():
+        # Ranks stop together, at a review.
+        while run.step < steps and (run.ranks or not interrupt.is_set()):
             try:
                 coming = run.next_batches()
             except KeyboardInterrupt:  # no step is under way
@@ -234,13 +260,17 @@ def _train(
                 bar.set_postfix(latest, refresh=False)
             if saver:
                 saver.save_if_older(CHECKPOINT_SECONDS)
-            try:
-                if callback and callback(
-                    FitResult(run.layer(), history, run.step, False, run.skipped_steps)
-                ):
-                    return
-            except KeyboardInterrupt:
-                interrupt.set()
+            stop = False
+            if calls_back:
+                so_far = FitResult(run.layer(), history, run.step, False, run.skipped_steps)
+                try:
+                    stop = bool(callback and callback(so_far))
+                except KeyboardInterrupt:
+                    interrupt.set()
+            if run.any(interrupt.is_set()):
+                return interrupt.set()
+            if run.any(stop):
+                return
 
 
 def _source(

@@ -81,7 +81,7 @@ class LoaderSource:
         self._first_epoch: Iterator[Samples] = itertools.chain(head, first_epoch)
         if keeps_record:
             self._first_epoch = map(self._tally.add, self._first_epoch)
-        self._stream = itertools.chain(self._first_epoch, self._epochs_from(1))
+        self._stream: Iterator[Samples] = itertools.chain(self._first_epoch, self._epochs_from(1))
 
     def _epoch(self, epoch: int) -> Iterator[Samples]:
         state, loader = generator_for(self._seed, 0, epoch).get_state(), self._loader

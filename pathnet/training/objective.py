@@ -37,9 +37,6 @@ class Objective:
     def loss_of(self, y: Tensor) -> Tensor:
         return losses.value(self.loss, y, self.probe.target, self.probe.weight)
 
-    def data_loss(self, weights: Weights) -> Tensor:
-        return self.loss_of(self.output(weights))
-
     def value(self, y: Tensor, norm: Tensor) -> Tensor:
         return self.loss_of(y) + self.penalty.value(norm)
 

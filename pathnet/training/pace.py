@@ -56,7 +56,7 @@ class Pace:
     ) -> float:
         """Midway between two iterates half of their noise cancels, which measures it."""
         pairs = zip(earlier, now, strict=True)
-        midway = Weights._make(a if a is None else (a + b) / 2 for a, b in pairs)
+        midway = Weights._make(None if a is None or b is None else (a + b) / 2 for a, b in pairs)
         before, between = float(self.objective.of(earlier)), float(self.objective.of(midway))
         excess = value + before - 2 * between - max(before - value, 0) / 2  # less that of progress
         if not excess > 0:

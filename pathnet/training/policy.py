@@ -163,7 +163,9 @@ class Solver(Policy):
         elif "earlier" in self.kept and settings.schedule is None:
             weights, factor = neurons.weights, settings.rate_factor(step)
             change = self.pace.change_of_gain(self.kept["earlier"].weights, weights, value, factor)
-            longest = max(1.0, self.pace.longest_rate(weights) / settings.rates[0])
+            # Long steps would bounce off the kink that an allowance makes.
+            longest = 0 if settings.allowance else self.pace.longest_rate(weights)
+            longest = max(1.0, longest / settings.rates[0])
             course.gain = min(
                 course.gain * (change if done < LAST_RISE else min(change, 1)), longest
             )

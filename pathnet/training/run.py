@@ -16,7 +16,8 @@ from pathnet.layer import TwoLayerReLU
 from pathnet.optim import graph, losses
 from pathnet.optim.losses import LossFunction
 from pathnet.optim.penalty import Penalty
-from pathnet.training.batches import Batches, Mismatch, Samples, Source, generator_for
+from pathnet.ranks import Ranks
+from pathnet.training.batches import Batches, Mismatch, Samples, Source, TableSource, generator_for
 from pathnet.training.history import History
 from pathnet.training.neurons import Neurons
 from pathnet.training.objective import Objective
@@ -27,8 +28,14 @@ from pathnet.training.stepping import Stepper
 
 class Run:
     def __init__(
-        self, layer: TwoLayerReLU, settings: Settings, source: Source, loss: LossFunction
+        self,
+        layer: TwoLayerReLU,
+        settings: Settings,
+        source: Source,
+        loss: LossFunction,
+        ranks: Ranks | None = None,
     ) -> None:
+        self.ranks, self.is_share = ranks, layer.is_share
         self.settings, self.source, self.step, self.history = settings, source, 0, History()
         penalty, order = Penalty(settings.penalty, settings.allowance), checks.order_of(layer.norm)
         self.objective = Objective(source.probe, loss, penalty, order)
@@ -39,17 +46,39 @@ class Run:
         names = [name for name, w in layer.weights._asdict().items() if w is not None]
         density = int(x.count_nonzero()) / x.numel()
         self._stepper = Stepper(
-            self._policy.stepping(names), loss, trainable, self._policy.centre, density
+            self._policy.stepping(names),
+            loss,
+            trainable,
+            self._policy.centre,
+            density,
+            ranks,
+            not isinstance(source, TableSource),
         )
         self._losses: list[Tensor] = []  # since the last review
         self._skipped_earlier = self._skipped_at_review = 0
         self._loss_values: list[float] | None = None
 
-    def start(self) -> None:
+    def _original_neurons(self) -> Neurons:
         named = self._original.weights._asdict().items()
-        neurons = Neurons({name: w.detach() for name, w in named if w is not None})
+        return Neurons({name: w.detach() for name, w in named if w is not None})
+
+    def start(self) -> None:
         with self._reviewing():
-            self._stepper.adopt(self._policy.opening(neurons).cloned())
+            self._adopt(self._policy.opening(self._original_neurons()).cloned())
+
+    def _adopt(self, neurons: Neurons) -> None:
+        self._stepper.adopt(neurons)
+
+    def gathered(self) -> Neurons:
+        return self._stepper.neurons()
+
+    def any(self, flag: bool) -> bool:
+        """Whether it is set on any rank."""
+        return flag
+
+    @property
+    def width(self) -> int:
+        return self._stepper.width
 
     @property
     def skipped_steps(self) -> int:
@@ -112,23 +141,34 @@ class Run:
                 f"{self.step}; lower lr, or rescale the data"
             )
         with self._reviewing():
-            neurons = self._stepper.neurons()
+            norm = self._finite_norm()
             if self.settings.shrink:
-                self._finite_norm(neurons.weights)
-            if (changed := self._policy.review(neurons, self.step)) is not neurons:
-                self._stepper.adopt(changed)
-            weights, measured = self._stepper.neurons().weights, math.nan
-            norm = self._finite_norm(weights)
-            if validation is not None:
-                measured = float(self.objective.on(validation).data_loss(weights))
+                self._change_neurons()
+                norm = self._finite_norm()
+            measured = (
+                math.nan
+                if validation is None
+                else float(self._data_loss(self.objective.on(validation)))
+            )
         loss = float(recent[recent.isfinite()].mean())
-        self.history.add(self.step, loss, norm, self._stepper.width, measured)
+        self.history.add(self.step, loss, norm, self.width, measured)
 
-    def _finite_norm(self, weights: Weights) -> float:
-        if not math.isfinite(norm := float(self.objective.norm(weights))):
+    def _change_neurons(self) -> None:
+        neurons = self._stepper.neurons()
+        if (changed := self._policy.review(neurons, self.step)) is not neurons:
+            self._adopt(changed)
+
+    def _data_loss(self, objective: Objective) -> Tensor:
+        return objective.loss_of(objective.output(self._stepper.neurons().weights))
+
+    def _norm(self) -> Tensor:
+        return self.objective.norm(self._stepper.neurons().weights)
+
+    def _finite_norm(self) -> float:
+        if not math.isfinite(norm := float(self._norm())):
             raise FloatingPointError(
-                f"the weights are not finite, or too large to sum, at step {self.step}; lower lr, or "
-                "rescale the data"
+                f"the weights are not finite, or too large to sum, at step {self.step}; "
+                "lower lr, or rescale the data"
             )
         return norm
 
@@ -154,10 +194,11 @@ class Run:
             self._loss_values = [a if a == b and math.isfinite(a) else 0.0 for a, b in pairs]
         return self._loss_values
 
-    def as_checkpoint(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    def as_checkpoint(self, whole: bool = True) -> tuple[dict[str, Tensor], dict[str, Any]]:
         self.check_finite()
+        neurons = self.gathered() if whole else self._stepper.neurons()
         kept, course = self._policy.saved()
-        return self._stepper.neurons().tensors | kept, {
+        return neurons.tensors | kept, {
             "settings": self.settings.as_record() | self.source.record(),
             "step": self.step,
             "history": dataclasses.asdict(self.history),
@@ -173,7 +214,7 @@ class Run:
         for name, value in self.settings.as_record().items():
             if theirs[name] != value:
                 raise Mismatch(name, theirs[name], value)
-        kinds = [_signature(w) for w in (Neurons(tensors).weights, self._original.weights)]
+        kinds = [self._layer_kind(w) for w in (Neurons(tensors).weights, self._original.weights)]
         if kinds[0] != kinds[1]:
             raise Mismatch("layer, by its inputs, outputs and dtypes,", *kinds)
         if self.source.resume(record["step"], theirs):
@@ -184,13 +225,12 @@ class Run:
         like = self.objective.probe.x
         tensors = {name: tensor.to(like.device) for name, tensor in tensors.items()}
         kept = {name: tensors.pop(name) for name in list(tensors) if "/" in name}
-        self._stepper.adopt(Neurons(tensors))
+        self._adopt(Neurons(tensors))
         self.step, self.history = record["step"], History(**record["history"])
         self._losses = [like.new_tensor(record["recent_losses"])]
         self._skipped_earlier, self._skipped_at_review = record.get("skipped", (0, 0))
         self._policy.restore(kept, record.get("policy", {}))
 
-
-def _signature(weights: Weights) -> tuple[object, ...]:
-    sizes = weights.hidden_weight.shape[1], weights.output_weight.shape[0]
-    return *sizes, *(w if w is None else w.dtype for w in weights)
+    def _layer_kind(self, weights: Weights) -> tuple[Any, ...]:
+        sizes = weights.hidden_weight.shape[1], weights.output_weight.shape[0]
+        return *sizes, *(w if w is None else w.dtype for w in weights)

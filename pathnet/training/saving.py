@@ -4,9 +4,10 @@ import itertools
 import os
 import time
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 
-from pathnet.training import checkpoint
+from pathnet.training import checkpoint, storage
 from pathnet.training.run import Run
 
 
@@ -30,12 +31,35 @@ class Saver:
         self._owns_file, self._saved_at, self._warned = resumed, time.monotonic(), False
 
     def save(self) -> None:
-        checkpoint.write(self.path, *self.run.as_checkpoint(), self._keep_other_run)
+        run, ranks = self.run, self.run.ranks
+        content = run.as_checkpoint(whole=not run.is_share)
+        if ranks is not None and run.is_share:
+            storage.write_shares(self.path, content, ranks, self._keep_other_run, self._on_all)
+        else:
+            self._on_all(lambda: self._write_whole(content))
         self._owns_file = True
+
+    def _write_whole(self, content: storage.Content) -> None:
+        if self.run.ranks and self.run.ranks.rank:
+            return
+        checkpoint.write(self.path, *content, self._keep_other_run)
+        storage.remove_unused(self.path)
+
+    def _on_all(self, write: Callable[[], object]) -> None:
+        """A failure on one rank is one on all."""
+        failure = None
+        try:
+            write()
+        except OSError as error:
+            failure = error
+        for found in filter(
+            None, self.run.ranks.from_each(failure) if self.run.ranks else [failure]
+        ):
+            raise found
 
     def save_if_older(self, seconds: float) -> None:
         """A failure does not end the run: the next write may succeed."""
-        if time.monotonic() - self._saved_at < seconds:
+        if not self.run.any(time.monotonic() - self._saved_at >= seconds):
             return
         try:
             self.save()

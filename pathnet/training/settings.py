@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from pathnet import checks
+from pathnet.functional import NormName
 
 REVIEW_STEPS = 50
 """How often the history grows and the width may change."""
@@ -29,7 +30,7 @@ class Settings:
     seed: int
     loss: str
     width: int
-    norm: str = "l1"
+    norm: NormName = "l1"
     schedule: Schedule = None
     momentum: float = 0.0
     weight_decay: float = 0.0
@@ -54,7 +55,8 @@ class Settings:
             "constant",
         ):
             raise ValueError(
-                f'schedule is {self.schedule!r}; expected "steps", "linear", "constant" or a function'
+                f'schedule is {self.schedule!r}; expected "steps", "linear", "constant" '
+                "or a function"
             )
         if self.momentum and self.method != "sgd":
             raise ValueError('momentum needs method="sgd"')

@@ -12,9 +12,15 @@ PARALLEL = (0.98, 0.999, 0.99999)
 
 
 def dead_neurons(
-    weights: Weights, objective: Objective, lr: float, light_share: float = 0.0
+    weights: Weights,
+    objective: Objective,
+    lr: float,
+    light_share: float = 0.0,
+    whole: tuple[Tensor, Tensor] | None = None,
 ) -> Tensor:
     """The indices of neurons that can go. One always stays.
+
+    If these are one rank's neurons, `whole` has the output and the norm of all.
 
     A neuron is dead when all three hold:
     1. Its mass is within Adam's jitter, where every weight is about lr, or under `light_share`
@@ -26,14 +32,17 @@ def dead_neurons(
     incoming, outgoing = objective.sides(weights)
     masses, (k, m), penalty = incoming * outgoing, weights.output_weight.shape, objective.penalty
     entries = (weights.hidden_weight.shape[1] + 1) * k
-    norm, jitter = masses.sum(), lr**2 * entries ** (1 / objective.order)
+    norm, jitter = (
+        masses.sum() if whole is None else whole[1],
+        lr**2 * entries ** (1 / objective.order),
+    )
     light = masses.argsort(stable=True)[
         : min(int((masses <= max(jitter, light_share * float(norm) / m)).sum()), m - 1)
     ]
     if not len(light) or not penalty.strength or norm <= penalty.allowance:
         return light[:0]
 
-    y = objective.output(weights)
+    y = objective.output(weights) if whole is None else whole[0]
     pulls = objective.pulls(weights.neurons(light), objective.slopes(y))
     dead = light[objective.dual_norms(pulls) <= penalty.strength * incoming[light]]
 

@@ -1,5 +1,6 @@
 """Taking a run's steps, on the layer as it is between two changes of its neurons."""
 
+import dataclasses
 import time
 from collections.abc import Mapping, Sequence
 
@@ -18,6 +19,7 @@ from pathnet.optim.fused import FusedOptimizer
 from pathnet.optim.losses import LossFunction
 from pathnet.optim.proximal import ProximalSGD
 from pathnet.optim.sgd import FusedSGD
+from pathnet.ranks import Ranks
 from pathnet.training.batches import Batches, Samples
 from pathnet.training.centring import CentredAdam
 from pathnet.training.neurons import Neurons
@@ -47,7 +49,10 @@ class Stepper:
         trainable: Sequence[bool],
         centre: Tensor | None,
         density: float,
+        ranks: Ranks | None,
+        checks_batch: bool,
     ) -> None:
+        self._ranks, self._checks_batch = ranks, checks_batch
         self._settings, self._loss, self._trainable = settings, loss, trainable
         self._centre, self._density = centre, density
         self._optimizer: FusedOptimizer | ProximalSGD | None = None
@@ -86,10 +91,12 @@ class Stepper:
 
     def _make_optimizer(self, layer: TwoLayerReLU) -> FusedOptimizer | ProximalSGD:
         s = self._settings
+        if isinstance(s.lr, Mapping) and self._ranks is not None and self._ranks.rank:
+            s = dataclasses.replace(s, lr={n: v for n, v in s.lr.items() if n != "output_bias"})
         if s.method == "proximal":
             assert not isinstance(s.lr, Mapping)
             return ProximalSGD(layer, s.lr, s.penalty)
-        replays = losses.native_form(self._loss) is not None
+        replays = losses.native_form(self._loss) is not None and self._ranks is None
         optimizer: FusedOptimizer
         if s.method == "sgd":
             own = s.momentum, s.weight_decay
@@ -107,11 +114,14 @@ class Stepper:
         if isinstance(optimizer, CentredAdam) and self._centre is not None:
             optimizer.centre = self._centre
         optimizer._warns_of_ranks = False  # `fit` does, once
+        optimizer._ranks, optimizer._checks_batch = self._ranks, self._checks_batch
         return optimizer
 
     def _native_route(self, n: int) -> CpuRoute | None:
         optimizer = self._optimizer
         if not isinstance(optimizer, FusedOptimizer) or not losses.native_form(self._loss):
+            return None
+        if self._ranks is not None:
             return None
         weights = optimizer.layer.weights
         first, wanted = weights.hidden_weight, [False, *self._trainable]
@@ -124,7 +134,10 @@ class Stepper:
         if (
             choice.route is None
         ):  # with no call to pay for, it wins where one step's default is not it
-            route, found = defaults.fused_route(request), tuned.look_up(request)
+            route, found = (
+                defaults.fused_route(request, backends.load("cpu")),
+                tuned.look_up(request),
+            )
             tiling = found[1] if found and found[0] == route else None
             known = (route, tiling) in plan.candidates(request, backends.load("cpu"))
             choice = choice._replace(route=route, tiling=tiling if known else None)

@@ -33,7 +33,7 @@ def check(shape, density=1.0, device="cpu"):
 
 
 def edge_shapes(blocks, full):
-    """One size at each of its edges, with the others filling a block: scratch is then at its fullest."""
+    """One size at each of its edges, with the others filling a block and so the scratch."""
     # The backward has a column for the bias, so its blocks end one input earlier.
     for axis, (name, below) in enumerate([("samples", 1), ("inputs", 2), ("neurons", 1)]):
         for size in around(blocks[name], below):
@@ -71,6 +71,7 @@ def test_each_edge_where_zeros_are_skipped(build, k):
 def test_each_edge_of_the_outputs(build):
     for k in around(build.block_sizes()["outputs"]):
         check((130, 70, 130, k))
+        check((20, 3, 20, k))
 
 
 @pytest.mark.parametrize("density", [1.0, 0.1])

@@ -1,5 +1,6 @@
 """Two gloo ranks on loopback give the single-process result, with the penalty counted once."""
 
+import copy
 import os
 
 import pytest
@@ -12,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import pathnet
 from tests.oracle import eager, layer_of, problem
+from tests.pathnet.test_layer import block
 
 PENALTY = 0.01
 
@@ -55,10 +57,23 @@ def check(rank, wrapper, k, separate_norm):
         pathnet.FusedAdam(model)
 
 
+def check_fused(rank, wrapper):
+    torch.manual_seed(0)
+    expected, x = block(), torch.randn(12, 7)
+    pathnet.fuse(model := copy.deepcopy(expected))
+    mesh = init_device_mesh("cpu", (2,))
+    wrapped = DistributedDataParallel(model) if wrapper == "ddp" else fully_shard(model, mesh=mesh)
+    train(expected, lambda: expected(x).square().mean())
+    with pathnet.use_backend("cpu"):
+        train(wrapped, lambda: wrapped(x.chunk(2)[rank]).square().mean())
+    torch.testing.assert_close(wrapped(x), expected(x))
+
+
 def worker(rank, store):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
     for wrapper in ("ddp", "fsdp", "fsdp-reshard"):
+        check_fused(rank, wrapper)
         for k in (1, 3):
             for separate_norm in (False, True):
                 check(rank, wrapper, k, separate_norm)

@@ -22,6 +22,7 @@ from pathnet.training import checkpoint, shrink
 from pathnet.training.batches import Samples
 from pathnet.training.neurons import Neurons
 from pathnet.training.objective import Objective
+from pathnet.training.pace import Pace
 from tests.oracle import assert_equal, eager
 
 X, Y, X_TEST, Y_TEST = pathnet.data.load("digits")
@@ -142,7 +143,8 @@ def test_rebalancing_keeps_the_function_and_the_norm():
     layer = pathnet.TwoLayerReLU(64, 20, 3)
     layer.hidden_weight.data[0] = layer.output_weight.data[:, 1] = 0
     before, old = layer(X, return_path_norm=True), layer.output_weight.clone()
-    shrink.rebalance_(Neurons.of(layer, pathnet.FusedAdam(layer)), 1e-3)
+    pace = Pace(Objective(Samples(X, Y), Squared(), Penalty(1.0)))
+    pace.rebalance_(Neurons.of(layer, pathnet.FusedAdam(layer)), 1e-3)
     assert_close(layer(X, return_path_norm=True), before)
     assert not torch.equal(layer.output_weight, old)
 

@@ -122,7 +122,7 @@ def test_the_output_may_be_changed_in_place():
 @pytest.mark.parametrize("k", [1, 3, 20])
 def test_each_way_of_running_gives_the_same(way, k, monkeypatch):
     monkeypatch.setattr(
-        defaults, "route", lambda r: (defaults.fused_route(r) if way == "fused" else way, "")
+        defaults, "route", lambda *r: (defaults.fused_route(*r) if way == "fused" else way, "")
     )
     monkeypatch.setattr(products, "chunk_rows", lambda *_: 8)
     tensors, grad_y = integer_problem(21, 7, 33, k)

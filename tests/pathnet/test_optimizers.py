@@ -275,8 +275,7 @@ def test_features_that_need_a_gradient_get_one_warning(setup):
     layer, x, target = setup
     optimizer = pathnet.FusedAdam(layer)
     with pytest.warns(UserWarning, match="x needs a gradient") as caught:
-        for _ in range(2):
-            optimizer.train_step(x.requires_grad_(), target)
+        [optimizer.train_step(x.requires_grad_(), target) for _ in range(2)]
     assert len(caught) == 1
 
 

@@ -21,7 +21,7 @@ from tests.oracle import assert_equal
 @pytest.mark.parametrize("with_norm", [False, True])
 @pytest.mark.parametrize("training", [False, True])
 @pytest.mark.parametrize(
-    "shape", [(2, 3, 4, 1), (100, 200, 2000, 1), (100, 200, 2000, 3), (9, 600, 500, 20)]
+    "shape", [(2, 3, 4, 1), (100, 200, 2000, 1), (100, 200, 2000, 3), (9, 600, 500, 200)]
 )
 def test_the_plan_names_a_back_end_only_if_its_code_runs(shape, training, with_norm):
     layer, x = TwoLayerReLU(*shape[1:]), torch.randn(shape[:2])
@@ -63,7 +63,7 @@ def test_a_route_can_be_forced_and_is_refused_where_it_cannot_serve():
 def test_the_default_follows_the_cards_rates(card, n, options, route):
     request = Request(torch.device("cuda", 0), torch.float32, (), n, 784, 10_000, 1, 1, (True,) * 5)
     with mock.patch.object(torch.cuda, "get_device_capability", return_value=card):
-        assert defaults.route(request._replace(**options))[0] == route
+        assert defaults.route(request._replace(**options), CpuKernels().backend())[0] == route
 
 
 def test_rocm_is_told_the_truth(monkeypatch):
@@ -95,7 +95,8 @@ def test_tuning_works_on_copies_and_holds_in_a_new_process():
         found = pathnet.plan_for(layer, x[:40], **options)
         assert ((found.route, found.tiling), "tune" in found.reason) == (kept[mode], True)
     assert "tune" not in pathnet.plan_for(layer, x[:5]).reason
-    script = f"import torch, pathnet as p; torch.set_num_threads({torch.get_num_threads()}); print(p.plan_for(p.TwoLayerReLU(64, 300, 3), torch.ones(50, 64)))"
+    script = f"import torch, pathnet as p; torch.set_num_threads({torch.get_num_threads()})\n"
+    script += "print(p.plan_for(p.TwoLayerReLU(64, 300, 3), torch.ones(50, 64)))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == str(
         pathnet.plan_for(layer, x)
     )

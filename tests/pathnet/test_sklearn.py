@@ -176,3 +176,45 @@ def test_a_failed_fit_leaves_the_fitted_model_as_it_was():
     with pytest.raises(ValueError, match="one class"):
         model.fit(x[:, :2], np.zeros(len(x)))
     assert_array_equal(model.predict_proba(frame), before)
+
+
+@pytest.mark.filterwarnings("ignore:The number of unique classes")
+def test_a_plateau_does_not_end_in_a_constant_model():
+    generator = np.random.default_rng(0)
+    x = generator.normal(size=(3000, 10))
+    y = x[:, :3].sum(1) + 0.3 * generator.normal(size=3000)
+    x[:3, :3] = -999
+    assert PathNormRegressor(random_state=0).fit(x[:1000], y[:1000]).score(x[1000:], y[1000:]) > 0.6
+    for rows, labels in [
+        (np.array([[0, 0], [0, 1], [1, 0], [1, 1]] * 4), [0, 1, 1, 0] * 4),
+        (x[3:33], range(30)),
+    ]:
+        assert (
+            PathNormClassifier(random_state=0).fit(rows, list(labels)).score(rows, list(labels))
+            == 1
+        )
+
+
+def test_class_weights_are_sample_weights():
+    x, y = load_wine(return_X_y=True)
+
+    def fitted(weights=None, **options):
+        return (
+            PathNormClassifier(0.01, steps=5, random_state=0, **options)
+            .fit(x, y, weights)
+            .predict_proba(x)
+        )
+
+    assert_allclose(fitted(class_weight={0: 4.0}), fitted(np.where(y == 0, 4.0, 1.0)))
+    assert_allclose(fitted(class_weight="balanced"), fitted(1 / np.bincount(y)[y]))
+
+
+def test_the_plots_read_rightly():
+    x = np.random.default_rng(0).normal(size=(400, 2)) * [1000, 0.001]
+    model = PathNormRegressor([0.1, 0.01, 1e-3, 0], random_state=0).fit(
+        x, 5e-3 * x[:, 0] + 1e3 * x[:, 1]
+    )
+    ticks = [label.get_text() for label in model.path_.plot().axes[0].get_xticklabels()]
+    assert ticks == ["0.1", "0.01", "0.001", "0"][: len(model.path_.penalty)]
+    bars = pathnet.plot_masses(model.layer_, ["large", "small"]).axes[1]
+    assert [label.get_text() for label in bars.get_yticklabels()] == ["large", "small"]

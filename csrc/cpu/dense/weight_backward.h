@@ -25,7 +25,8 @@ class WeightBackward {
         end_(call, update, update.hidden_weight.wanted(), call.tiles.columns),
         batches_(call.n, kTerms, kWord),
         hidden_gradient_(grid().rows.largest(), batches_.largest(), call.layer.k, grid().threads),
-        packed_(packed_size(grid().columns.largest(), batches_.largest()), grid().threads),
+        packed_(packed_size(std::max(grid().columns.largest(), call.layer.k), batches_.largest()),
+                grid().threads),
         skipping_(skipping_products(skipping_pays(), grid().threads, grid().columns.largest(),
                                     batches_.largest())),
         bias_sums_(call.layer.m),
@@ -34,6 +35,7 @@ class WeightBackward {
   bool skips_zeros() const { return !skipping_.empty(); }
 
   void run() {
+    end_.begin();
     const Update<Rule>& update = end_.update();
     if (end_.needs_rows() || update.hidden_bias.wanted() || update.output_weight.wanted()) {
       grid().run([&](Range neurons, Index chunk, Block sums, int thread) {

@@ -29,6 +29,7 @@ class WeightBackward {
   bool skips_zeros() const { return false; }
 
   void run() const {
+    end_.begin();
     if (end_.needs_rows() || end_.update().hidden_bias.wanted()) {
       end_.grid().run([&](Range neurons, Index chunk, Block sums, int thread) {
         sum(neurons, chunk, sums, masked_[thread]);

@@ -1,0 +1,158 @@
+// The sparse route, for any number of outputs. After the first product it works on the active
+// (sample, neuron) pairs alone, and its forward saves only those, listed by neuron.
+#pragma once
+
+#include <atomic>
+
+#include "../forward.h"
+
+namespace pathnet::sparse {
+
+struct Entry {
+  std::int32_t index;
+  float value;
+};
+
+// List r is entries[starts[r]] up to entries[starts[r + 1]], by rising index.
+struct Lists {
+  Index count;
+  Ptr<Index> starts;
+  Ptr<Entry> entries;
+
+  Index total() const { return starts[count]; }
+};
+
+// The saved layout: m + 1 starts, then the entries.
+inline Lists saved_lists(void* saved, Index m, Index capacity) {
+  Index* starts = static_cast<Index*>(saved);
+  return {m, bounded(starts, m + 1), bounded(reinterpret_cast<Entry*>(starts + m + 1), capacity)};
+}
+
+// A stable counting sort. for_each(visit) calls visit(list, entry) for each pair.
+template <class ForEach>
+void sort_into(const Lists& lists, ForEach for_each) {
+  zero(lists.starts, lists.count + 1);
+  for_each([&](Index list, Entry) { ++lists.starts[list + 1]; });
+  for (Index list = 0, sum = 0; list < lists.count; ++list)
+    sum += std::exchange(lists.starts[list + 1], sum);
+  for_each([&](Index list, Entry entry) { lists.entries[lists.starts[list + 1]++] = entry; });
+}
+
+// The same pairs, listed by their other side.
+class Flipped {
+ public:
+  Flipped(const Lists& from, Index count)
+      : starts_(count + 1), entries_(from.total()), count_(count) {
+    sort_into(lists(), [&](auto visit) {
+      for (Index list = 0; list < from.count; ++list)
+        for (Index at = from.starts[list]; at < from.starts[list + 1]; ++at)
+          visit(from.entries[at].index,
+                Entry{static_cast<std::int32_t>(list), from.entries[at].value});
+    });
+  }
+
+  Lists lists() const { return {count_, starts_.get(), entries_.get()}; }
+
+ private:
+  Buffer<Index> starts_;
+  Buffer<Entry> entries_;
+  Index count_;
+};
+
+// Takes the forward's blocks of pre-activations as they come, from any thread.
+class Finder {
+ public:
+  Finder(Index n, Index m, Index capacity, const Dropout& dropout)
+      : found_(capacity),
+        blocks_(ceil_div(n, kWord) * ceil_div(m, kTileRows)),
+        capacity_(capacity),
+        dropout_(dropout) {}
+
+  // True if there are too many pairs, or if skipping one could hide a NaN.
+  bool failed() const { return failed_; }
+
+  void take(const Weights& layer, Range neurons, Range samples, Block z) {
+    if (failed_) return;
+    Index count = 0;
+    Vec zeros{};
+    for_each_vector(layer, neurons, samples, z, [&](Index, Index, Vec value, unsigned bits) {
+      count += __builtin_popcount(bits), zeros += 0 * value;
+    });
+    const Index first = used_.fetch_add(count);
+    if (first + count > capacity_ || sum_lanes(zeros) != 0) return failed_.store(true);
+    Index at = first;
+    const float scale = static_cast<float>(1 / (1 - dropout_.share));
+    for_each_vector(
+        layer, neurons, samples, z, [&](Index neuron, Index i, Vec value, unsigned bits) {
+          for (; bits; bits &= bits - 1) {
+            const int lane = __builtin_ctz(bits);
+            if (dropout_.share == 0 || survives((i + lane) * layer.m + neuron))
+              found_[at++] = {static_cast<std::int32_t>(neuron),
+                              {static_cast<std::int32_t>(i + lane), scale * value[lane]}};
+          }
+        });
+    blocks_[block_count_++] = {samples.begin, first, at};
+  }
+
+  // Whichever thread found them, the result is the same: a neuron has one block for each sample.
+  void sort_by_neuron(const Lists& lists) const {
+    Span* const blocks = reach(blocks_.get(), block_count_);
+    std::sort(blocks, blocks + block_count_, [](Span a, Span b) { return a.sample < b.sample; });
+    sort_into(lists, [&](auto visit) {
+      for (Index block = 0; block < block_count_; ++block)
+        for (Index at = blocks_[block].first; at < blocks_[block].end; ++at)
+          visit(found_[at].neuron, found_[at].entry);
+    });
+  }
+
+ private:
+  struct Found {
+    std::int32_t neuron;
+    Entry entry;
+  };
+  struct Span {
+    Index sample, first, end;
+  };
+
+  template <class Visit>
+  static PATHNET_INLINE void for_each_vector(const Weights& layer, Range neurons, Range samples,
+                                             Block z, Visit visit) {
+    for (Index r = 0; r < neurons.size; ++r) {
+      const Vec bias = splat(layer.bias(neurons.begin + r));
+      for (Index i = 0; i < samples.size; i += kLanes) {
+        const Vec value = (Vec)((IntVec)(load(z[r] + i) + bias) & first_lanes(samples.size - i));
+        visit(neurons.begin + r, samples.begin + i, value, active_bits(value));
+      }
+    }
+  }
+
+  // SplitMix64's output for this place in its stream.
+  bool survives(std::uint64_t place) const {
+    std::uint64_t bits = dropout_.seed + (place + 1) * 0x9e3779b97f4a7c15;
+    bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9;
+    bits = (bits ^ bits >> 27) * 0x94d049bb133111eb;
+    return ((bits ^ bits >> 31) >> 11) * 0x1p-53 >= dropout_.share;
+  }
+
+  Buffer<Found> found_;
+  Buffer<Span> blocks_;
+  const Index capacity_;
+  const Dropout dropout_;
+  std::atomic<Index> used_{0}, block_count_{0};
+  std::atomic<bool> failed_{false};
+};
+
+// What `Forward` takes as a saved layout. The call's `saved` is the Finder.
+class Saved {
+ public:
+  explicit Saved(const Call& call) : finder_(static_cast<Finder*>(call.saved)) {}
+
+  void finish_forward(const Weights& layer, Range neurons, Range samples, Block z, Block) const {
+    finder_->take(layer, neurons, samples, z);
+  }
+
+ private:
+  Finder* finder_;
+};
+
+}  // namespace pathnet::sparse

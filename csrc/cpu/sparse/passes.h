@@ -1,0 +1,64 @@
+// The sparse route's forward and backward. With H the activations and G = (g A) * M:
+//
+//   y = H A^T     dA = g^T H     dW = G^T x     dc = G^T 1     dx = G W
+//
+// Either returns kNotSparse, with nothing that counts written, where a dense route must serve.
+#pragma once
+
+#include "../route.h"
+#include "products.h"
+
+namespace pathnet::sparse {
+
+// `activity`, if it is not null, gets each neuron's sum of activations.
+inline Status forward(const Layer& whole, const float* x, Index n, const Tiles& tiles,
+                      const Dropout& dropout, const Lists& saved, Index capacity, float* y,
+                      float* activity, int threads) {
+  const Weights layer(whole);
+  if (!all_finite(layer.output_weight, layer.k * layer.m)) return kNotSparse;
+  {
+    Layer hidden = whole;
+    hidden.k = 1, hidden.order = 0, hidden.output_bias = nullptr;
+    Finder finder(n, layer.m, capacity, dropout);
+    Call call(hidden, x, n, nullptr, tiles, threads);
+    call.saved = &finder;
+    Forward<Saved>(call).run(Buffer<float>(n).get());
+    if (finder.failed()) return kNotSparse;
+    finder.sort_by_neuron(saved);
+  }
+  sum_lists(saved, bounded(activity, layer.m));
+  prefer_huge_pages(y, n * layer.k);
+  gather(Flipped(saved, n).lists(), {layer.output_weight, layer.m, layer.k, true},
+         {bounded(y, n * layer.k), n, layer.k, false}, layer.output_bias, threads);
+  return kDone;
+}
+
+// It leaves the output bias's gradient to the caller.
+inline Status backward(const Weights& layer, In x, Index n, const Dropout& dropout,
+                       const Lists& saved, In grad_y, In grad_activity, float* grad_x,
+                       const Gradients& out, int threads) {
+  const Index d = layer.d, m = layer.m, k = layer.k;
+  if (!all_finite(grad_y, n * k)) return kNotSparse;
+  prefer_huge_pages(out.output_weight, k * m);
+  prefer_huge_pages(out.hidden_weight, m * d);
+  prefer_huge_pages(grad_x, n * d);
+  if (out.output_weight)
+    gather(saved, {grad_y, n, k, false}, {bounded(out.output_weight, k * m), m, k, true}, In{},
+           threads);
+  if (!grad_x && !out.hidden_weight && !out.hidden_bias) return kDone;
+
+  const Buffer<Entry> entries(saved.total());
+  const Lists hidden{m, saved.starts, entries.get()};
+  hidden_gradient(saved, layer, grad_y, n, grad_activity,
+                  static_cast<float>(1 / (1 - dropout.share)), entries.get(), threads);
+  sum_lists(hidden, bounded(out.hidden_bias, m));
+  if (out.hidden_weight)
+    gather(hidden, {x, n, d, false}, {bounded(out.hidden_weight, m * d), m, d, false}, In{},
+           threads);
+  if (grad_x)
+    gather(Flipped(hidden, n).lists(), {layer.hidden_weight, m, d, false},
+           {bounded(grad_x, n * d), n, d, false}, In{}, threads);
+  return kDone;
+}
+
+}  // namespace pathnet::sparse

@@ -1,0 +1,183 @@
+"""A run whose neurons are sharded over ranks. Every rank calls each method at the same time."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pathnet import inspection
+from pathnet.kernels.contract import Weights
+from pathnet.layer import TwoLayerReLU
+from pathnet.optim.losses import LossFunction
+from pathnet.ranks import Ranks, ranges_of
+from pathnet.training import shrink
+from pathnet.training.batches import Source, checksum
+from pathnet.training.neurons import Neurons
+from pathnet.training.objective import Objective
+from pathnet.training.policy import Solver
+from pathnet.training.run import Run
+from pathnet.training.settings import Settings
+
+GATHERED_WEIGHTS = 2**23
+"""Up to this many, rank 0 gathers the neurons to review them. Past it they are only dropped."""
+
+
+class ShardedRun(Run):
+    """The original layer is whole on every rank, or is this rank's share."""
+
+    def __init__(
+        self,
+        layer: TwoLayerReLU,
+        settings: Settings,
+        source: Source,
+        loss: LossFunction,
+        ranks: Ranks,
+    ) -> None:
+        facts = settings.as_record() | {
+            "the data": source.record(),
+            "the first rows": checksum(source.probe.x),
+        }
+        if not layer.is_share:
+            facts["the weights"] = [checksum(p.detach()) for p in layer.parameters()]
+        facts["the layer"] = (
+            layer.is_share,
+            layer.in_features,
+            layer.out_features,
+            layer.hidden_bias is None,
+        )
+        ranks.agree(facts)
+        if inspection.has_hooks(layer) or inspection.has_gradient_hooks(layer.weights):
+            raise ValueError(
+                "fit with a group cannot run hooks, since no rank has the whole output"
+            )
+        super().__init__(layer, settings, source, loss, ranks)
+        self._most_gathered = GATHERED_WEIGHTS // (layer.in_features + layer.out_features)
+        if isinstance(self._policy, Solver):
+            self._policy.widest = min(
+                self._policy.widest, max(self._most_gathered, self._policy.course.width)
+            )
+
+    ranks: Ranks
+
+    def any(self, flag: bool) -> bool:
+        return bool(self.ranks.sum_(self.objective.probe.x.new_tensor(float(flag))))
+
+    def _held(self, neurons: Neurons) -> list[range]:
+        return ranges_of(self.ranks.from_each(neurons.width))
+
+    def _moved(self, neurons: Neurons, held: list[range], wanted: list[range]) -> Neurons:
+        """The output bias stays with rank 0."""
+        return neurons.map(lambda tensor, axis: self.ranks.exchange(tensor, axis, held, wanted))
+
+    def _on_first(self, width: int) -> list[range]:
+        return [range(width), *[range(0)] * (self.ranks.size - 1)]
+
+    def gathered(self) -> Neurons:
+        """On rank 0. The others get no neuron."""
+        neurons = self._stepper.neurons()
+        return self._moved(neurons, self._held(neurons), self._on_first(self.width))
+
+    def _evened(self, neurons: Neurons) -> Neurons:
+        """If there are fewer neurons than ranks, the last ranks get one of zeros."""
+        held = self._held(neurons)
+        moved = self._moved(neurons, held, self.ranks.even(held[-1].stop))
+        return moved.padded(max(1, moved.width))
+
+    def _take(self, neurons: Neurons) -> None:
+        self._stepper.adopt(neurons)
+        self._width = self._held(neurons)[-1].stop
+
+    @property
+    def width(self) -> int:
+        return self._width
+
+    def _adopt(self, neurons: Neurons) -> None:
+        """Those of a whole layer, or of this rank's part of a checkpoint."""
+        tensors = {
+            key: t
+            for key, t in neurons.tensors.items()
+            if not (self.ranks.rank and "output_bias" in key)
+        }
+        self._take(Neurons(tensors).padded(max(1, neurons.width)).cloned())
+
+    def start(self) -> None:
+        neurons, policy = self._original_neurons(), self._policy
+        if not self._original.is_share:
+            own = self.ranks.even(neurons.width)[self.ranks.rank]
+            neurons = neurons.map(lambda tensor, axis: tensor.narrow(axis, own.start, len(own)))
+            if self.ranks.rank:
+                neurons.tensors.pop("output_bias", None)
+        if isinstance(policy, Solver) and self.settings.penalty:
+            with self._reviewing():
+                whole = float(self._value(neurons.weights))
+                narrow = self._moved(
+                    neurons, self._held(neurons), self._on_first(policy.course.width)
+                ).cloned()
+                restarted = self.ranks.rank == 0 and policy.restarted(narrow, whole) is not None
+            if self.any(restarted):
+                neurons = self._evened(narrow)
+        self._adopt(neurons)
+
+    def _sums(self, objective: Objective, weights: Weights) -> tuple[Tensor, Tensor]:
+        return self.ranks.add_up(objective.output(weights), objective.norm(weights))
+
+    def _value(self, weights: Weights) -> Tensor:
+        return self.objective.value(*self._sums(self.objective, weights))
+
+    def _norm(self) -> Tensor:
+        return self.ranks.sum_(super()._norm().clone())
+
+    def _data_loss(self, objective: Objective) -> Tensor:
+        return objective.loss_of(self._sums(objective, self._stepper.neurons().weights)[0])
+
+    def _change_neurons(self) -> None:
+        policy = self._policy
+        if not isinstance(policy, Solver) or self.width > self._most_gathered:
+            return self._drop()
+        neurons = self.gathered()
+        if self.ranks.rank == 0:
+            neurons = policy.review(neurons, self.step)
+        policy.course = self.ranks.from_each(policy.course)[0]
+        self._take(self._evened(neurons))
+
+    def _drop(self) -> None:
+        """Each rank finds its own dead neurons. They go if they also can together."""
+        neurons, objective = self._stepper.neurons(), self.objective
+        whole = self._sums(objective, neurons.weights)
+        dead = shrink.dead_neurons(
+            neurons.weights, objective, self._policy.jitter(self.step), whole=whole
+        )
+        if self.any(len(dead) > 0):
+            living, before = shrink.without(neurons, dead), objective.value(*whole)
+            if self._value(living.weights) <= before + 1e-4 * before.abs():
+                self._take(self._evened(living))
+
+    def layer(self) -> TwoLayerReLU:
+        """Whole on every rank, unless the original was a share."""
+        if self._original.is_share:
+            return super().layer()
+        named = self._stepper.neurons().weights._asdict().items()
+        own = Neurons({name: weight for name, weight in named if weight is not None})
+        weights = self._moved(own, self._held(own), [range(self.width)] * self.ranks.size).weights
+        if (like := self._original.output_bias) is not None:
+            bias = (
+                torch.zeros_like(like)
+                if weights.output_bias is None
+                else weights.output_bias.clone()
+            )
+            weights = weights._replace(output_bias=self.ranks.sum_(bias))
+        return inspection.with_weights(self._original, weights)
+
+    def check_finite(self) -> None:
+        try:
+            super().check_finite()
+            problem = None
+        except FloatingPointError as error:
+            problem = error
+        for found in filter(None, self.ranks.from_each(problem)):
+            raise found
+
+    def _layer_kind(self, weights: Weights) -> tuple[Any, ...]:
+        return super()._layer_kind(
+            weights if self.ranks.rank == 0 else weights._replace(output_bias=None)
+        )

@@ -1,0 +1,172 @@
+"""Neurons sharded over real processes on loopback give what one process gives."""
+
+import copy
+import os
+import signal
+import sys
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.testing import assert_close
+
+import pathnet
+from pathnet import TwoLayerReLU
+from tests.pathnet.test_fit import FIXTURES, X, Y, fit, objective
+from tests.test_packaging import call
+
+
+def start(function, ranks, folder, *arguments):
+    store = folder / f"store-{function.__name__}"
+    context = torch.multiprocessing.spawn(
+        _worker, (function, ranks, store, folder, *arguments), ranks, join=False
+    )
+    for process in context.processes:
+        process.join(120)
+    return [process.exitcode for process in context.processes], context
+
+
+def spawn(*arguments):
+    while not start(*arguments)[1].join():
+        pass
+
+
+def _worker(rank, function, ranks, store, *arguments):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    warnings.filterwarnings("ignore", ".*drift apart")
+    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=ranks)
+    function(rank, dist.group.WORLD, *arguments)
+    dist.destroy_process_group()
+
+
+def seeded(width=41, k=1, **options):
+    return TwoLayerReLU(
+        64, width, k, output_bias=True, generator=torch.Generator().manual_seed(0), **options
+    )
+
+
+def summed(tensor):
+    dist.all_reduce(tensor := tensor.detach().clone())
+    return tensor
+
+
+def steps_match(rank, group):
+    for k, kind, norm in [(1, pathnet.FusedAdam, "l1"), (3, pathnet.FusedSGD, "l2")]:
+        whole, target, gradients = seeded(k=k, norm=norm), X[:50, :k], []
+        share = pathnet.shard(whole, group)
+        for layer, options in ((whole, {}), (share, {"group": group})):
+            optimizer, x = kind(layer, 1e-3, 0.01, **options), X[:50].clone().requires_grad_()
+            losses = [optimizer.train_step(x, target, backpropagate=True) for _ in range(3)]
+            optimizer.train_step(X[:50], target / 0)
+            gradients.append((losses, x.grad, optimizer.skipped_steps))
+        assert_close(*gradients)
+        assert_close(summed(share(X)), whole(X), rtol=1e-4, atol=1e-4)
+    before = copy.deepcopy(share)
+    with pytest.raises(ValueError, match="ranks differ in their batch"):
+        optimizer.train_step(X[:50].roll(int(rank == 1), 0), target)
+    assert_close(share.weights, before.weights)
+    with pytest.warns(UserWarning, match="drift apart"):
+        pathnet.FusedAdam(seeded()).train_step(X, Y)
+
+
+def fits_match(rank, group, folder):
+    for options in ({"shrink": False}, {}, {"method": "sgd", "momentum": 0.9}):
+        alone, sharded = (
+            fit(seeded(), steps=5, validation=(X, Y), group=g, **options) for g in (None, group)
+        )
+        assert_close(sharded.layer(X), alone.layer(X), rtol=1e-3, atol=1e-3)
+        assert sharded.history.validation_loss == pytest.approx(
+            alone.history.validation_loss, rel=1e-3
+        )
+    for mode in ("drop", True):
+        options = {"steps": 300, "lr": 0.01, "penalty": 0.02, "shrink": mode}
+        alone, share = (
+            fit(seeded(200), **options).layer,
+            fit(
+                pathnet.shard(seeded(200), group),
+                group=group,
+                checkpoint=folder / f"{mode}",
+                **options,
+            ).layer,
+        )
+        widths = summed(torch.eye(group.size())[rank] * share.width)
+        assert widths.max() - widths.min() <= 1
+        assert widths.sum() < 150
+        whole = pathnet.load_layer(folder / f"{mode}")
+        assert_close(whole(X), summed(share(X)), rtol=1e-4, atol=1e-4)
+        assert objective(whole, penalty=0.02) < 1.05 * objective(alone, penalty=0.02)
+    with pytest.raises(ValueError, match="ranks differ in the data"):
+        fit(seeded(), y=Y + (rank == 1), group=group)
+    assert fit(seeded(), group=group, callback=lambda _: rank == 1).steps == 50
+
+
+def everything(rank, group, folder):
+    steps_match(rank, group)
+    fits_match(rank, group, folder)
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_ranks_give_what_one_process_gives(tmp_path, ranks):
+    spawn(everything, ranks, tmp_path)
+
+
+def never_whole(group):
+    torch.manual_seed(0)
+    return pathnet.shard(TwoLayerReLU(64, 41, output_bias=True, device="meta"), group)
+
+
+def killed(rank, group, folder):
+    pathnet.fit.__globals__["CHECKPOINT_SECONDS"] = 0
+    fit(
+        seeded(),
+        group=group,
+        shrink=False,
+        checkpoint=folder / "whole",
+        callback=lambda r: r.steps == 100,
+    )
+    fit(never_whole(group), group=group, shrink=False, checkpoint=folder / "unbroken")
+
+    def die(result):
+        if result.steps == 100 and rank == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    fit(never_whole(group), group=group, shrink=False, checkpoint=folder / "shares", callback=die)
+
+
+def resumed(rank, group, folder):
+    options = {"group": group, "shrink": False, "resume": True}
+    assert fit(never_whole(group), checkpoint=folder / "shares", **options).history.step == [
+        50,
+        100,
+        150,
+        200,
+    ]
+    result = fit(seeded(), checkpoint=folder / "whole", **options)
+    assert objective(result.layer) == pytest.approx(
+        objective(fit(seeded(), shrink=False).layer), rel=0.02
+    )
+
+
+def test_a_killed_rank_ends_the_others_and_other_ranks_resume(tmp_path):
+    assert start(killed, 2, tmp_path)[0] == [1, -signal.SIGKILL]
+    spawn(resumed, 3, tmp_path)
+    found = [objective(pathnet.load_layer(tmp_path / name)) for name in ("shares", "unbroken")]
+    assert found[0] == pytest.approx(found[1], rel=0.02)
+    assert len(list(tmp_path.glob("shares.*"))) == 3
+
+
+def test_format_2_still_opens():
+    """The files are a `killed` run's "unbroken" checkpoint."""
+    layer = pathnet.load_layer(FIXTURES / "format_2" / "unbroken")
+    assert (layer.width, layer.output_bias.shape) == (41, (1,))
+    assert objective(layer) < 0.5
+
+
+def test_torchrun_just_works():
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    flags = "-m", "pathnet", "train", "--width", "201", "--steps", "300"
+    result = call(*torchrun, *flags, env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"})
+    assert result.stdout.count("test accuracy") == result.stderr.count(" 0/300") == 1
