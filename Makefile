@@ -51,7 +51,8 @@ test-old-torch: setup
 	$(MAKE) --old-file=setup test BIN=.venv-old/bin
 
 benchmark: setup
-	for name in layer step sweep; do $(BIN)/python -m benchmarks.$$name --out $(OUT) || exit; done
+	for name in layer step outputs sweep; do \
+		$(BIN)/python -m benchmarks.$$name --out $(OUT) || exit; done
 
 # Installs nothing and needs no network. DEVICE=cpu rehearses it without a GPU.
 DEVICE ?= cuda

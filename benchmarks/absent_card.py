@@ -111,6 +111,10 @@ def _with_cpu_results() -> Backend:
     return Backend("triton", neurons, {name: twin_route(name) for name in BACKEND.routes})
 
 
+def _always_fused(request: Request, backend: Backend) -> tuple[str, str]:
+    return defaults.fused_route(request, backend), "the default"
+
+
 @contextmanager
 def as_if_on_an_h100(
     computes: bool, on_launch: Callable[..., object] = lambda *_: None
@@ -131,11 +135,11 @@ def as_if_on_an_h100(
         stack.callback(plan.forget)
         patches: list[tuple[Any, str, Any]] = [
             (backends, "select", lambda *_: backend),
-            (defaults, "route", lambda *call: (defaults.fused_route(*call), "the default")),
+            (defaults, "route", _always_fused),
             (graph, "has_graphs", lambda _: True),
             (graph, "can_replay", lambda _: True),
             (graph, "capture", capture),
-            *[(first_use, "applies", lambda *_: False)] * (not computes),
+            (first_use, "applies", lambda *_: computes),
         ]
         for module, name, value in patches:
             stack.enter_context(mock.patch.object(module, name, value))

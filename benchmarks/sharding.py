@@ -51,7 +51,8 @@ def run(rank: int, store: str, m: int, rounds: int, out: Path) -> None:
     sharded, alone, eager = optimizers.values()
     assert isinstance(sharded, pathnet.FusedAdam)
     assert isinstance(alone, pathnet.FusedAdam)
-    alone._warns_of_ranks = False
+    apart = pathnet.FusedAdam(pathnet.TwoLayerReLU(D, len(own)), penalty=peers.PENALTY)
+    alone._warns_of_ranks = apart._warns_of_ranks = False
     eager_step = peers.steps_of(
         eager, lambda x, t: F.mse_loss(parallel(x), t) + peers.PENALTY * peers.path_norm(model)
     )
@@ -60,6 +61,7 @@ def run(rank: int, store: str, m: int, rounds: int, out: Path) -> None:
         "sharded": lambda: sharded.train_step(x, target),
         "one rank": lambda: rank or alone.train_step(x, target),
         "eager, DDP": lambda: eager_step(x[rank::RANKS], target[rank::RANKS]),
+        "the shares alone": lambda: apart.train_step(x, target),
         "the message alone": lambda: dist.all_reduce(message),
     }
     for step in steps.values():

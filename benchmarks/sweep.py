@@ -7,6 +7,7 @@ with the penalty. Every result is compared with float64 before it is timed.
 import copy
 import functools
 import itertools
+import math
 import os
 import tempfile
 from collections.abc import Iterator
@@ -27,7 +28,7 @@ BATCHES, INPUTS, WIDTHS, OUTPUTS = (
     (1, 10, 768),
 )
 MODES: list[Mode] = ["inference", "training", "penalised"]
-TUNING_SECONDS = 5
+TUNING_SECONDS = 3
 LARGE = 5e9
 """Past this many multiply-adds, a call is long enough to need no warm-up and few rounds."""
 
@@ -88,8 +89,12 @@ def run_case(
 def main() -> None:
     parser = measure.arguments(__doc__)
     parser.add_argument("--tune", action="store_true", help="tune each shape first")
+    parser.add_argument(
+        "--most-work", type=float, default=math.inf, help="skip shapes of more multiply-adds"
+    )
     options = parser.parse_args()
-    cases = list(itertools.product(BATCHES, INPUTS, WIDTHS, OUTPUTS))
+    shapes = itertools.product(BATCHES, INPUTS, WIDTHS, OUTPUTS)
+    cases = [(n, d, m, k) for n, d, m, k in shapes if n * m * (d + k) <= options.most_work]
     cases = cases[:2] if options.quick else cases
     with tempfile.TemporaryDirectory() as os.environ["PATHNET_CACHE"]:  # apart from the user's
         runs = (run_case(*case, options.device, options.tune) for case in cases)
