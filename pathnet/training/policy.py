@@ -119,14 +119,17 @@ class Solver(Policy):
         if not self.settings.penalty:
             return neurons
         first = torch.arange(self.course.width, device=neurons.weights.hidden_weight.device)
-        whole = float(self.objective.of(neurons.weights))
-        return self.restarted(neurons.select(first), whole) or neurons
+        whole = self.objective.output(neurons.weights), self.objective.norm(neurons.weights)
+        return self.restarted(neurons.select(first), *whole) or neurons
 
-    def restarted(self, narrow: Neurons, whole: float) -> Neurons | None:
-        """These neurons with small, random outputs, if that beats the whole layer's objective.
+    def restarted(self, narrow: Neurons, y: Tensor, norm: Tensor) -> Neurons | None:
+        """These neurons with small, random outputs, if the whole layer, of y and norm, is fresh.
 
-        It does for a fresh layer, whose output is only noise, and not for a trained one.
+        It is if they beat its objective, or if it is wider and does worse than its own mean output.
         """
+        whole, flat = float(self.objective.value(y, norm)), y.mean(0).expand_as(y)
+        if narrow.width < self.widest and whole > self.objective.value(flat.contiguous(), norm):
+            whole = math.inf
         weights, generator = narrow.weights, generator_for(self.settings.seed, 2)
         noise = torch.randn(weights.output_weight.shape, generator=generator, device="cpu")
         noise = noise.to(weights.output_weight) * (2 / narrow.width) ** 0.5

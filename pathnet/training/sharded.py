@@ -109,11 +109,11 @@ class ShardedRun(Run):
                 neurons.tensors.pop("output_bias", None)
         if isinstance(policy, Solver) and self.settings.penalty:
             with self._reviewing():
-                whole = float(self._value(neurons.weights))
+                whole = self._sums(self.objective, neurons.weights)
                 narrow = self._moved(
                     neurons, self._held(neurons), self._on_first(policy.course.width)
                 ).cloned()
-                restarted = self.ranks.rank == 0 and policy.restarted(narrow, whole) is not None
+                restarted = self.ranks.rank == 0 and policy.restarted(narrow, *whole) is not None
             if self.any(restarted):
                 neurons = self._evened(narrow)
         self._adopt(neurons)

@@ -115,6 +115,14 @@ def test_a_trained_layer_is_not_thrown_away():
     assert objective(fit(trained, steps=20, lr=1e-5).layer) < 1.02 * objective(trained)
 
 
+def test_a_layer_that_is_worse_than_its_mean_output_starts_narrow():
+    torch.manual_seed(0)
+    x, y, penalty, *_ = problems.small_rate()
+    for seed in range(3):
+        layer = TwoLayerReLU(x.shape[1], 2048, generator=torch.Generator().manual_seed(seed))
+        assert fit(layer, x=x, y=y, penalty=penalty, steps=1).layer.width <= policy.WORKING_WIDTH
+
+
 def test_a_relapse_is_undone(monkeypatch):
     right = policy.Solver.review
 
