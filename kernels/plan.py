@@ -102,11 +102,20 @@ def candidates(request: Request, backend: Backend) -> list[tuple[str, str | None
     return [*(own[0] for own in fused), *plain, *(other for own in fused for other in own[1:])]
 
 
+def distinct_candidates(request: Request, backend: Backend) -> list[tuple[str, str | None]]:
+    """Two names can stand for the same tiles at one shape. This keeps the first."""
+    firsts: dict[tuple[str, Any], tuple[str, str | None]] = {}
+    for route, tiling in candidates(request, backend):
+        tiles = tiling and backend.routes[route].tilings(request)[tiling]
+        firsts.setdefault((route, repr(tiles)), (route, tiling))
+    return list(firsts.values())
+
+
 def default_entry(request: Request, backend: Backend) -> tuple[str, str | None]:
     route = defaults.route(request, backend)[0] if backend.routes else "formula"
-    return route, next(
-        iter(backend.routes[route].tilings(request))
-    ) if route in backend.routes else None
+    if route not in backend.routes:
+        return route, None
+    return route, next(iter(backend.routes[route].tilings(request)))
 
 
 def _choose(request: Request, forced: Choice, backend: Backend) -> tuple[str, str | None, str]:

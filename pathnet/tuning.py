@@ -187,7 +187,7 @@ def _tune_mode(problem: _Problem, mode: Mode, allowed: float, racing: float) -> 
     request, end = problem.request(mode), time.monotonic() + allowed
     backend, device = backends.select(None, request.device, request.dtype), request.device
     default = plan.default_entry(request, backend)
-    entries = sorted(plan.candidates(request, backend), key=lambda entry: entry != default)
+    entries = sorted(plan.distinct_candidates(request, backend), key=lambda entry: entry != default)
     with use_route("formula"):
         exact, eager = problem.work(mode, exact=True)(), problem.work(mode)()
 

@@ -78,5 +78,4 @@ def tilings(request: Request, dense: bool) -> dict[str, Tiling]:
         found["overlapped"] = default._replace(variant="overlapped", forward=overlapped)
     found["small"] = tiling(False, False)._replace(input_backward=SMALL)
     found["large"] = tiling(True, request.rule == "store")
-    first_names = {candidate: name for name, candidate in reversed(found.items())}
-    return {name: candidate for name, candidate in found.items() if first_names[candidate] == name}
+    return found

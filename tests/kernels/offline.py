@@ -60,9 +60,8 @@ def launch_all(
     grad_norm, dtypes = scalar if order else None, tuple(w.dtype for w in weights)
     for rule in rules if dtypes[0] == torch.float32 else ["store"]:
         request = Request(x.device, dtype, dtypes, n, d, m, k, order, tuple(wanted), rule, tf32)
-        for name, tiles in fused.tilings(request).items():
-            if tilings and name not in tilings:
-                continue
+        named = fused.tilings(request)
+        for tiles in dict.fromkeys(named[name] for name in tilings or named):
             route = fused.make(request, tiles)
             *_, saved = passes.forward(route, None, x, weights)
             if rule == "store":
