@@ -4,6 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 OUT ?= results
 LIBRARY := kernels/libpathnet_portable.so
+NATIVE := $(shell find csrc tests -name "*.h" -o -name "*.cpp" -o -name "*.cu")
 PER_BACKEND := tests/kernels/test_layer.py tests/kernels/test_steps.py
 
 .PHONY: train setup test lint test-full test-sanitized test-old-torch benchmark gpu-check
@@ -31,6 +32,7 @@ lint: setup
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
 
 test-full: test test-sanitized test-old-torch
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2 -m full

@@ -44,7 +44,7 @@ def main() -> None:
     data = pathnet.data.load("digits" if options.quick else "mnist", options.data_dir)
     data = pathnet.data.Dataset._make(tensor.to(options.device) for tensor in data)
     rows = measure.reported(run(data, 100 if options.quick else 8000))
-    measure.write_csv(options.out / "certificate.csv", rows, options.device)
+    measure.record(options.out / "certificate.csv", rows, options.device)
     plots.certificate(options.out / "certificate.csv")
 
 

@@ -98,7 +98,7 @@ def main() -> None:
     if options.quick:
         chosen = iter([next(chosen)._replace(folds=2)])
     rows = measure.reported(row for task in chosen for row in run(task, options.device))
-    measure.write_csv(options.out / "estimators.csv", rows, options.device)
+    measure.record(options.out / "estimators.csv", rows, options.device)
 
 
 if __name__ == "__main__":

@@ -93,7 +93,7 @@ def main() -> None:
     options = measure.arguments(__doc__).parse_args()
     if options.device != CPU:
         raise SystemExit("this benchmark stands in for a GPU, and runs on the CPU")
-    measure.write_csv(options.out / "host.csv", measure.reported(run(options.quick)), CPU)
+    measure.record(options.out / "host.csv", measure.reported(run(options.quick)), CPU)
 
 
 if __name__ == "__main__":

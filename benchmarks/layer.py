@@ -97,7 +97,7 @@ def main() -> None:
         cases = [(128, 400, 64, 2, torch.float32, 1.0), (100, 64, 500, 1, torch.float32, 1.0)]
     budget = 0.1 if options.quick else 1.0 if options.device.type == "cuda" else 5.0
     rows = measure.reported(r for case in cases for r in run_case(*case, options.device, budget))
-    measure.write_csv(options.out / "layer.csv", rows, options.device)
+    measure.record(options.out / "layer.csv", rows, options.device)
     plots.layer(options.out / "layer.csv")
 
 

@@ -1,7 +1,6 @@
 """Timing, peak memory, the machine's ceilings, and result files."""
 
 import argparse
-import csv
 import ctypes
 import functools
 import gc
@@ -17,10 +16,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from pathnet import tables
 from pathnet.kernels import oracle
 from pathnet.kernels.tuned import hardware
 
-Row = dict[str, Any]
+DIGITS = 4
+Row = tables.Row
 Work = Callable[[], object]
 
 
@@ -121,34 +122,21 @@ def floor_ms(flops: float, moved_bytes: float, device: torch.device, dtype: torc
     return 1e3 * max(flops / rate, moved_bytes / bandwidth)
 
 
-def write_csv(path: Path, rows: Sequence[Row], device: torch.device) -> None:
+def record(path: Path, rows: Sequence[Row], device: torch.device) -> None:
     """Each row also gets the hardware and the versions."""
     context = {"hardware": hardware(device), "threads": torch.get_num_threads()}
     context["torch"] = torch.__version__
     if device.type == "cuda":
         context["triton"] = importlib.metadata.version("triton")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("w", newline="") as file:
-        writer = csv.DictWriter(
-            file, [*{name: 0 for row in rows for name in row}, *context], lineterminator="\n"
-        )
-        writer.writeheader()
-        writer.writerows({**_short(row), **context} for row in rows)
-
-
-def read_csv(path: Path) -> list[Row]:
-    with path.open(newline="") as file:
-        return list(csv.DictReader(file))
+    tables.write(path, [row | context for row in rows], DIGITS)
 
 
 def reported(rows: Iterator[Row]) -> list[Row]:
     """Collect rows, and print each as it comes."""
     collected = []
     for row in rows:
-        print(*(f"{name}={value}" for name, value in _short(row).items()), flush=True)
+        print(
+            *(f"{name}={value}" for name, value in tables.rounded(row, DIGITS).items()), flush=True
+        )
         collected.append(row)
     return collected
-
-
-def _short(row: Row) -> Row:
-    return {name: f"{v:.4g}" if isinstance(v, float) else v for name, v in row.items()}

@@ -195,7 +195,7 @@ def main() -> None:
     cases = [(256, 512, 2048, 200, 0.02, False)] if options.quick else CASES
     rows = measure.reported(row for case in cases for row in run_layer(*case, options.device, 2.0))
     rows += [] if options.quick else measure.reported(run_t5(options.device))
-    measure.write_csv(options.out / "outputs.csv", rows, options.device)
+    measure.record(options.out / "outputs.csv", rows, options.device)
 
 
 if __name__ == "__main__":

@@ -101,7 +101,7 @@ def run(rank: int, store: str, m: int, rounds: int, out: Path) -> None:
         for name, median in medians.items()
     )
     if rank == 0:
-        measure.write_csv(out / "sharding.csv", measure.reported(rows), torch.device("cpu"))
+        measure.record(out / "sharding.csv", measure.reported(rows), torch.device("cpu"))
     dist.destroy_process_group()
 
 

@@ -58,7 +58,7 @@ def main() -> None:
     chosen = [(half, make) for half, makers in HALVES.items() for make in makers]
     chosen, seeds = (chosen[4:7], 1) if options.quick else (chosen, 3)
     rows = measure.reported(row for each in chosen for row in run(*each, seeds, options.device))
-    measure.write_csv(options.out / "solver.csv", rows, options.device)
+    measure.record(options.out / "solver.csv", rows, options.device)
 
 
 if __name__ == "__main__":

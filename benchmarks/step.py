@@ -117,10 +117,10 @@ def main() -> None:
     )
     cases = [(100, 64, 500)] if options.quick else CASES
     rows = measure.reported(row for case in cases for row in run_step(*case, device, budget))
-    measure.write_csv(options.out / "step.csv", rows, device)
+    measure.record(options.out / "step.csv", rows, device)
     _, d, m = cases[0]
     rows = measure.reported(row for k in (1, 10) for row in run_prox(d, m, k, device, budget / 4))
-    measure.write_csv(options.out / "prox.csv", rows, device)
+    measure.record(options.out / "prox.csv", rows, device)
 
 
 if __name__ == "__main__":

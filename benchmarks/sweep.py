@@ -99,7 +99,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as os.environ["PATHNET_CACHE"]:  # apart from the user's
         runs = (run_case(*case, options.device, options.tune) for case in cases)
         rows = measure.reported(row for run in runs for row in run)
-    measure.write_csv(options.out / "sweep.csv", rows, options.device)
+    measure.record(options.out / "sweep.csv", rows, options.device)
     plots.sweep(options.out / "sweep.csv")
     print(f"{sum(row['slower'] for row in rows)} of {len(rows)} are slower by over 5% and 20 µs")
 

@@ -134,8 +134,8 @@ def main() -> None:
         race = Race("mnist", *place, 10_000)
         rows = measure.reported(race.everyone(10_000))
         rows += measure.reported(Race("cifar10", *place, 10_000).pathnet_alone(10_000))
-    measure.write_csv(options.out / "training.csv", rows, options.device)
-    measure.write_csv(options.out / "curves.csv", race.curves, options.device)
+    measure.record(options.out / "training.csv", rows, options.device)
+    measure.record(options.out / "curves.csv", race.curves, options.device)
     plots.curves(options.out / "curves.csv")
 
 

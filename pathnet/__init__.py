@@ -7,6 +7,9 @@ from pathnet import data, functional, moved
 from pathnet.analysis.masses import feature_masses, neuron_masses, plot_masses, plot_neurons
 from pathnet.analysis.pruning import prune, subsample
 from pathnet.analysis.robustness import certified_radius
+from pathnet.codes.certify import certify_code
+from pathnet.codes.network import decode
+from pathnet.codes.search import ShortCode, fit_short_code
 from pathnet.kernels.overrides import use_backend, use_route
 from pathnet.kernels.plan import Plan
 from pathnet.layer import TwoLayerReLU, backend_for, plan_for
@@ -26,17 +29,20 @@ from pathnet.optim.sgd import FusedSGD
 from pathnet.ranks import shard
 from pathnet.theory.bounds import paper_gap, rademacher_bound, truncation_level
 from pathnet.theory.certificates import (
-    Certificate,
     certify_classifier,
     certify_regressor,
     truncated_risk,
 )
 from pathnet.theory.certified_fit import fit_for_certificate
 from pathnet.theory.fourier import FourierTarget
+from pathnet.theory.held_out import certify_held_out, certify_held_out_regressor
+from pathnet.theory.statement import Certificate
 from pathnet.training.fit import FitResult, fit
 from pathnet.training.history import History
 from pathnet.training.storage import load_layer
 from pathnet.tuning import Tuning, tune
+
+__version__ = "0.2.0.dev0"
 
 moved.register()
 
@@ -51,19 +57,25 @@ __all__ = [
     "History",
     "Plan",
     "ProximalSGD",
+    "ShortCode",
     "TruncatedSquared",
     "Tuning",
     "TwoLayerReLU",
     "backend_for",
     "certified_radius",
     "certify_classifier",
+    "certify_code",
+    "certify_held_out",
+    "certify_held_out_regressor",
     "certify_regressor",
     "convert",
     "data",
+    "decode",
     "experiment_penalty",
     "feature_masses",
     "fit",
     "fit_for_certificate",
+    "fit_short_code",
     "functional",
     "fuse",
     "load_layer",

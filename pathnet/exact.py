@@ -25,7 +25,7 @@ def weights(layer: TwoLayerReLU, user: str, x: Any = None) -> Weights:
 
     def batches() -> Iterator[Tensor]:
         if x is not None:
-            yield from (chunk for _, chunk in _chunks(x, layer.in_features, layer.width, FLOAT64))
+            yield from (chunk for _, chunk in chunks(x, layer.in_features, layer.width, FLOAT64))
 
     found = inspection.weights_that_run(layer, user, batches())
     like = FLOAT64.to(found.hidden_weight.device) if found.hidden_weight.is_cuda else FLOAT64
@@ -33,11 +33,18 @@ def weights(layer: TwoLayerReLU, user: str, x: Any = None) -> Weights:
     return Weights._make(w if w is None else as_finite_tensor(name, w, like) for name, w in named)
 
 
-def _chunks(x: Any, d: int, columns: int, like: Tensor) -> Iterator[tuple[slice, Tensor]]:
+def columns(x: Any) -> int:
+    shape = (x if isinstance(x, Tensor) else as_numbers("x", x)).shape
+    if len(shape) != 2:
+        raise ValueError(f"x has shape {tuple(shape)}; expected (n, in_features)")
+    return int(shape[1])
+
+
+def chunks(x: Any, d: int, beside: int, like: Tensor) -> Iterator[tuple[slice, Tensor]]:
     x = x if isinstance(x, Tensor) else as_numbers("x", x)
     if x.shape[1:] != (d,):
         raise ValueError(f"x has shape {tuple(x.shape)}; expected (n, {d})")
-    count = max(1, CHUNK_ELEMENTS // (d + columns))
+    count = max(1, CHUNK_ELEMENTS // (d + beside))
     for first in range(0, len(x), count):
         rows = slice(first, first + count)
         yield rows, as_finite_tensor("x", x[rows], like, first_row=first)
@@ -48,7 +55,7 @@ def outputs(
 ) -> Iterator[tuple[slice, Tensor]]:
     """The outputs on the CPU, by chunks of rows that leave room for `extra_columns` beside them."""
     (m, d), k = weights.hidden_weight.shape, len(weights.output_weight)
-    for rows, chunk in _chunks(x, d, m + k + extra_columns, weights.hidden_weight):
+    for rows, chunk in chunks(x, d, m + k + extra_columns, weights.hidden_weight):
         check_bounded(chunk, input_bound, rows.start)
         output = reference.output(chunk, weights)
         yield rows, as_finite_tensor("the output", output, FLOAT64, first_row=rows.start)

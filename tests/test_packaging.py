@@ -50,6 +50,10 @@ def test_a_wheel_built_from_the_sdist(checkout, tmp_path):
     wheel = built(checkout)
     assert "-py3-none-" in wheel.name
     assert install_and_use(wheel, tmp_path).stdout == "cpu\n"
+    installed = {"cwd": tmp_path, "env": {**os.environ, "PYTHONPATH": str(tmp_path / "site")}}
+    call(sys.executable, ROOT / ".ci/check_wheel.py", **installed)
+    _, version = call(sys.executable, "-m", "pathnet", "--version", **installed).stdout.split()
+    assert wheel.name.startswith(f"pathnet-{version}-")
 
 
 @pytest.mark.full

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from benchmarks import gpu_check, layer, measure
-from benchmarks.measure import read_csv
+from pathnet import tables
 from pathnet.kernels.cpu import CpuRoute
 from tests.test_packaging import ROOT, call
 
@@ -68,6 +68,7 @@ def test_the_distributed_example(flags):
                 "step",
                 "training",
                 "certificate",
+                "codes",
                 "estimators",
             )
         ),
@@ -75,7 +76,7 @@ def test_the_distributed_example(flags):
 )
 def test_a_benchmark_writes_its_results(name, tmp_path):
     call(sys.executable, "-m", f"benchmarks.{name}", "--quick", "--out", tmp_path, cwd=ROOT)
-    rows = read_csv(tmp_path / f"{name}.csv")
+    rows = tables.read(tmp_path / f"{name}.csv")
     assert len(rows) >= 3
     assert all(row["hardware"] for row in rows)
     if name in ("layer", "sweep", "step"):

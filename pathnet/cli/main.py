@@ -5,9 +5,16 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from pathnet.cli import check, reproduce, train, tune
+import pathnet
+from pathnet.cli import certify, check, reproduce, train, tune
 
-COMMANDS = {"train": train, "check": check, "tune": tune, "reproduce": reproduce}
+COMMANDS = {
+    "train": train,
+    "certify": certify,
+    "check": check,
+    "tune": tune,
+    "reproduce": reproduce,
+}
 OUT_OF_MEMORY = ("allocate memory", "out of memory", "bad_alloc")
 
 
@@ -15,6 +22,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="pathnet", description="Wide two-layer ReLU networks with path-norm regularisation."
     )
+    parser.add_argument("--version", action="version", version=f"pathnet {pathnet.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in COMMANDS.items():
         module.add_arguments(

@@ -4,6 +4,7 @@ import argparse
 import importlib.util
 from pathlib import Path
 
+from pathnet import tables
 from pathnet.checks import check_count
 from pathnet.cli.options import add_device_and_data
 from pathnet.experiments import EXPERIMENTS, runner
@@ -26,8 +27,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    if importlib.util.find_spec("matplotlib") is None:
-        raise OSError("the plots need matplotlib: pip install matplotlib")
+    if not all(map(importlib.util.find_spec, ("matplotlib", "pandas"))):
+        raise OSError("the tables and plots need the plot extra: pip install matplotlib pandas")
     seeds = (1 if options.quick else 5) if options.seeds is None else options.seeds
     check_count("--seeds", seeds)
     experiment = EXPERIMENTS[options.name]
@@ -41,7 +42,7 @@ def run(options: argparse.Namespace) -> int:
         runs, name = [{**row, "width": options.width} for row in runs], f"{name}-{options.width}"
     for condition in options.only:
         column, _, values = condition.partition("=")
-        allowed = [runner.parse(value) for value in values.split(",")]
+        allowed = [tables.parse(value) for value in values.split(",")]
         if not (kept := [row for row in runs if row.get(column) in allowed]):
             raise ValueError(f"no run has {condition}; the first is {runs[0]}")
         runs = kept

@@ -1,4 +1,4 @@
-"""Train the paper's network, and report its accuracy and path norm."""
+"""Train the paper's network, and report its accuracy, path norm and certified error."""
 
 import argparse
 import io
@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 import pathnet
 from pathnet import data
+from pathnet.cli.certify import held_out_sentence, path_norm_line
 from pathnet.cli.options import add_device_and_data, check_memory
 from pathnet.data.download import download
 
@@ -125,8 +126,9 @@ def _train(options: argparse.Namespace, group: dist.ProcessGroup | None) -> int:
     }
     if result.skipped_steps:
         report["skipped steps"] = str(result.skipped_steps)
+    if binary:
+        report["paper's bound"] = path_norm_line(pathnet.certify_classifier(layer, x, y))
+    print(held_out_sentence(pathnet.certify_held_out(layer, x_test, y_test)), end="\n\n")
     for name, value in report.items():
         print(f"{name:<15} {value}")
-    if binary:
-        print(f"\n{pathnet.certify_classifier(layer, x, y)}")
     return 130 if result.interrupted else 0

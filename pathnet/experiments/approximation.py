@@ -6,11 +6,13 @@ import torch
 from torch import Tensor
 
 import pathnet
-from pathnet.experiments.runner import Context, Experiment, Row
-from pathnet.experiments.summary import cell, curve, groups, markdown, slope
+from pathnet.experiments.runner import Context, Experiment
+from pathnet.experiments.summary import cell, curve, markdown, slope
+from pathnet.tables import Row
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+    from pandas import DataFrame
 
 
 def fixed_target(d: int) -> pathnet.FourierTarget:
@@ -48,23 +50,23 @@ def _measure(run: Row, context: Context) -> Row:
     }
 
 
-def _table(rows: list[Row]) -> str:
+def _table(rows: "DataFrame") -> str:
     lines = [
         [
             d,
             f"{slope(group, 'width', 'error'):.2f}",
-            cell([{"ratio": row["error"] / row["bound"]} for row in group], "ratio", ".2g"),
-            f"{max(row['norm_over_gamma'] for row in group):.2f}",
+            cell(group["error"] / group["bound"], ".2g"),
+            f"{group['norm_over_gamma'].max():.2f}",
         ]
-        for (d,), group in groups(rows, "d").items()
+        for d, group in rows.groupby("d")
     ]
     header = ["d", "Slope of the error in m", "Error over 4γ²/m", "Largest P/γ"]
     return markdown(header, [*lines, ["Theorem 2", "-1", "at most 1 (as printed, 4)", "at most 4"]])
 
 
-def _plot(rows: list[Row], figure: "Figure") -> None:
+def _plot(rows: "DataFrame", figure: "Figure") -> None:
     errors, norms = figure.subplots(1, 2)
-    for (d,), group in groups(rows, "d").items():
+    for d, group in rows.groupby("d"):
         curve(errors, group, "width", "error", label=f"d = {d:g}", elinewidth=0, capsize=0)
         curve(norms, group, "width", "norm_over_gamma")
     curve(errors, rows, "width", "bound", label="4γ²/m", color="k", marker="", linestyle="--")

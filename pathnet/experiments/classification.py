@@ -7,11 +7,13 @@ from typing import TYPE_CHECKING
 
 import pathnet
 from pathnet.data import accuracy
-from pathnet.experiments.runner import Context, Experiment, Row
-from pathnet.experiments.summary import cell, curve, groups, markdown, mean, spread
+from pathnet.experiments.runner import Context, Experiment
+from pathnet.experiments.summary import cell, curve, markdown
+from pathnet.tables import Row
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+    from pandas import DataFrame
 
 # (data, n, λ): training accuracy, test accuracy and P/√n.
 PAPER = {
@@ -56,7 +58,7 @@ def _table_2_grid(quick: bool) -> list[Row]:
     return [_settings(*row, quick) for row in [*PAPER, ("mnist", 60_000, 0.03)]]
 
 
-def _table_2(rows: list[Row]) -> str:
+def _table_2(rows: "DataFrame") -> str:
     header = [
         "Data",
         "n",
@@ -73,26 +75,26 @@ def _table_2(rows: list[Row]) -> str:
         [
             *key,
             len(group),
-            *(cell(group, f"{split}_accuracy", ".1f") for split in ("train", "test")),
-            cell(group, "norm_over_root_n"),
+            *(cell(group[f"{split}_accuracy"], ".1f") for split in ("train", "test")),
+            cell(group["norm_over_root_n"]),
             " / ".join(map(str, PAPER.get(key, ()))),
-            *(f"{mean(group, name):.1f}" for name in ("equation_5_gap", "regression_bound")),
+            *(f"{group[name].mean():.1f}" for name in ("equation_5_gap", "regression_bound")),
         ]
-        for key, group in groups(rows, "data", "n", "lam").items()
+        for key, group in rows.groupby(["data", "n", "lam"])
     ]
     return markdown(header, lines)
 
 
-def _plot_table_2(rows: list[Row], figure: "Figure") -> None:
-    found = groups(rows, "data", "n", "lam")
-    labels = [f"{data}, n={n:g}, λ={lam:g}" for data, n, lam in found]
+def _plot_table_2(rows: "DataFrame", figure: "Figure") -> None:
+    found = rows.groupby(["data", "n", "lam"])
+    labels = [f"{data}, n={n:g}, λ={lam:g}" for data, n, lam in found.groups]
     panels = figure.subplots(1, 2, sharey=True)
     for column, axes, name in zip(
         (1, 2), panels, ("test_accuracy", "norm_over_root_n"), strict=True
     ):
-        means, spreads = ([f(group, name) for group in found.values()] for f in (mean, spread))
+        means, spreads = found[name].mean(), found[name].std().fillna(0)
         axes.errorbar(means, labels, xerr=spreads, fmt="o", label="pathnet")
-        paper = [PAPER[key][column] if key in PAPER else math.nan for key in found]
+        paper = [PAPER[key][column] if key in PAPER else math.nan for key in means.index]
         axes.plot(paper, labels, "x", label="paper", zorder=3)
         axes.grid(alpha=0.3)
     panels[0].set(xlabel="test accuracy, %")
@@ -113,23 +115,23 @@ def _init_grid(quick: bool) -> list[Row]:
     return [_settings(data, 100, lam, quick, kappa=kappa) for data, lam, kappa in cases]
 
 
-def _figure_table(claim: str, rows: list[Row]) -> str:
+def _figure_table(claim: str, rows: "DataFrame") -> str:
     lines = [
-        [*key, len(group), cell(group, "test_accuracy", ".1f"), cell(group, "norm_over_root_n")]
-        for key, group in groups(rows, "data", "lam", "width", "kappa").items()
+        [*key, len(group), cell(group["test_accuracy"], ".1f"), cell(group["norm_over_root_n"])]
+        for key, group in rows.groupby(["data", "lam", "width", "kappa"])
     ]
     table = markdown(["Data", "λ", "Width", "κ", "Seeds", "Test %", "P/√n"], lines)
     return f"{table}\n\nThe paper: {claim}"
 
 
 def _plot_figure(
-    across: str, name: str, style: dict[str, str], rows: list[Row], figure: "Figure"
+    across: str, name: str, style: dict[str, str], rows: "DataFrame", figure: "Figure"
 ) -> None:
-    found = groups(rows, "data")
-    for axes, ((data,), own) in zip(
-        figure.subplots(1, len(found), squeeze=False)[0], found.items(), strict=True
+    found = rows.groupby("data")
+    for axes, (data, own) in zip(
+        figure.subplots(1, len(found), squeeze=False)[0], found, strict=True
     ):
-        for (lam,), line in groups(own, "lam").items():
+        for lam, line in own.groupby("lam"):
             curve(axes, line, across, name, label=f"λ = {lam:g}")
         axes.set(title=data, xscale="log", **style)
         axes.legend()

@@ -7,11 +7,13 @@ import torch
 
 import pathnet
 from pathnet.experiments.approximation import fixed_target, uniform_inputs
-from pathnet.experiments.runner import Context, Experiment, Row
-from pathnet.experiments.summary import curve, groups, markdown, slope
+from pathnet.experiments.runner import Context, Experiment
+from pathnet.experiments.summary import curve, markdown, slope
+from pathnet.tables import Row
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+    from pandas import DataFrame
 
 D = 2
 LAMBDAS = (4, 0.01)  # the theorem's least, and a practical one
@@ -61,11 +63,10 @@ def _measure(run: Row, context: Context) -> Row:
     }
 
 
-def _table(rows: list[Row]) -> str:
+def _table(rows: "DataFrame") -> str:
     lines = []
-    for (varied, lam, noise), group in groups(rows, "varied", "lam", "noise").items():
-        sizes = [row[varied] for row in group]
-        share = max(row["norm"] / row["norm_bound"] for row in group)
+    for (varied, lam, noise), group in rows.groupby(["varied", "lam", "noise"]):
+        sizes, share = group[varied], (group["norm"] / group["norm_bound"]).max()
         found, paper = slope(group, varied, "error"), -0.5 if varied == "n" else -1
         lines.append(
             [
@@ -88,11 +89,11 @@ def _table(rows: list[Row]) -> str:
     return markdown(header, lines)
 
 
-def _plot(rows: list[Row], figure: "Figure") -> None:
+def _plot(rows: "DataFrame", figure: "Figure") -> None:
     panels = figure.subplot_mosaic([["n", "width", "norm"]])
-    for index, ((lam, noise), group) in enumerate(groups(rows, "lam", "noise").items()):
+    for index, ((lam, noise), group) in enumerate(rows.groupby(["lam", "noise"])):
         style = {"color": f"C{index}", "label": f"λ = {lam:g}, noise {noise:g}"}
-        for (varied,), line in groups(group, "varied").items():
+        for varied, line in group.groupby("varied"):
             curve(panels[varied], line, varied, "error", **style)
             if varied == "n":
                 curve(panels["norm"], line, "n", "norm", **style)

@@ -1,7 +1,5 @@
 """Running an experiment's grid, resumably, into a CSV, a table and a plot."""
 
-import csv
-import io
 import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -10,12 +8,13 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 import torch
 
 import pathnet
+from pathnet import tables
 from pathnet.files import write_atomically
+from pathnet.tables import Row
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-Row = dict[str, Any]
+    from pandas import DataFrame
 
 
 class Context(NamedTuple):
@@ -45,32 +44,8 @@ class Context(NamedTuple):
 class Experiment(NamedTuple):
     grid: Callable[[bool], list[Row]]  # each run's settings but its seed; True is --quick
     measure: Callable[[Row, Context], Row]
-    table: Callable[[list[Row]], str]
-    plot: Callable[[list[Row], "Figure"], None]
-
-
-def parse(text: str) -> float | str:
-    try:
-        return float(text)
-    except ValueError:
-        return text
-
-
-def _read(path: Path) -> list[Row]:
-    with path.open(newline="") as file:
-        rows = list(csv.DictReader(file))
-    if any(None in row or None in row.values() for row in rows):
-        raise ValueError(f"{path} is damaged: its rows differ in length")
-    return [{name: parse(text) for name, text in row.items()} for row in rows]
-
-
-def _write(path: Path, rows: Sequence[Row]) -> None:
-    text = io.StringIO()
-    writer = csv.DictWriter(text, list(rows[0]), lineterminator="\n")
-    writer.writeheader()
-    for row in rows:
-        writer.writerow({name: v if isinstance(v, str) else f"{v:.10g}" for name, v in row.items()})
-    write_atomically(path, text.getvalue().encode())
+    table: Callable[["DataFrame"], str]
+    plot: Callable[["DataFrame", "Figure"], None]
 
 
 def run(experiment: Experiment, runs: Sequence[Row], path: Path, context: Context) -> str:
@@ -79,7 +54,7 @@ def run(experiment: Experiment, runs: Sequence[Row], path: Path, context: Contex
     from tqdm.auto import tqdm
 
     path.parent.mkdir(parents=True, exist_ok=True)
-    rows = _read(path) if path.exists() else []
+    rows = tables.read(path) if path.exists() else []
     if rows and not runs[0].keys() <= rows[0].keys():
         raise ValueError(f"{path} holds another experiment's results")
     missing = [run for run in runs if not any(run.items() <= row.items() for row in rows)]
@@ -96,12 +71,12 @@ def run(experiment: Experiment, runs: Sequence[Row], path: Path, context: Contex
             torch.manual_seed(settings["seed"])
             measured = experiment.measure(settings, context._replace(checkpoint=checkpoint))
             rows.append(settings | measured)
-            _write(path, rows)
+            tables.write(path, rows)
             checkpoint.unlink(missing_ok=True)
 
-    rows, figure = _read(path), Figure(figsize=(10, 3.8), layout="constrained")
-    table = experiment.table(rows)
+    results, figure = tables.frame(path), Figure(figsize=(10, 3.8), layout="constrained")
+    table = experiment.table(results)
     write_atomically(path.with_suffix(".md"), f"{table}\n".encode())
-    experiment.plot(rows, figure)
+    experiment.plot(results, figure)
     figure.savefig(path.with_suffix(".png"), dpi=100)
     return table

@@ -22,7 +22,9 @@ from pathnet.layer import TwoLayerReLU
 from pathnet.sklearn import table
 from pathnet.sklearn.path import PenaltyPath, Trainer, default_penalties
 from pathnet.sklearn.table import Array, Rows, Scaling
-from pathnet.theory.certificates import Certificate, certify_classifier, certify_regressor
+from pathnet.theory.certificates import certify_classifier, certify_regressor
+from pathnet.theory.held_out import certify_held_out, certify_held_out_regressor
+from pathnet.theory.statement import Certificate
 from pathnet.training.batches import Samples
 
 Range = tuple[ArrayLike, ArrayLike]
@@ -203,12 +205,24 @@ class PathNormRegressor(RegressorMixin, _PathNormEstimator):
         targets = Scaling.onto_cube(*_ends("target_range", target_range, 1))
         layer, x = self._on_cube(x, input_range, targets)
         scaled = certify_regressor(layer, x, targets.apply(np.asarray(y)), delta=delta)
-        unit, terms = float(targets.unit[0]), ("empirical", "complexity", "confidence", "trivial")
+        unit = float(targets.unit[0])
+        terms = "empirical", "complexity", "confidence", "trivial", "plain", "constant_risk"
         return dataclasses.replace(
             scaled,
             risk=f"squared error truncated at {2 * unit:g}²",
             **{name: getattr(scaled, name) * unit**2 for name in terms},
         )
+
+    def certify_held_out(
+        self, X: ArrayLike, y: ArrayLike, *, truncation: float, delta: float = 0.05
+    ) -> Certificate:
+        """Bound the mean of min(error², truncation²) from rows that `fit` never saw.
+
+        The truncation is in the target's units, and must be chosen without looking at these rows.
+        """
+        check_is_fitted(self, "layer_")
+        x, y = validate_data(self, X, y, dtype=FLOATS, y_numeric=True, reset=False)
+        return certify_held_out_regressor(self.layer_, x, y, truncation=truncation, delta=delta)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -329,8 +343,19 @@ class PathNormClassifier(ClassifierMixin, _PathNormEstimator):
         check_is_fitted(self, "layer_")
         if len(self.classes_) != 2:
             raise ValueError(f"the bound is for two classes, and there are {len(self.classes_)}")
-        x, y = validate_data(self, X, y, dtype=np.float64, reset=False)
+        x, indices = self._indexed(X, y, np.float64)
+        layer, x = self._on_cube(x, input_range, Scaling.identity(1))
+        return certify_classifier(layer, x, indices, threshold=0.0, delta=delta)
+
+    def certify_held_out(self, X: ArrayLike, y: ArrayLike, *, delta: float = 0.05) -> Certificate:
+        """Bound the error rate on new data, from independent rows that `fit` never saw."""
+        check_is_fitted(self, "layer_")
+        threshold = 0.0 if len(self.classes_) == 2 else None
+        x, indices = self._indexed(X, y, FLOATS)
+        return certify_held_out(self.layer_, x, indices, threshold=threshold, delta=delta)
+
+    def _indexed(self, X: ArrayLike, y: ArrayLike, dtype: Any) -> tuple[Array, NDArray[np.intp]]:
+        x, y = validate_data(self, X, y, dtype=dtype, reset=False)
         if unknown := set(np.asarray(y).tolist()) - set(self.classes_.tolist()):
             raise ValueError(f"y has the label {unknown.pop()!r}, which is not in classes_")
-        layer, x = self._on_cube(x, input_range, Scaling.identity(1))
-        return certify_classifier(layer, x, y == self.classes_[1], threshold=0.0, delta=delta)
+        return x, np.searchsorted(self.classes_, np.asarray(y))

@@ -5,71 +5,16 @@ bound, the truncation and any preprocessing must be fixed before the data are se
 """
 
 import math
-from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from pathnet import checks, exact
 from pathnet.kernels import reference
 from pathnet.kernels.contract import Weights
 from pathnet.layer import TwoLayerReLU
-from pathnet.optim.losses import negative_label
-from pathnet.theory import bounds
-
-
-@dataclass(frozen=True)
-class Certificate:
-    """A bound on the risk, as the sum of three terms. It prints as a table.
-
-    Attributes:
-        risk: what is bounded.
-        empirical: the loss on the data.
-        complexity: the price of the path norm.
-        confidence: the price of 1 − δ.
-        trivial: the risk that no network can exceed.
-        norm: the path norm, with the output bias and the threshold as one more neuron.
-        level: the whole number ℓ at which the bound was taken.
-        baseline: for a classifier, the error on the data of always answering the larger class.
-    """
-
-    risk: str
-    empirical: float
-    complexity: float
-    confidence: float
-    trivial: float
-    norm: float
-    level: int
-    n: int
-    delta: float
-    baseline: float | None = None
-
-    @property
-    def bound(self) -> float:
-        return self.empirical + self.complexity + self.confidence
-
-    @property
-    def vacuous(self) -> bool:
-        return self.bound >= self.trivial
-
-    @property
-    def beats_baseline(self) -> bool | None:
-        return None if self.baseline is None else self.bound < self.baseline
-
-    def __str__(self) -> str:
-        rows = {
-            "empirical": f"{self.empirical:.4f}",
-            "complexity": f"{self.complexity:.4f}  (path norm {self.norm:.4g}, ℓ = {self.level})",
-            "confidence": f"{self.confidence:.4f}  (n = {self.n})",
-            "bound": f"{math.ceil(self.bound * 1e4) / 1e4:.4f}",
-            "vacuous": f"{'yes' if self.vacuous else 'no'}  (trivial from {self.trivial:g} up)",
-        }
-        if self.baseline is not None:
-            verdict = "yes" if self.beats_baseline else "no"
-            rows["beats larger class"] = f"{verdict}  (which errs on {self.baseline:.4f})"
-        title = f"Certified {self.risk}, with probability {1 - self.delta:.10g}"
-        return "\n".join([title, *(f"  {name:<20}{text}" for name, text in rows.items())])
+from pathnet.theory import bounds, targets
+from pathnet.theory.statement import Certificate
 
 
 def certify_classifier(
@@ -93,23 +38,21 @@ def certify_classifier(
     True
     """
     bounds.check_delta(delta)
-    weights, labels = _exact_weights(layer, "certify_classifier", x), _targets(y, x)
-    midway = (negative_label(labels) + 1) / 2
-    threshold = midway if threshold is None else float(threshold)
-    if not math.isfinite(threshold):
-        raise ValueError(f"threshold is {threshold}; expected a finite number")
+    weights, labels = one_output_weights(layer, "certify_classifier", x), targets.as_targets(y, x)
+    threshold, classes = targets.threshold_for(labels, threshold), targets.as_classes(labels, 1)
     n, norm = len(labels), _norm(weights, threshold)
     rho = bounds.rademacher_bound(1, n, layer.in_features, input_bound)
 
     # At any higher level, the complexity term alone exceeds the bound at level 1.
     levels = torch.arange(1, 2 + int(1 / (2 * rho)) + 1, device="cpu")
-    ramps = exact.FLOAT64.new_zeros(len(levels))
+    ramps, errors = exact.FLOAT64.new_zeros(len(levels)), 0
     for rows, output in exact.outputs(weights, x, input_bound, len(levels)):
+        errors += targets.count_errors(output - threshold, classes[rows])
         margins = (output[:, 0] - threshold) * torch.where(labels[rows] > 0, 1, -1)
         margins = margins / norm if norm else 0 * margins
         ramps += (1 - levels[:, None] * margins).clamp(0, 1).sum(1)
 
-    positive = float((labels > 0).double().mean())
+    baseline = targets.largest_class_error(classes)
     candidates = (
         Certificate(
             "classification error",
@@ -121,7 +64,9 @@ def certify_classifier(
             level=level,
             n=n,
             delta=delta,
-            baseline=min(positive, 1 - positive),
+            baseline=baseline,
+            loss="ramp loss",
+            plain=errors / n,
         )
         for level, ramp in zip(levels.tolist(), ramps.tolist(), strict=True)
     )
@@ -147,8 +92,9 @@ def certify_regressor(
     """
     bounds.check_delta(delta)
     checks.check_positive("input_bound", input_bound)
-    weights = _exact_weights(layer, "certify_regressor", x)
-    empirical = _truncated_risk(weights, x, y, truncation, input_bound)
+    weights = one_output_weights(layer, "certify_regressor", x)
+    outputs = exact.outputs(weights, x, input_bound)
+    empirical, plain, guess = targets.squared_errors(outputs, targets.as_targets(y, x), truncation)
     n, norm = len(x), _norm(weights, 0.0)
     level = max(1, math.ceil(norm))
     rademacher = bounds.rademacher_bound(level, n, layer.in_features, input_bound)
@@ -162,26 +108,19 @@ def certify_regressor(
         level=level,
         n=n,
         delta=delta,
+        loss="truncated squared loss",
+        plain=plain,
+        constant_risk=guess,
     )
 
 
 def truncated_risk(layer: TwoLayerReLU, x: Any, y: Any, truncation: float = 2.0) -> float:
     """The mean of min((layer(x) − y)², truncation²), in float64."""
-    return _truncated_risk(_exact_weights(layer, "truncated_risk", x), x, y, truncation, math.inf)
+    outputs = exact.outputs(one_output_weights(layer, "truncated_risk", x), x)
+    return targets.squared_errors(outputs, targets.as_targets(y, x), truncation)[0]
 
 
-def _truncated_risk(
-    weights: Weights, x: Any, y: Any, truncation: float, input_bound: float
-) -> float:
-    checks.check_positive("truncation", truncation)
-    targets = _targets(y, x)
-    return math.fsum(
-        float((output[:, 0] - targets[rows]).square().clamp(max=truncation**2).sum())
-        for rows, output in exact.outputs(weights, x, input_bound)
-    ) / len(targets)
-
-
-def _exact_weights(layer: TwoLayerReLU, user: str, x: Any) -> Weights:
+def one_output_weights(layer: TwoLayerReLU, user: str, x: Any) -> Weights:
     weights = exact.weights(layer, user, x)
     if layer.out_features != 1:
         raise ValueError(f"the bounds are for one output, and the layer has {layer.out_features}")
@@ -193,12 +132,3 @@ def _norm(weights: Weights, threshold: float) -> float:
     norm = float(reference.path_norm(weights)) + abs(bias - threshold)
     checks.check_nonnegative("the path norm", norm)
     return norm
-
-
-def _targets(y: Any, x: Any) -> Tensor:
-    targets = checks.as_finite_tensor("y", y, exact.FLOAT64)
-    if len(x) == 0 or targets.shape not in ((len(x),), (len(x), 1)):
-        raise ValueError(
-            f"y has shape {tuple(targets.shape)} for {len(x)} rows of x; expected (n,), n ≥ 1"
-        )
-    return targets.flatten()

@@ -95,7 +95,7 @@ def fit_for_certificate(
             certificate = certify_classifier(
                 result.layer, x, y, input_bound=input_bound, delta=delta
             )
-            return certificate.bound, certificate.level, result
+            return certificate.bound, certificate.level or level, result
 
         best = min((attempt(level, short) for level in levels), key=lambda found: found[0])
         return min(best, attempt(best[1], steps), key=lambda found: found[0])[2]

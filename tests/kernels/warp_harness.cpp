@@ -64,6 +64,8 @@ PATHNET_EXPORT void run_subgradient(const Layer* layer, const Gradients* out, in
 }
 
 PATHNET_EXPORT void run_prox(const Layer* layer, double step) {
-  for_each_neuron(
-      *layer, [&](ThreadWarp warp, Index index) { layer->order == 2 ? prox_l2(warp, *layer, index, step) : prox_one_output(warp, *layer, index, step); });
+  for_each_neuron(*layer, [&](ThreadWarp warp, Index index) {
+    layer->order == 2 ? prox_l2(warp, *layer, index, step)
+                      : prox_one_output(warp, *layer, index, step);
+  });
 }

@@ -1,12 +1,13 @@
 """`pathnet reproduce`, on its quick grids. The small digits stand in for MNIST and CIFAR-10."""
 
-import csv
+from pathlib import Path
 
 import pytest
 
 import pathnet
+from pathnet import tables
 from pathnet.cli.main import main
-from pathnet.experiments import classification, runner
+from pathnet.experiments import EXPERIMENTS, classification
 
 
 @pytest.fixture
@@ -21,8 +22,7 @@ def reproduce(tmp_path, monkeypatch):
         assert (tmp_path / f"{name}-quick.png").stat().st_size > 5000
         assert (tmp_path / f"{name}-quick.md").read_text().startswith("| ")
         assert not list(tmp_path.glob("*.safetensors"))
-        with (tmp_path / f"{name}-quick.csv").open() as file:
-            return [{k: runner.parse(v) for k, v in row.items()} for row in csv.DictReader(file)]
+        return tables.read(tmp_path / f"{name}-quick.csv")
 
     monkeypatch.setattr(classification, "_load", digits)
     return run
@@ -64,8 +64,15 @@ def test_no_shrink_keeps_the_width_and_a_file_of_its_own(reproduce, tmp_path):
     (dropped,) = reproduce("table2", *flags)
     assert dropped["final_width"] < 256
     assert reproduce("table2", "--no-shrink", *flags) == [dropped]
-    with (tmp_path / "table2-quick-no-shrink.csv").open() as file:
-        assert [row["final_width"] for row in csv.DictReader(file)] == ["256"]
+    (kept,) = tables.read(tmp_path / "table2-quick-no-shrink.csv")
+    assert kept["final_width"] == 256
+
+
+@pytest.mark.parametrize("name", EXPERIMENTS)
+def test_the_published_results_give_the_published_tables(name):
+    for path in (Path(__file__).parents[2] / "docs/results").glob(f"{name}*.csv"):
+        table = EXPERIMENTS[name].table(tables.frame(path))
+        assert f"{table}\n" == path.with_suffix(".md").read_text()
 
 
 def test_a_filter_that_matches_nothing_is_named(reproduce, capsys):

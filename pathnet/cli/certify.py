@@ -1,0 +1,56 @@
+"""Bound the error of a stored short code or checkpoint on one of the data sets."""
+
+import argparse
+from pathlib import Path
+
+import pathnet
+from pathnet import data
+from pathnet.codes.bits import MAGIC, MOST_BYTES
+from pathnet.theory.statement import Certificate, rounded_up
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", type=Path, metavar="FILE", help="a short code, or a checkpoint")
+    parser.add_argument("--data", choices=data.NAMES, required=True)
+    parser.add_argument("--data-dir", type=Path, help="the data's folder (default: download)")
+    parser.add_argument("--delta", type=float, default=0.05, help="(default: 0.05)")
+    parser.add_argument(
+        "--threshold", type=float, help="for a checkpoint of one output (default: 0.5)"
+    )
+
+
+def held_out_sentence(held_out: Certificate) -> str:
+    return (
+        f"With probability {1 - held_out.delta:.10g}, the error on new data is at most "
+        f"{rounded_up(held_out.bound):.2%}; it is {held_out.plain:.2%} on {held_out.n} held-out "
+        f"examples.{'' if held_out.beats_a_guess else ' That is no better than a guess.'}"
+    )
+
+
+def path_norm_line(found: Certificate) -> str:
+    verdict = "" if found.beats_a_guess else ", which is no better than a guess"
+    return f"{rounded_up(found.bound):.2%} from the path norm and the training data alone{verdict}"
+
+
+def run(options: argparse.Namespace) -> int:
+    with options.file.open("rb") as file:
+        head = file.read(MOST_BYTES + 1)
+    x, y, x_test, y_test = data.load(options.data, options.data_dir)
+    is_code, threshold, delta = head.startswith(MAGIC), options.threshold, options.delta
+    if is_code and threshold is not None:
+        raise ValueError("--threshold is for checkpoints; a short code decides at 0")
+    layer = pathnet.decode(head, x.shape[1]) if is_code else pathnet.load_layer(options.file)
+    if layer.out_features == 10:
+        x, y, x_test, y_test = data.load(options.data, options.data_dir, classes=10)
+    elif layer.out_features != 1:
+        raise ValueError(f"the network has {layer.out_features} outputs; expected 1 or 10")
+    elif is_code:
+        threshold = 0.0
+
+    held_out = pathnet.certify_held_out(layer, x_test, y_test, threshold=threshold, delta=delta)
+    print(held_out_sentence(held_out))
+    if is_code:
+        print(f"\n{pathnet.certify_code(head, x, y, delta=delta)}")
+    elif layer.out_features == 1:
+        print(f"\n{pathnet.certify_classifier(layer, x, y, threshold=threshold, delta=delta)}")
+    return 0

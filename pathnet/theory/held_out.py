@@ -1,0 +1,81 @@
+"""Bounds from rows that had no part in training or in any choice about the network."""
+
+from typing import Any
+
+from pathnet import exact
+from pathnet.layer import TwoLayerReLU
+from pathnet.theory import binomial, bounds, targets
+from pathnet.theory.certificates import one_output_weights
+from pathnet.theory.statement import Certificate
+
+
+def certify_held_out(
+    layer: TwoLayerReLU, x: Any, y: Any, *, threshold: float | None = None, delta: float = 0.05
+) -> Certificate:
+    """Bound a classifier's error rate by the exact binomial tail. A tie is an error.
+
+    Args:
+        x: (n, in_features) independent rows, which had no part in training or tuning.
+        y: (n,) labels: 0/1 or ±1 for one output, and class indices for several.
+        threshold: for one output. By default it is midway between the two labels.
+
+    >>> x, y, x_test, y_test = data.load("digits")
+    >>> layer = fit(TwoLayerReLU(64, 50), x, y, penalty=1e-3, steps=300, seed=0).layer
+    >>> certify_held_out(layer, x_test, y_test).beats_a_guess
+    True
+    """
+    bounds.check_delta(delta)
+    weights, labels = exact.weights(layer, "certify_held_out", x), targets.as_targets(y, x)
+    classes, n = targets.as_classes(labels, layer.out_features), len(labels)
+    if layer.out_features > 1 and threshold is not None:
+        raise ValueError(f"threshold is for one output, and the layer has {layer.out_features}")
+    shift = targets.threshold_for(labels, threshold) if layer.out_features == 1 else 0.0
+    errors = sum(
+        targets.count_errors(output - shift, classes[rows])
+        for rows, output in exact.outputs(weights, x)
+    )
+    return Certificate(
+        "classification error",
+        empirical=errors / n,
+        complexity=0.0,
+        confidence=binomial.error_bound(errors, n, delta) - errors / n,
+        trivial=1.0,
+        norm=None,
+        level=None,
+        n=n,
+        delta=delta,
+        baseline=targets.largest_class_error(classes),
+        loss="0/1 loss",
+        plain=errors / n,
+    )
+
+
+def certify_held_out_regressor(
+    layer: TwoLayerReLU, x: Any, y: Any, *, truncation: float = 2.0, delta: float = 0.05
+) -> Certificate:
+    """Bound E min((layer(x) − y)², truncation²) from held-out rows. It is not the plain MSE.
+
+    The truncation must be chosen without looking at these rows.
+
+    >>> x = torch.rand(1000, 3)
+    >>> certify_held_out_regressor(TwoLayerReLU(3, 10), x, x[:, 0], truncation=10).vacuous
+    False
+    """
+    bounds.check_delta(delta)
+    outputs = exact.outputs(one_output_weights(layer, "certify_held_out_regressor", x), x)
+    empirical, plain, guess = targets.squared_errors(outputs, targets.as_targets(y, x), truncation)
+    most = truncation**2
+    return Certificate(
+        f"squared error truncated at {truncation:g}²",
+        empirical=empirical,
+        complexity=0.0,
+        confidence=most * binomial.mean_bound(empirical / most, len(x), delta) - empirical,
+        trivial=most,
+        norm=None,
+        level=None,
+        n=len(x),
+        delta=delta,
+        loss="truncated squared loss",
+        plain=plain,
+        constant_risk=guess,
+    )

@@ -1,0 +1,68 @@
+"""Checked targets and labels, and what a network's outputs lose against them."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pathnet import checks, exact
+from pathnet.optim.losses import negative_label
+
+
+def as_targets(y: Any, x: Any) -> Tensor:
+    targets = checks.as_finite_tensor("y", y, exact.FLOAT64)
+    if len(x) == 0 or targets.shape not in ((len(x),), (len(x), 1)):
+        raise ValueError(
+            f"y has shape {tuple(targets.shape)} for {len(x)} rows of x; expected (n,), n ≥ 1"
+        )
+    return targets.flatten()
+
+
+def as_classes(labels: Tensor, outputs: int) -> Tensor:
+    """Class indices. One output stands for two classes, whose labels are 0/1 or ±1."""
+    if outputs == 1:
+        negative_label(labels)
+        return (labels > 0).long()
+    wrong = (labels != labels.round()) | (labels < 0) | (labels >= outputs)
+    if wrong.any():
+        raise ValueError(
+            f"y has the label {labels[wrong][0]:g}; expected whole numbers from 0 to {outputs - 1}"
+        )
+    return labels.long()
+
+
+def threshold_for(labels: Tensor, threshold: float | None) -> float:
+    """By default it lies midway between the two labels."""
+    midway = (negative_label(labels) + 1) / 2
+    if threshold is not None and not math.isfinite(threshold):
+        raise ValueError(f"threshold is {threshold}; expected a finite number")
+    return midway if threshold is None else float(threshold)
+
+
+def largest_class_error(classes: Tensor) -> float:
+    return 1 - int(classes.bincount().max()) / len(classes)
+
+
+def count_errors(output: Tensor, classes: Tensor, doubt: Tensor | float = 0.0) -> int:
+    """The rows that are wrong or tied, or would be if each output moved by its `doubt`.
+
+    One output decides by its sign.
+    """
+    if output.shape[1] == 1:
+        return len(output) - int((output * (2 * classes[:, None] - 1) > doubt).sum())
+    own = (output - doubt).gather(1, classes[:, None])[:, 0]
+    rivals = (output + doubt).scatter(1, classes[:, None], -math.inf).amax(1)
+    return len(output) - int((own > rivals).sum())
+
+
+def squared_errors(
+    outputs: Iterable[tuple[slice, Tensor]], targets: Tensor, truncation: float
+) -> tuple[float, float, float]:
+    """The truncated mean, the plain mean, and the truncated mean of answering the targets' mean."""
+    checks.check_positive("truncation", truncation)
+    squares = torch.cat([(output[:, 0] - targets[rows]).square() for rows, output in outputs])
+    most, guessed = truncation**2, (targets - targets.mean()).square()
+    means = squares.clamp(max=most).mean(), squares.mean(), guessed.clamp(max=most).mean()
+    return float(means[0]), float(means[1]), float(means[2])
