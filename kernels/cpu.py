@@ -30,7 +30,7 @@ DENSE_OUTPUTS = 128
 
 # The default is from a Zen 3. The others suit a smaller or a larger L2 cache.
 TILINGS = {
-    "default": native.Tiles(192, 256, 384, 416, 4096),
+    "default": native.Tiles(192, 256, 384, 416, 1536),
     "small": native.Tiles(128, 128, 192, 256, 1024),
     "large": native.Tiles(384, 512, 384, 832, 4096),
 }

@@ -16,13 +16,14 @@ template <class Rule>
 class Epilogue {
  public:
   // The columns are those of x with its column of ones. Without `needs_rows` only that one is left.
-  Epilogue(const Call& call, const Update<Rule>& update, bool needs_rows, Index most_columns)
+  Epilogue(const Call& call, const Update<Rule>& update, bool needs_rows, Index most_rows,
+           Index most_columns)
       : layer_(call.layer),
         incoming_(call.incoming),
         update_(update),
         needs_rows_(needs_rows),
         first_column_(needs_rows ? 0 : layer_.d),
-        grid_(layer_.m, call.tiles.rows, layer_.d + 1 - first_column_, most_columns,
+        grid_(layer_.m, most_rows, layer_.d + 1 - first_column_, most_columns,
               backward_threads(call), layer_.k),
         outgoing_(layer_.m) {}
 

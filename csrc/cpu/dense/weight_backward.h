@@ -22,7 +22,7 @@ class WeightBackward {
       : call_(call),
         saved_(call),
         grad_y_(grad_y),
-        end_(call, update, update.hidden_weight.wanted(), call.tiles.columns),
+        end_(call, update, update.hidden_weight.wanted(), call.tiles.rows, call.tiles.columns),
         batches_(call.n, kTerms, kWord),
         hidden_gradient_(grid().rows.largest(), batches_.largest(), call.layer.k, grid().threads),
         packed_(packed_size(std::max(grid().columns.largest(), call.layer.k), batches_.largest()),

@@ -33,13 +33,19 @@ class alignas(64) MaskedSum {
   }
 
   void run(Source source, In scale, Range terms, Range columns, Index rows, Block out,
-           bool accumulate, Prefetcher& prefetcher) {
+           bool accumulate, Prefetcher prefetcher) {
     const Index groups = ceil_div(terms.size, kGroup);
     for (Index c = 0; c < columns.size; c += kSlice) {
       fill_table(source, scale, terms, columns.begin + c);
       for (Index r = 0; r < rows; r += kLookUpRows) {
-        prefetcher.advance(kLookUpRows * kSlice / kLine);
-        look_up(groups, r, {out[r] + c, out.stride}, accumulate);
+        const Block to{out[r] + c, out.stride};
+        if (prefetcher.done()) {
+          look_up(groups, r, to, accumulate, [] {});
+          continue;
+        }
+        look_up(groups, r, to, accumulate, [&] { prefetcher.fetch_line(); });
+        for (Index i = groups; i < kLookUpRows * prefetcher.array_count(); ++i)
+          prefetcher.fetch_line();
       }
     }
   }
@@ -70,17 +76,22 @@ class alignas(64) MaskedSum {
     }
   }
 
-  PATHNET_INLINE void look_up(Index groups, Index row, Block out, bool accumulate) const {
+  template <class EachTurn>
+  PATHNET_INLINE void look_up(Index groups, Index row, Block out, bool accumulate,
+                              EachTurn each_turn) const {
     Vec sum[kLookUpRows][kSliceVecs] = {};
     const auto& subsets = subsets_[row / kLookUpRows];
 #pragma GCC unroll 2
     for (Index group = 0; group < groups; ++group) {
-      const In entries = table_.get() + group * kSubsets * kSlice;
+      each_turn();
+      // Left to itself, the compiler takes twice the instructions to form these addresses.
+      const In entries = opaque(table_.get() + group * kSubsets * kSlice);
       std::uint64_t codes = 0;  // one load for all the rows leaves the load ports to the table
       std::memcpy(&codes, &subsets[group], kLookUpRows);
 #pragma GCC unroll 8
       for (int r = 0; r < kLookUpRows; ++r) {
-        const Index offset = (codes >> 8 * r) & 0xff;
+        const Index offset = opaque((codes >> 8 * (r % 2)) & 0xff);
+        if (r % 2) codes = opaque(codes >> 16);
 #pragma GCC unroll 4
         for (int v = 0; v < kSliceVecs; ++v) sum[r][v] += load(entries + 2 * offset + v * kLanes);
       }

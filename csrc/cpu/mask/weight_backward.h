@@ -21,7 +21,7 @@ class WeightBackward {
         saved_(call),
         grad_y_(grad_y),
         end_(call, update, update.hidden_weight.wanted() || update.output_weight.wanted(),
-             call.tiles.long_columns),
+             most_rows(call), call.tiles.long_columns),
         masked_(end_.grid().threads),
         dots_(end_.grid().columns.count() * call.layer.m),
         bias_sums_(call.layer.m) {}
@@ -41,6 +41,13 @@ class WeightBackward {
   }
 
  private:
+  // More rows share each table. But a short batch is bound by memory, and a block of the longest
+  // rows, with its weights and their state, would not stay in the cache.
+  static Index most_rows(const Call& call) {
+    const bool halves = call.n <= 4 * kTableTerms && call.layer.d >= call.tiles.long_columns;
+    return halves ? round_up(call.tiles.rows / 2, kWord) : call.tiles.rows;
+  }
+
   void sum(Range neurons, Index chunk, Block sums, MaskedSum& masked) const {
     const Blocks batches(call_.n, kTableTerms, kGroup);
     Prefetcher prefetcher;

@@ -82,6 +82,13 @@ PATHNET_INLINE void prefetch(Ptr<T> at) {
 }
 #endif
 
+// The same value, but the optimiser cannot fold what made it into what uses it.
+template <class T>
+PATHNET_INLINE T opaque(T value) {
+  if constexpr (!kChecked) asm("" : "+r"(value));
+  return value;
+}
+
 using In = Ptr<const float>;
 using Out = Ptr<float>;
 
