@@ -22,11 +22,12 @@ $(VENV)/installed: pyproject.toml setup.py
 $(LIBRARY): $(shell find csrc -name "*.h" -o -name "*.c*" -o -name "*.py") | $(VENV)/installed
 	$(BIN)/python csrc/build.py
 
-# Triton's interpreter needs a process of its own.
+# Triton's interpreter needs a process of its own. SLOW=1 adds the slow tests, as CI does.
+PYTEST = OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2 --dist worksteal
+MARKS = not full$(if $(SLOW),, and not slow)
 test: setup
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2 --dist worksteal
-	OMP_WAIT_POLICY=passive TRITON_INTERPRET=1 $(BIN)/pytest -q -n 2 --dist worksteal $(PER_BACKEND) \
-		tests/kernels/test_triton.py
+	$(PYTEST) -m '$(MARKS)'
+	TRITON_INTERPRET=1 $(PYTEST) -m '$(MARKS)' $(PER_BACKEND) tests/kernels/test_triton.py
 
 lint: setup
 	$(BIN)/ruff check
@@ -34,8 +35,9 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
 
+test-full: SLOW = 1
 test-full: test test-sanitized test-old-torch
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2 -m full
+	$(PYTEST) -m full
 
 test-sanitized: export SANITIZE := -O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all
 test-sanitized: setup

@@ -46,6 +46,7 @@ def built(checkout, *flags):
     return max((checkout / "dist").iterdir(), key=lambda path: path.suffix == ".whl")
 
 
+@pytest.mark.slow
 def test_a_wheel_built_from_the_sdist(checkout, tmp_path):
     wheel = built(checkout)
     assert "-py3-none-" in wheel.name

@@ -13,11 +13,13 @@ from pathnet.kernels.cpu import CpuRoute
 from tests.test_packaging import ROOT, call
 
 
+@pytest.mark.slow
 def test_the_training_example():
     output = call(sys.executable, ROOT / "examples/train.py").stdout
     assert float(re.search(r"test accuracy (\S+)%", output)[1]) > 88
 
 
+@pytest.mark.full
 def test_the_scaling_example(tmp_path):
     output = call(sys.executable, ROOT / "examples/scaling.py", tmp_path / "plot.png").stdout
     lazy, rich = map(float, re.findall(r"moved (\S+)", output))
@@ -74,6 +76,7 @@ def test_the_distributed_example(flags):
         ),
     ],
 )
+@pytest.mark.slow
 def test_a_benchmark_writes_its_results(name, tmp_path):
     call(sys.executable, "-m", f"benchmarks.{name}", "--quick", "--out", tmp_path, cwd=ROOT)
     rows = tables.read(tmp_path / f"{name}.csv")

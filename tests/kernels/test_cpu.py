@@ -227,5 +227,6 @@ def assert_serves_more_than_two_to_the_31_activations(device, k):
 
 
 @pytest.mark.parametrize("k", [1, pytest.param(2, marks=pytest.mark.full)])
+@pytest.mark.slow
 def test_more_than_two_to_the_31_activations(k):
     assert_serves_more_than_two_to_the_31_activations("cpu", k)

@@ -8,6 +8,7 @@ import torch
 
 import pathnet
 from pathnet.kernels import passes
+from tests.conftest import INTERPRETING
 from tests.oracle import (
     DTYPES,
     NAMES,
@@ -147,7 +148,7 @@ def test_what_is_not_finite_in_eager_is_not_finite(device, bad, k, dtype):
 
 @pytest.mark.parametrize("k", [1, 3])
 def test_the_same_call_gives_the_same_bits(device, k):
-    tensors, grad_y = problem(130, 70, 600, k, device=device)
+    tensors, grad_y = problem(130, 70, 140 if INTERPRETING else 600, k, device=device)
     assert_equal(run(fused, tensors, grad_y), run(fused, tensors, grad_y))
 
 

@@ -60,6 +60,7 @@ def test_each_edge_of_each_tile(forced, route, tiling, offset):
 
 @pytest.mark.parametrize("k", [1, 10])
 @pytest.mark.parametrize("offset", [-1, 0, 1])
+@pytest.mark.slow
 def test_each_edge_of_the_split_over_samples(forced, k, offset):
     shape = tiles.LONG_BATCH + offset, 70, 40, k
     assert tiling_of(shape).split_samples == (offset >= 0)

@@ -39,7 +39,9 @@ def assert_fits(architecture, d, m, k, *dtypes, n=100, order=1, **options):
             assert any(i.startswith(kind) for i in matrix_instructions(kernel)), kernel.name
 
 
-@pytest.mark.parametrize("architecture", [80, 86, 90])
+@pytest.mark.parametrize(
+    "architecture", [*(pytest.param(older, marks=pytest.mark.slow) for older in (80, 86)), 90]
+)
 @pytest.mark.parametrize(("k", "dtype"), [(1, F32), (1, BF16), (10, F32)], ids=str)
 def test_the_papers_shapes_fit(architecture, k, dtype):
     for d in (784, 3072):
@@ -47,6 +49,7 @@ def test_the_papers_shapes_fit(architecture, k, dtype):
 
 
 @pytest.mark.parametrize("k", [1, 10])
+@pytest.mark.slow
 def test_a_backward_that_is_split_over_samples_fits(k):
     assert_fits(90, 64, 128, k, F32, n=60_000, order=2, rules=["store", "momentum"])
 

@@ -178,6 +178,7 @@ def test_a_table_in_unlike_units_pays_for_its_scales():
     assert torch.equal(pathnet.decode(result.code, 4).hidden_weight, result.layer.hidden_weight)
 
 
+@pytest.mark.slow
 def test_several_classes_with_a_seed_that_repeats():
     x = torch.rand(3000, 3)
     with torch.inference_mode():

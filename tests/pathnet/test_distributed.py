@@ -80,5 +80,6 @@ def worker(rank, store):
     dist.destroy_process_group()
 
 
+@pytest.mark.slow
 def test_ddp_and_fsdp(tmp_path):
     torch.multiprocessing.spawn(worker, (tmp_path / "store",), nprocs=2)

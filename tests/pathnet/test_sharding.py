@@ -107,7 +107,7 @@ def everything(rank, group, folder):
     fits_match(rank, group, folder)
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.slow)])
 def test_ranks_give_what_one_process_gives(tmp_path, ranks):
     spawn(everything, ranks, tmp_path)
 
@@ -149,6 +149,7 @@ def resumed(rank, group, folder):
     )
 
 
+@pytest.mark.slow
 def test_a_killed_rank_ends_the_others_and_other_ranks_resume(tmp_path):
     assert start(killed, 2, tmp_path)[0] == [1, -signal.SIGKILL]
     spawn(resumed, 3, tmp_path)
