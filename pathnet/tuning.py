@@ -28,6 +28,9 @@ CPU_WORK = 1e10
 MARGIN = 0.03
 """A candidate must beat the default by this share, which is about the noise."""
 
+BURST = 3e-3
+"""Short calls are timed in runs of about this many seconds, so that most find the caches warm."""
+
 
 class Trial(NamedTuple):
     mode: str
@@ -183,6 +186,28 @@ def _seconds(
     return (time.perf_counter() - start) / calls
 
 
+def _race(
+    works: dict[tuned.Entry, Callable[[], object]],
+    rough: dict[tuned.Entry, float],
+    device: torch.device,
+    seconds: float,
+    end: float,
+) -> dict[tuned.Entry, float]:
+    """Median times from about `seconds` of turns. With no time left, the `rough` ones stand."""
+    times: dict[tuned.Entry, list[float]] = {entry: [] for entry in works}
+    racers, shuffler = list(works), random.Random(0)
+    least, rounds = time.monotonic() + seconds, 0
+    while len(racers) > 1 and time.monotonic() < end and (rounds < 2 or time.monotonic() < least):
+        shuffler.shuffle(racers)  # each call leaves the allocator in its own state
+        for entry in racers:
+            calls = max(1, int(BURST / rough[entry]))
+            times[entry].append(_seconds(entry, works[entry], device, calls))
+        fastest = {entry: min(rough[entry], *times[entry]) for entry in racers}
+        racers = [entry for entry in racers if fastest[entry] < 1.5 * min(fastest.values())]
+        rounds += 1
+    return {entry: statistics.median_low(own or [rough[entry]]) for entry, own in times.items()}
+
+
 def _tune_mode(problem: _Problem, mode: Mode, allowed: float, racing: float) -> list[Trial]:
     request, end = problem.request(mode), time.monotonic() + allowed
     backend, device = backends.select(None, request.device, request.dtype), request.device
@@ -193,7 +218,7 @@ def _tune_mode(problem: _Problem, mode: Mode, allowed: float, racing: float) -> 
 
     verdicts = dict.fromkeys(entries, "no time left")
     works: dict[tuned.Entry, Callable[[], object]] = {}
-    times: dict[tuned.Entry, list[float]] = {}
+    first: dict[tuned.Entry, float] = {}
     for entry in entries:
         if works and time.monotonic() > end:
             break
@@ -206,22 +231,18 @@ def _tune_mode(problem: _Problem, mode: Mode, allowed: float, racing: float) -> 
             continue
         verdicts[entry] = "slower" if right else "wrong"
         if right:
-            works[entry], times[entry] = work, [_seconds(entry, work, device, 1)]
+            works[entry], first[entry] = work, _seconds(entry, work, device, 1)
     del exact, eager
 
-    # The order changes each round, since each call leaves the allocator in its own state.
-    racers, shuffler = list(works), random.Random(0)
-    calls = {entry: max(1, int(1e-3 / times[entry][0])) for entry in racers}
-    least, rounds = time.monotonic() + racing, 0
-    while len(racers) > 1 and time.monotonic() < end and (rounds < 2 or time.monotonic() < least):
-        shuffler.shuffle(racers)
-        for entry in racers:
-            times[entry].append(_seconds(entry, works[entry], device, calls[entry]))
-        best, rounds = min(min(times[entry]) for entry in racers), rounds + 1
-        racers = [entry for entry in racers if min(times[entry]) < 1.5 * best]
-    medians = {entry: statistics.median_low(own) for entry, own in times.items()}
+    medians = _race(works, first, device, racing, end)
     if medians:
-        winner = min(medians, key=lambda e: medians[e] * (1 - MARGIN * (e == default)))
+        # Of many like candidates one is lucky, and they keep each other's code in the cache. So
+        # the best meets the default and PyTorch's formula afresh.
+        best = min(medians, key=medians.__getitem__)
+        finalists = {e: works[e] for e in works if e in (best, default) or e[0] == "formula"}
+        final = _race(finalists, {e: medians[e] for e in finalists}, device, racing, end)
+        medians |= final
+        winner = min(final, key=lambda e: final[e] * (1 - MARGIN * (e == default)))
         verdicts[winner] = "kept"
         _keep(tuned.key(request), winner)
     return [
