@@ -1,4 +1,5 @@
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -17,6 +18,9 @@ INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
 
 hypothesis.settings.register_profile("pathnet", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("pathnet")
+
+# A shell starts a background job with Ctrl-C ignored, and some tests press it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 class Place(NamedTuple):

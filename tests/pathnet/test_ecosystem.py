@@ -102,7 +102,7 @@ def test_a_compiled_module_uses_the_kernels_and_heeds_use_backend(compiler, pair
 @pytest.mark.parametrize("used", ["y", "norm"])
 def test_compile_with_one_result_used(compiler, used):
     tensors, _ = problem(9, 7, 33)
-    index = used == "norm"
+    index = ["y", "norm"].index(used)
     compiled = torch.compile(
         lambda *t: (fused(*t)[index],) * 2, backend="aot_eager", fullgraph=True
     )
