@@ -10,7 +10,7 @@
 namespace pathnet {
 
 // Raise this, and ABI_VERSION in kernels/native.py, when an exported signature changes.
-constexpr int kAbiVersion = 2;
+constexpr int kAbiVersion = 3;
 
 using Index = std::int64_t;
 

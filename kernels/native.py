@@ -14,7 +14,7 @@ from torch import Tensor
 from pathnet.kernels import contract
 from pathnet.kernels.contract import Weights
 
-ABI_VERSION = 2
+ABI_VERSION = 3
 DONE, SKIPPED_ZEROS, OUT_OF_MEMORY, NOT_SPARSE = range(4)
 
 Signatures = Mapping[str, Sequence[Any]]
@@ -61,7 +61,7 @@ class Stretch(Structure):
 
 
 class BlockSizes(Structure):
-    _fields_ = _fields(c_int64 * 12, "samples", "inputs", "neurons", "outputs")
+    _fields_ = _fields(c_int64 * 12, "samples", "inputs", "neurons", "outputs", "lists")
 
 
 class Unavailable(RuntimeError):

@@ -38,6 +38,7 @@ PATHNET_EXPORT int pathnet_instruction_level() {
 // which a kernel changes its path. Each list ends at its first zero.
 struct BlockSizes {
   Index samples[12], inputs[12], neurons[12], outputs[12];
+  Index lists[12];  // both the samples and the neurons, on the sparse route
 };
 
 PATHNET_EXPORT int pathnet_block_sizes(BlockSizes* sizes) {
@@ -47,7 +48,8 @@ PATHNET_EXPORT int pathnet_block_sizes(BlockSizes* sizes) {
       {kLanes, mask::kSlice, kPanel, kSkipDepth, sparse::kColumns},
       {kLanes, kWord, mask::kGroup, kTileRows, mask::kLookUpRows, mask::kTableTerms, kSkipRows,
        kForwardNeurons, kNeuronsPerPacking, kNeuronBlock, dense::kNeuronTerms, sparse::kListBlock},
-      {kLanes, kTileRows, kPanel, kMostOutputs, sparse::kColumns}};
+      {kLanes, kTileRows, kPanel, kMostOutputs, sparse::kColumns},
+      {sparse::kShortList, sparse::kBandRows, sparse::kMostLists}};
   return kDone;
 }
 

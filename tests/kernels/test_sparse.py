@@ -48,11 +48,38 @@ def quiet(shape, make=integer_problem):
 
 def test_each_edge_of_each_block(build, on_pairs):
     fixed, usual = build.block_sizes(), (130, 37, 131, 70)
-    for axis, name in enumerate(fixed):
+    for axis, name in enumerate(["samples", "inputs", "neurons", "outputs"]):
         for index, size in enumerate(around(block for block in fixed[name] if block <= 128)):
             with threads(1 + index % 3):
                 assert_exact_in_layer_and_step(*quiet((*usual[:axis], size, *usual[axis + 1 :])))
     assert sum(on_pairs) > 0.9 * len(on_pairs)
+
+
+@pytest.mark.parametrize(
+    "make", [quiet, lambda shape: integer_problem(*shape)], ids=["few", "half"]
+)
+def test_each_edge_of_the_bands_and_of_a_tasks_lists(build, on_pairs, make):
+    for index, size in enumerate(around(build.block_sizes()["lists"])):
+        with threads(1 + index % 2):
+            assert_exact_in_layer_and_step(*make((size, 9, 21, 130)))
+            assert_exact_in_layer_and_step(*make((21, 9, size, 130)))
+    assert sum(on_pairs) > 0.9 * len(on_pairs)
+
+
+@pytest.mark.parametrize("active", [0, 1, 9])
+def test_bands_that_widen_for_very_few_pairs(build, on_pairs, active):
+    (x, hidden_weight, hidden_bias, *rest), grad_y = integer_problem(2500, 5, 700, 20)
+    hidden_bias[active:] = -1000
+    assert_exact_in_layer_and_step([x, hidden_weight, hidden_bias, *rest], grad_y)
+    assert all(on_pairs)
+
+
+@pytest.mark.parametrize("only", range(5))
+def test_each_gradient_alone(build, on_pairs, only):
+    tensors, grad_y = quiet((1100, 9, 140, 130))
+    wanted = [i == only for i in range(5)]
+    assert_equal(*(run(f, tensors, grad_y, wanted=wanted) for f in (fused, eager)))
+    assert on_pairs == [True]
 
 
 @pytest.mark.parametrize("norm", ["l1", "l2"])

@@ -165,6 +165,25 @@ PATHNET_INLINE float sum_lanes(Vec v) {
   return (q[0] + q[2]) + (q[1] + q[3]);
 }
 
+// Lanes `Step` apart are added. A lane whose number has that bit gets b's sum, and the others a's.
+template <int Step, std::size_t... Lane>
+PATHNET_INLINE Vec fold_lanes(Vec a, Vec b, std::index_sequence<Lane...>) {
+  return Vec{(Lane & Step ? b[Lane ^ Step] : a[Lane])...} +
+         Vec{(Lane & Step ? b[Lane] : a[Lane ^ Step])...};
+}
+
+// Lane i is the sum of the lanes of vectors[i]. That is far cheaper than sum_lanes on each.
+template <int Count = kLanes>
+PATHNET_INLINE Vec sum_each(Ptr<const Vec> vectors) {
+  if constexpr (Count == 1) {
+    return vectors[0];
+  } else {
+    return fold_lanes<Count / 2>(sum_each<Count / 2>(vectors),
+                                 sum_each<Count / 2>(vectors + Count / 2),
+                                 std::make_index_sequence<kLanes>{});
+  }
+}
+
 // Dead weights and Adam's moments decay into denormals, which cost up to 150 cycles apiece.
 class FlushDenormals {
 #if defined(__SSE2__)

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <atomic>
+#include <tuple>
 
 #include "../forward.h"
 
@@ -28,36 +29,17 @@ inline Lists saved_lists(void* saved, Index m, Index capacity) {
   return {m, bounded(starts, m + 1), bounded(reinterpret_cast<Entry*>(starts + m + 1), capacity)};
 }
 
-// A stable counting sort. for_each(visit) calls visit(list, entry) for each pair.
+// A stable counting sort into the lists `own`, which `before` entries precede. It sets their ends.
+// for_each(visit) calls visit(list, entry) for each pair.
 template <class ForEach>
-void sort_into(const Lists& lists, ForEach for_each) {
-  zero(lists.starts, lists.count + 1);
-  for_each([&](Index list, Entry) { ++lists.starts[list + 1]; });
-  for (Index list = 0, sum = 0; list < lists.count; ++list)
-    sum += std::exchange(lists.starts[list + 1], sum);
-  for_each([&](Index list, Entry entry) { lists.entries[lists.starts[list + 1]++] = entry; });
+void sort_into(const Lists& lists, Range own, Index before, ForEach for_each) {
+  const Ptr<Index> ends = lists.starts + 1;
+  zero(ends + own.begin, own.size);
+  for_each([&](Index list, Entry) { ++ends[list]; });
+  for (Index list = own.begin; list < own.end(); ++list)
+    before += std::exchange(ends[list], before);
+  for_each([&](Index list, Entry entry) { lists.entries[ends[list]++] = entry; });
 }
-
-// The same pairs, listed by their other side.
-class Flipped {
- public:
-  Flipped(const Lists& from, Index count)
-      : starts_(count + 1), entries_(from.total()), count_(count) {
-    sort_into(lists(), [&](auto visit) {
-      for (Index list = 0; list < from.count; ++list)
-        for (Index at = from.starts[list]; at < from.starts[list + 1]; ++at)
-          visit(from.entries[at].index,
-                Entry{static_cast<std::int32_t>(list), from.entries[at].value});
-    });
-  }
-
-  Lists lists() const { return {count_, starts_.get(), entries_.get()}; }
-
- private:
-  Buffer<Index> starts_;
-  Buffer<Entry> entries_;
-  Index count_;
-};
 
 // Takes the forward's blocks of pre-activations as they come, from any thread.
 class Finder {
@@ -91,14 +73,17 @@ class Finder {
                               {static_cast<std::int32_t>(i + lane), scale * value[lane]}};
           }
         });
-    blocks_[block_count_++] = {samples.begin, first, at};
+    blocks_[block_count_++] = {neurons.begin, samples.begin, first, at};
   }
 
   // Whichever thread found them, the result is the same: a neuron has one block for each sample.
   void sort_by_neuron(const Lists& lists) const {
     Span* const blocks = reach(blocks_.get(), block_count_);
-    std::sort(blocks, blocks + block_count_, [](Span a, Span b) { return a.sample < b.sample; });
-    sort_into(lists, [&](auto visit) {
+    std::sort(blocks, blocks + block_count_, [](Span a, Span b) {
+      return std::tie(a.neuron, a.sample) < std::tie(b.neuron, b.sample);
+    });
+    lists.starts[0] = 0;
+    sort_into(lists, {0, lists.count}, 0, [&](auto visit) {
       for (Index block = 0; block < block_count_; ++block)
         for (Index at = blocks_[block].first; at < blocks_[block].end; ++at)
           visit(found_[at].neuron, found_[at].entry);
@@ -111,7 +96,7 @@ class Finder {
     Entry entry;
   };
   struct Span {
-    Index sample, first, end;
+    Index neuron, sample, first, end;
   };
 
   template <class Visit>

@@ -28,7 +28,8 @@ inline Status forward(const Layer& whole, const float* x, Index n, const Tiles& 
   }
   sum_lists(saved, bounded(activity, layer.m));
   prefer_huge_pages(y, n * layer.k);
-  gather(Flipped(saved, n).lists(), {layer.output_weight, layer.m, layer.k, true},
+  const Flipped by_sample(Bands(saved, n, threads), n, threads);
+  gather(Bands(by_sample.lists(), layer.m, threads), {layer.output_weight, layer.m, layer.k, true},
          {bounded(y, n * layer.k), n, layer.k, false}, layer.output_bias, threads);
   return kDone;
 }
@@ -42,22 +43,27 @@ inline Status backward(const Weights& layer, In x, Index n, const Dropout& dropo
   prefer_huge_pages(out.output_weight, k * m);
   prefer_huge_pages(out.hidden_weight, m * d);
   prefer_huge_pages(grad_x, n * d);
-  if (out.output_weight)
-    gather(saved, {grad_y, n, k, false}, {bounded(out.output_weight, k * m), m, k, true}, In{},
-           threads);
-  if (!grad_x && !out.hidden_weight && !out.hidden_bias) return kDone;
+  const Bands active(saved, n, threads);
+  const Matrix<In> g{grad_y, n, k, false};
+  const Out grad_output_weight = bounded(out.output_weight, k * m);
+  if (!grad_x && !out.hidden_weight && !out.hidden_bias) {
+    if (grad_output_weight) gather(active, g, {grad_output_weight, m, k, true}, In{}, threads);
+    return kDone;
+  }
 
   const Buffer<Entry> entries(saved.total());
-  const Lists hidden{m, saved.starts, entries.get()};
-  hidden_gradient(saved, layer, grad_y, n, grad_activity,
-                  static_cast<float>(1 / (1 - dropout.share)), entries.get(), threads);
-  sum_lists(hidden, bounded(out.hidden_bias, m));
+  output_backward(active, layer, g, grad_activity, static_cast<float>(1 / (1 - dropout.share)),
+                  grad_output_weight, entries.get(), threads);
+  const Bands hidden({m, saved.starts, entries.get()}, n, threads);
+  sum_lists(hidden.lists, bounded(out.hidden_bias, m));
   if (out.hidden_weight)
     gather(hidden, {x, n, d, false}, {bounded(out.hidden_weight, m * d), m, d, false}, In{},
            threads);
-  if (grad_x)
-    gather(Flipped(hidden, n).lists(), {layer.hidden_weight, m, d, false},
+  if (grad_x) {
+    const Flipped by_sample(hidden, n, threads);
+    gather(Bands(by_sample.lists(), m, threads), {layer.hidden_weight, m, d, false},
            {bounded(grad_x, n * d), n, d, false}, In{}, threads);
+  }
   return kDone;
 }
 

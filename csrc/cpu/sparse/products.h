@@ -1,14 +1,12 @@
-// The two products on lists of pairs.
+// The products on lists of pairs.
 #pragma once
 
-#include "pairs.h"
+#include "bands.h"
 
 namespace pathnet::sparse {
 
-constexpr int kVecs = kLanes == 16 ? 4 : 8;
-constexpr Index kColumns = kVecs * kLanes;  // of a slice
-constexpr Index kListBlock = 128;           // lists that are finished together
-constexpr Index kShortList = 64;            // two levels of sums keep a long list's rounding small
+constexpr Index kShortList = 64;    // two levels of sums keep a long list's rounding small
+constexpr Index kMostLists = 4096;  // of a task, which bounds its scratch memory
 
 // A (rows, columns) matrix, or with `transposed` one that is stored as (columns, rows).
 template <class Pointer>
@@ -18,94 +16,184 @@ struct Matrix {
   bool transposed;
 };
 
-// out[r] = offset + the sum over list r of value * source[index].
-//
-// A task owns a slice of the columns, and copies that slice of the source into the cache.
-inline void gather(const Lists& lists, Matrix<In> source, Matrix<Out> out, In offset, int threads) {
-  const Index slices = ceil_div(source.columns, kColumns),
-              padded = round_up(lists.count, kListBlock);
-  const Blocks parts = Blocks(lists.count, padded, kListBlock).at_least(ceil_div(threads, slices));
-  const PerThread<float> packed(source.rows * kColumns, threads);
-  run_tasks(slices * parts.count(), threads, [&](Index task, int thread) {
-    const Index first = task / parts.count() * kColumns,
-                width = std::min(kColumns, source.columns - first);
-    const Block slice{packed[thread], kColumns};
-    if (width < kColumns) zero(slice.data, source.rows * kColumns);
-    if (source.transposed) {
-      for (Index row = 0; row < source.rows; row += kListBlock)
-        transpose(source.data + first * source.rows + row, source.rows, width,
-                  std::min(kListBlock, source.rows - row), {slice[row], kColumns});
-    } else {
-      for (Index row = 0; row < source.rows; ++row)
-        copy(source.data + row * source.columns + first, width, slice[row]);
+// A block of at most kColumns columns, with zeros up to that number.
+inline void pack_slice(Matrix<In> source, Range rows, Range columns, Block to) {
+  if (columns.size < kColumns) zero(to.data, rows.size * kColumns);
+  if (source.transposed) {
+    for (Index row = 0; row < rows.size; row += kListBlock)
+      transpose(source.data + columns.begin * source.rows + rows.begin + row, source.rows,
+                columns.size, std::min(kListBlock, rows.size - row), {to[row], kColumns});
+    return;
+  }
+  for (Index row = 0; row < rows.size; ++row) {
+    const In from = source.data + (rows.begin + row) * source.columns + columns.begin;
+    for (Index c = 0; c < columns.size; c += kLanes) {
+      if (c % kLine == 0) prefetch<2>(from + 8 * source.columns + c);
+      store(to[row] + c, load(from + c, columns.size - c));
     }
-    Array<float, kColumns> start = {};
-    if (offset) copy(offset + first, width, start.get());
+  }
+}
 
-    const Range own = parts[task % parts.count()];
-    Array<float, kListBlock * kColumns> sums, flipped;
-    for (Index block = own.begin; block < own.end(); block += kListBlock) {
-      const Index count = std::min(kListBlock, own.end() - block);
-      for (Index r = 0; r < count; ++r) {
-        const Out total = sums.get() + r * kColumns;
-        copy(start.get(), kColumns, total);
-        const Index end = lists.starts[block + r + 1];
-        for (Index at = lists.starts[block + r]; at < end;) {
-          Vec sum[kVecs] = {};
-          for (const Index stop = std::min(end, at + kShortList); at < stop; ++at) {
-            const Entry entry = lists.entries[at];
+// Adds to each entry's total the dot product of its row with one list's weights.
+class Dots {
+ public:
+  PATHNET_INLINE Dots(In weights, Ptr<Vec> scratch, Out totals)
+      : scratch_(scratch), totals_(totals) {
+    for (int v = 0; v < kVecs; ++v) weights_[v] = load(weights + v * kLanes);
+  }
+
+  PATHNET_INLINE void see(Index place, In row) const {
+    Vec dot[2] = {weights_[0] * load(row), weights_[1] * load(row + kLanes)};
 #pragma GCC unroll 8
-            for (int v = 0; v < kVecs; ++v)
-              sum[v] += entry.value * load(slice[entry.index] + v * kLanes);
-          }
-#pragma GCC unroll 8
-          for (int v = 0; v < kVecs; ++v)
-            store(total + v * kLanes, load(total + v * kLanes) + sum[v]);
-        }
-        if (!out.transposed) copy(total, width, out.data + (block + r) * out.columns + first);
-      }
-      if (!out.transposed) continue;
-      transpose(sums.get(), kColumns, count, width, {flipped.get(), kListBlock});
-      for (Index c = 0; c < width; ++c)
-        copy(flipped.get() + c * kListBlock, count, out.data + (first + c) * out.rows + block);
+    for (int v = 2; v < kVecs; ++v) dot[v % 2] += weights_[v] * load(row + v * kLanes);
+    scratch_[place] = dot[0] + dot[1];
+  }
+
+  PATHNET_INLINE void finish(Range entries) const {
+    for (Index i = 0; i < entries.size; i += kLanes) {
+      const Out to = totals_ + entries.begin + i;
+      store(to, load(to, entries.size - i) + sum_each(scratch_ + i), entries.size - i);
     }
+  }
+
+ private:
+  Vec weights_[kVecs];
+  Ptr<Vec> scratch_;  // kShortList
+  Out totals_;
+};
+
+struct NoDots {
+  void see(Index, In) const {}
+  void finish(Range) const {}
+};
+
+// out[r] = offset + the sum over list r of value * source[index], for some lists and one slice of
+// the columns at a time. It copies that slice of the source into the cache, band by band.
+class Gather {
+ public:
+  // `out` and `offset` may be null.
+  Gather(const Bands& bands, Matrix<In> source, Matrix<Out> out, In offset, Index least_parts,
+         int threads)
+      : parts(Blocks(bands.lists.count, kMostLists, kListBlock).at_least(least_parts)),
+        bands_(bands),
+        source_(source),
+        out_(out),
+        offset_(offset),
+        packed_(bands.rows.largest() * kColumns, threads),
+        sums_((carries() ? parts.largest() : kListBlock) * kColumns, threads) {}
+
+  // dots_of(list) gives its Dots or NoDots.
+  template <class DotsOf>
+  void run(Range own, Range columns, int thread, DotsOf dots_of) const {
+    const Block slice{packed_[thread], kColumns};
+    Array<float, kColumns> start = {};
+    if (offset_) copy(offset_ + columns.begin, columns.size, start.get());
+    for (Index band = 0; band < bands_.rows.count(); ++band) {
+      const Range rows = bands_.rows[band];
+      pack_slice(source_, rows, columns, slice);
+      for (Index first = 0; first < own.size; first += kListBlock) {
+        const Index count = std::min(kListBlock, own.size - first);
+        const Block sums{sums_[thread] + (carries() ? first : 0) * kColumns, kColumns};
+        for (Index r = 0; r < count; ++r) {
+          const Index list = own.begin + first + r;
+          bands_.fetch(band, list + 2);
+          add(bands_.stretch(band, list), slice, rows.begin, band ? sums[r] : start.get(), sums[r],
+              dots_of(list));
+        }
+        if (out_.data && band + 1 == bands_.rows.count())
+          write(sums.data, {own.begin + first, count}, columns);
+      }
+    }
+  }
+
+  const Blocks parts;  // of the lists
+
+ private:
+  bool carries() const { return bands_.rows.count() > 1; }  // sums from one band to the next
+
+  template <class AnyDots>
+  PATHNET_INLINE void add(Range stretch, Block slice, Index first_row, In from, Out to,
+                          const AnyDots& dots) const {
+    const Ptr<Entry> entries = bands_.lists.entries;
+    Index at = stretch.begin;
+    do {
+      Vec sum[kVecs] = {};
+      const Range some{at, std::min(kShortList, stretch.end() - at)};
+      for (; at < some.end(); ++at) {
+        const Entry entry = entries[at];
+        const In source = opaque(slice[entry.index - first_row]);
+#pragma GCC unroll 8
+        for (int v = 0; v < kVecs; ++v) sum[v] += entry.value * load(source + v * kLanes);
+        dots.see(at - some.begin, source);
+      }
+      dots.finish(some);
+#pragma GCC unroll 8
+      for (int v = 0; v < kVecs; ++v) store(to + v * kLanes, load(from + v * kLanes) + sum[v]);
+      from = to;
+    } while (at < stretch.end());
+  }
+
+  void write(In sums, Range lists, Range columns) const {
+    if (!out_.transposed) {
+      for (Index r = 0; r < lists.size; ++r)
+        copy(sums + r * kColumns, columns.size,
+             out_.data + (lists.begin + r) * out_.columns + columns.begin);
+      return;
+    }
+    Array<float, kListBlock * kColumns> flipped;
+    transpose(sums, kColumns, lists.size, columns.size, {flipped.get(), kListBlock});
+    for (Index c = 0; c < columns.size; ++c)
+      copy(flipped.get() + c * kListBlock, lists.size,
+           out_.data + (columns.begin + c) * out_.rows + lists.begin);
+  }
+
+  const Bands& bands_;
+  const Matrix<In> source_;
+  const Matrix<Out> out_;
+  const In offset_;
+  PerThread<float> packed_, sums_;
+};
+
+inline void gather(const Bands& bands, Matrix<In> source, Matrix<Out> out, In offset, int threads) {
+  const Index slices = ceil_div(source.columns, kColumns);
+  const Gather pass(bands, source, out, offset, ceil_div(2 * threads, slices), threads);
+  run_tasks(slices * pass.parts.count(), threads, [&](Index task, int thread) {
+    const Index first = task / pass.parts.count() * kColumns;
+    pass.run(pass.parts[task % pass.parts.count()],
+             {first, std::min(kColumns, source.columns - first)}, thread,
+             [](Index) { return NoDots{}; });
   });
 }
 
-PATHNET_INLINE float dot(In left, In right, Index size) {
-  Vec sum[4] = {};
-  Index c = 0;
-  for (; c + 4 * kLanes <= size; c += 4 * kLanes)
-    for (int v = 0; v < 4; ++v)
-      sum[v] += load(left + c + v * kLanes) * load(right + c + v * kLanes);
-  for (; c < size; c += kLanes) sum[0] += load(left + c) * load(right + c, size - c);
-  return sum_lanes((sum[0] + sum[1]) + (sum[2] + sum[3]));
-}
-
-// For each pair, the hidden gradient scale * (g[sample] . A[:, neuron] + extra[neuron]).
+// Two products read g[sample] for each active pair, so they share one pass: dA = g^T H, unless
+// `grad_weight` is null, and the hidden gradient scale * (g[sample] . A[:, neuron] +
+// extra[neuron]).
 //
-// A task owns a block of neurons, and goes over the samples by blocks that stay in the cache.
-inline void hidden_gradient(const Lists& active, const Weights& layer, In grad_y, Index n, In extra,
-                            float scale, Ptr<Entry> out, int threads) {
-  const Index k = layer.k, pitch = round_up(k, kLine);
-  const Blocks blocks = Blocks(layer.m, kListBlock, 1).at_least(threads);
-  const PerThread<float> columns(blocks.largest() * pitch, threads);
-  run_tasks(blocks.count(), threads, [&](Index block, int thread) {
-    const Range neurons = blocks[block];
-    const Block a{columns[thread], pitch};
-    transpose(layer.output_weight + neurons.begin, layer.m, k, neurons.size, a);
-    Array<Index, kListBlock> next;
-    for (Index r = 0; r < neurons.size; ++r) next[r] = active.starts[neurons.begin + r];
-    for (Index end = kListBlock; end < n + kListBlock; end += kListBlock) {
-      for (Index r = 0; r < neurons.size; ++r) {
-        const Index neuron = neurons.begin + r, last = active.starts[neuron + 1];
-        for (Index& at = next[r]; at < last && active.entries[at].index < end; ++at) {
-          const std::int32_t sample = active.entries[at].index;
-          out[at] = {sample,
-                     scale * (dot(a[r], grad_y + sample * k, k) + (extra ? extra[neuron] : 0))};
-        }
-      }
+// A task owns some neurons, and adds up their dot products slice by slice.
+inline void output_backward(const Bands& active, const Weights& layer, Matrix<In> grad_y, In extra,
+                            float scale, Out grad_weight, Ptr<Entry> hidden, int threads) {
+  const Index m = layer.m, k = layer.k;
+  const Lists& lists = active.lists;
+  const Gather pass(active, grad_y, {grad_weight, m, k, true}, In{},
+                    round_up(ceil_div(m, kMostLists), threads), threads);
+  const PerThread<float> weights(pass.parts.largest() * kColumns, threads);
+  const Buffer<float> dots(lists.total());
+  run_tasks(pass.parts.count(), threads, [&](Index part, int thread) {
+    const Range neurons = pass.parts[part];
+    const Index begin = lists.starts[neurons.begin], end = lists.starts[neurons.end()];
+    if (end > begin) zero(dots.get() + begin, end - begin);
+    const Block a{weights[thread], kColumns};
+    Array<Vec, kShortList> scratch = {};
+    for (Index first = 0; first < k; first += kColumns) {
+      const Range columns{first, std::min(kColumns, k - first)};
+      pack_slice({layer.output_weight, m, k, true}, neurons, columns, a);
+      pass.run(neurons, columns, thread, [&](Index neuron) {
+        return Dots(a[neuron - neurons.begin], scratch.get(), dots.get());
+      });
     }
+    for (Index neuron = neurons.begin; neuron < neurons.end(); ++neuron)
+      for (Index at = lists.starts[neuron]; at < lists.starts[neuron + 1]; ++at)
+        hidden[at] = {lists.entries[at].index, scale * (dots[at] + (extra ? extra[neuron] : 0))};
   });
 }
 
