@@ -61,7 +61,7 @@ class Stretch(Structure):
 
 
 class BlockSizes(Structure):
-    _fields_ = _fields(c_int64 * 12, "samples", "inputs", "neurons", "outputs", "lists")
+    _fields_ = _fields(c_int64 * 16, "samples", "inputs", "neurons", "outputs", "lists")
 
 
 class Unavailable(RuntimeError):

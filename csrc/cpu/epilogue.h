@@ -88,11 +88,8 @@ class Epilogue {
   template <class BiasTerm, class OutputTerm>
   void finish_neurons(BiasTerm bias_term, OutputTerm output_term) const {
     const int threads = threads_for(64.0 * layer_.m * layer_.k, grid_.threads);
-    run_tasks(grid_.rows.count(), threads, [&](Index block, int) {
-      const Range neurons = grid_.rows[block];
-      for (Index at = neurons.begin; at < neurons.end(); at += kLanes)
-        finish_vector(at, std::min<Index>(kLanes, neurons.end() - at), bias_term, output_term);
-    });
+    run_tasks(grid_.rows.count(), threads,
+              [&](Index block, int) { finish_block(grid_.rows[block], bias_term, output_term); });
   }
 
   void finish_output_bias(In grad_y, Index n) const {
@@ -117,24 +114,35 @@ class Epilogue {
   }
 
   template <class BiasTerm, class OutputTerm>
-  void finish_vector(Index at, Index count, BiasTerm bias_term, OutputTerm output_term) const {
-    Vec on_bias{}, on_outputs{};
-    for (Index r = 0; r < count; ++r) {
-      const Pulls pull = pulls(at + r);
+  void finish_block(Range neurons, BiasTerm bias_term, OutputTerm output_term) const {
+    const auto for_each_vector = [&](auto body) __attribute__((always_inline)) {
+      for (Index r = 0; r < neurons.size; r += kLanes)
+        body(r, neurons.begin + r, std::min<Index>(kLanes, neurons.size - r));
+    };
+    Array<float, kMostRows> on_bias, on_outputs, grad_bias;
+    for (Index r = 0; r < neurons.size; ++r) {
+      const Pulls pull = pulls(neurons.begin + r);
       on_bias[r] = pull.incoming, on_outputs[r] = pull.outgoing;
     }
     // Each term is formed from old weights: dc before A changes, and dA before c does.
-    const Vec grad_bias = update_.hidden_bias.wanted() ? bias_term(at, count) : Vec{};
-    for (Index j = 0; update_.output_weight.wanted() && j < layer_.k; ++j) {
-      const Vec weight = load(layer_.output_weight + j * layer_.m + at, count);
-      update_.output_weight.put(j * layer_.m + at,
-                                output_term(j, at, count) + pulled(layer_.norm, on_outputs, weight),
-                                count);
-    }
     if (update_.hidden_bias.wanted())
-      update_.hidden_bias.put(
-          at, grad_bias + pulled(layer_.norm, on_bias, load(layer_.hidden_bias + at, count)),
-          count);
+      for_each_vector([&](Index r, Index at, Index count) {
+        const Vec pull = load(on_bias.get() + r, count),
+                  bias = load(layer_.hidden_bias + at, count);
+        store(grad_bias.get() + r, bias_term(at, count) + pulled(layer_.norm, pull, bias));
+      });
+    for (Index j = 0; update_.output_weight.wanted() && j < layer_.k; ++j)
+      for_each_vector([&](Index r, Index at, Index count) {
+        const Index offset = j * layer_.m + at;
+        const Vec pull = load(on_outputs.get() + r, count),
+                  weight = load(layer_.output_weight + offset, count);
+        update_.output_weight.put(
+            offset, output_term(j, at, count) + pulled(layer_.norm, pull, weight), count);
+      });
+    if (update_.hidden_bias.wanted())
+      for_each_vector([&](Index r, Index at, Index count) {
+        update_.hidden_bias.put(at, load(grad_bias.get() + r), count);
+      });
   }
 
   const Weights layer_;

@@ -37,19 +37,19 @@ PATHNET_EXPORT int pathnet_instruction_level() {
 // The sizes that this build fixes, by what they divide. With the Tiles they are all the places at
 // which a kernel changes its path. Each list ends at its first zero.
 struct BlockSizes {
-  Index samples[12], inputs[12], neurons[12], outputs[12];
-  Index lists[12];  // both the samples and the neurons, on the sparse route
+  Index samples[16], inputs[16], neurons[16], outputs[16];
+  Index lists[16];  // both the samples and the neurons, on the sparse route
 };
 
 PATHNET_EXPORT int pathnet_block_sizes(BlockSizes* sizes) {
-  *sizes = {
-      {kLanes, kWord, kPanel, mask::kGroup, kTileRows, mask::kLookUpRows, mask::kTableTerms,
-       kSkipDepth, dense::kTerms, dense::kShortSum, sparse::kListBlock},
-      {kLanes, mask::kSlice, kPanel, kSkipDepth, sparse::kColumns},
-      {kLanes, kWord, mask::kGroup, kTileRows, mask::kLookUpRows, mask::kTableTerms, kSkipRows,
-       kForwardNeurons, kNeuronsPerPacking, kNeuronBlock, dense::kNeuronTerms, sparse::kListBlock},
-      {kLanes, kTileRows, kPanel, kMostOutputs, sparse::kColumns},
-      {sparse::kShortList, sparse::kBandRows, sparse::kMostLists}};
+  *sizes = {{kLanes, kWord, kPanel, mask::kGroup, kTileRows, mask::kLookUpRows, mask::kTableTerms,
+             kSkipDepth, dense::kTerms, dense::kShortSum, sparse::kListBlock},
+            {kLanes, mask::kSlice, kPanel, kSkipDepth, sparse::kColumns},
+            {kLanes, kWord, mask::kGroup, kTileRows, mask::kLookUpRows, mask::kTableTerms,
+             kSkipRows, dense::kStripRows, kForwardNeurons, kNeuronsPerPacking, kNeuronBlock,
+             dense::kNeuronTerms, sparse::kListBlock},
+            {kLanes, kTileRows, kPanel, dense::kFewOutputs, kMostOutputs, sparse::kColumns},
+            {sparse::kShortList, sparse::kBandRows, sparse::kMostLists}};
   return kDone;
 }
 

@@ -34,11 +34,13 @@ PATHNET_INLINE Vec pulled(Norm norm, Vec pull, Vec v) {
 
 // |a| for `count` neurons from `first` on, read along the rows of the output weights.
 inline void outgoing_norms(const Weights& layer, Index first, Index count, Out norms) {
-  for (Index r = 0; r < count; r += kLanes) {
-    Vec sum{};
-    for (Index j = 0; j < layer.k; ++j)
-      sum += terms(layer.norm, load(layer.output_weight + j * layer.m + first + r, count - r));
-    store(norms + r, layer.norm.order == 2 ? root(sum) : sum, count - r);
+  for (Index j = 0; j < layer.k; ++j) {
+    const bool takes_root = layer.norm.order == 2 && j + 1 == layer.k;
+    for (Index r = 0; r < count; r += kLanes) {
+      Vec sum = terms(layer.norm, load(layer.output_weight + j * layer.m + first + r, count - r));
+      if (j > 0) sum += load(norms + r, count - r);
+      store(norms + r, takes_root ? root(sum) : sum, count - r);
+    }
   }
 }
 

@@ -74,6 +74,14 @@ def test_each_edge_of_the_outputs(build):
         check((20, 3, 20, k))
 
 
+def test_each_edge_of_the_wider_blocks_for_many_outputs(build):
+    tiles = cpu.TILINGS["default"]
+    blocks = {"samples": [128], "inputs": [2 * tiles.columns], "neurons": [tiles.rows // 2]}
+    with pathnet.use_route("dense"), threads(1):
+        for shape in edge_shapes(blocks, (128, 2 * tiles.columns - 1, tiles.rows // 2)):
+            check((*shape, cpu.DENSE_OUTPUTS))
+
+
 @pytest.mark.parametrize("density", [1.0, 0.1])
 def test_customary_sizes(build, density):
     for index, shape in enumerate(CUSTOMARY):

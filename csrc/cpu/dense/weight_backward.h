@@ -2,8 +2,9 @@
 //
 //   dW = H^T x     dc = H^T 1     dA = g^T times the activations
 //
-// A task owns a block of neurons and columns. It sums dW over all samples in the cache, and then
-// streams over the weights once. Where x is mostly zeros, the product skips them.
+// A task owns a block of neurons and columns. It sums dW over all samples in the cache, and
+// finishes each strip of rows as its sums end, while that strip's weights are fetched.
+// Where x is mostly zeros, the product skips them.
 #pragma once
 
 #include "../epilogue.h"
@@ -15,6 +16,9 @@ namespace pathnet::dense {
 // Two levels of sums keep the rounding error of dA small, in a long batch.
 constexpr Index kShortSum = 32 * kWord;
 
+constexpr Index kFewOutputs = 32;
+constexpr Index kStripRows = 2 * kTileRows;
+
 template <class Rule>
 class WeightBackward {
  public:
@@ -22,7 +26,9 @@ class WeightBackward {
       : call_(call),
         saved_(call),
         grad_y_(grad_y),
-        end_(call, update, update.hidden_weight.wanted(), call.tiles.rows, call.tiles.columns),
+        end_(call, update, update.hidden_weight.wanted(),
+             round_up(call.tiles.rows / widening(call), kWord),
+             call.tiles.columns * widening(call)),
         batches_(call.n, kTerms, kWord),
         hidden_gradient_(grid().rows.largest(), batches_.largest(), call.layer.k, grid().threads),
         packed_(packed_size(std::max(grid().columns.largest(), call.layer.k), batches_.largest()),
@@ -30,7 +36,7 @@ class WeightBackward {
         skipping_(skipping_products(skipping_pays(), grid().threads, grid().columns.largest(),
                                     batches_.largest())),
         bias_sums_(call.layer.m),
-        output_sums_(call.layer.k * call.layer.m) {}
+        output_sums_(call.layer.k * pitch()) {}
 
   bool skips_zeros() const { return !skipping_.empty(); }
 
@@ -43,14 +49,18 @@ class WeightBackward {
       });
       end_.finish_neurons([&](Index at, Index count) { return load(bias_sums_.get() + at, count); },
                           [&](Index j, Index at, Index count) {
-                            return load(output_sums_.get() + j * call_.layer.m + at, count);
+                            return load(output_sums_.get() + j * pitch() + at, count);
                           });
     }
     end_.finish_output_bias(grad_y_, call_.n);
   }
 
  private:
+  // Each block of columns forms H anew, so with many outputs a block is wider and less tall.
+  static Index widening(const Call& call) { return call.layer.k > kFewOutputs ? 2 : 1; }
+
   const Grid& grid() const { return end_.grid(); }
+  Index pitch() const { return stride_for(call_.layer.m); }
 
   // A nonzero costs more than in the forward, since its list runs down a column of x.
   bool skipping_pays() const {
@@ -63,52 +73,62 @@ class WeightBackward {
   void run_task(Range neurons, Index chunk, Block sums, int thread) {
     const Update<Rule>& update = end_.update();
     const Range columns = end_.columns(chunk);
-    const Index weights = end_.weight_columns(chunk).size;
-    const bool bias = weights < columns.size && update.hidden_bias.wanted();
-
+    const bool bias = end_.weight_columns(chunk).size < columns.size && update.hidden_bias.wanted();
     if (chunk == 0 && update.output_weight.wanted()) sum_outputs(neurons, sums, packed_[thread]);
     if (!end_.needs_rows() && !bias) return;
-    sum_products(neurons, columns, sums, end_.rows_to_finish(neurons, chunk), thread);
+    for (Index batch = 0; batch < batches_.count(); ++batch)
+      add_batch(batch, neurons, chunk, sums, thread);
+  }
+
+  void add_batch(Index batch, Range neurons, Index chunk, Block sums, int thread) {
+    const Range samples = batches_[batch], columns = end_.columns(chunk);
+    const bool last = batch + 1 == batches_.count();
+    const Block hidden = hidden_gradient_(call_.layer, saved_, grad_y_, neurons, samples, thread);
+    Index done = 0;
+    // Goes on, `step` rows at a time, until product(left, rows, out, prefetcher) returns false.
+    const auto by_strips = [&](Index step, auto product) {
+      while (done < neurons.size) {
+        const Range rows{neurons.begin + done, std::min(step, neurons.size - done)};
+        const Block out{sums[batches_.count() > 1 ? done : 0], sums.stride};
+        Prefetcher later = last ? end_.rows_to_finish(rows, chunk) : Prefetcher();
+        if (!product(hidden[done], rows.size, out, &later)) return;
+        if (last) finish_rows(rows, chunk, out);
+        done += rows.size;
+      }
+    };
+    if (skips_zeros()) {
+      list_nonzeros(skipping_[thread], samples, columns);
+      by_strips(kSkipRows, [&](In left, Index rows, Block out, Prefetcher* later) {
+        return skipping_[thread].run(left, hidden.stride, rows, 0, out, batch > 0, later);
+      });
+      if (done == neurons.size) return;  // or else a row is not finite
+    }
+    pack({call_.x, call_.layer.d}, samples, columns, packed_[thread]);
+    by_strips(kStripRows, [&](In left, Index rows, Block out, Prefetcher* later) {
+      multiply({left, hidden.stride, 1}, rows, Right::packed(packed_[thread], samples.size),
+               columns.size, samples.size, out, batch > 0, later);
+      return true;
+    });
+  }
+
+  void finish_rows(Range neurons, Index chunk, Block sums) const {
+    const Index weights = end_.weight_columns(chunk).size;
+    const bool has_bias = weights < end_.columns(chunk).size;
     for (Index r = 0; r < neurons.size; ++r) {
       if (end_.needs_rows()) end_.finish_row(neurons.begin + r, chunk, 1, sums[r]);
-      if (bias) bias_sums_[neurons.begin + r] = sums[r][weights];
+      if (has_bias) bias_sums_[neurons.begin + r] = sums[r][weights];
     }
   }
 
-  void sum_products(Range neurons, Range columns, Block sums, const Prefetcher& at_end,
-                    int thread) {
-    for (Index batch = 0; batch < batches_.count(); ++batch) {
-      const Range samples = batches_[batch];
-      const Block hidden = hidden_gradient_(call_.layer, saved_, grad_y_, neurons, samples, thread);
-      Prefetcher later = batch + 1 == batches_.count() ? at_end : Prefetcher();
-      const Index done = skips_zeros() ? skip_zeros(skipping_[thread], hidden, neurons.size,
-                                                    samples, columns, sums, batch > 0, later)
-                                       : 0;
-      if (done == neurons.size) continue;
-      pack({call_.x, call_.layer.d}, samples, columns, packed_[thread]);
-      multiply({hidden[done], hidden.stride, 1}, neurons.size - done,
-               Right::packed(packed_[thread], samples.size), columns.size, samples.size,
-               {sums[done], sums.stride}, batch > 0, &later);
-    }
-  }
-
-  // Returns how many rows it did: all, unless some are not finite.
-  Index skip_zeros(SkippingProduct& product, Block hidden, Index rows, Range samples, Range columns,
-                   Block sums, bool accumulate, Prefetcher& later) const {
+  void list_nonzeros(SkippingProduct& product, Range samples, Range columns) const {
     const Index d = call_.layer.d, inputs = d - columns.begin;
     const In x = call_.x + samples.begin * d + columns.begin;
     product.set_right(columns.size, samples.size,
                       [=](Index i, Index c) { return c < inputs ? x[i * d + c] : 1; });
-    for (Index r = 0; r < rows; r += kSkipRows)
-      if (!product.run(hidden[r], hidden.stride, std::min<Index>(kSkipRows, rows - r), 0,
-                       {sums[r], sums.stride}, accumulate, &later))
-        return r;
-    return rows;
   }
 
   void sum_outputs(Range neurons, Block sums, Out packed) const {
-    const Index n = call_.n, m = call_.layer.m, k = call_.layer.k;
-    for (Index j = 0; j < k; ++j) zero(output_sums_.get() + j * m + neurons.begin, neurons.size);
+    const Index n = call_.n, k = call_.layer.k;
     for (Index first = 0; first < n; first += kShortSum) {
       for (Index i = first; i < std::min(n, first + kShortSum); i += kWord) {
         const Range samples{i, std::min<Index>(kWord, n - i)};
@@ -116,9 +136,8 @@ class WeightBackward {
         multiply({saved_.activations(i, neurons.begin), kWord, 1}, neurons.size,
                  Right::packed(packed, samples.size), k, samples.size, sums, i > first);
       }
-      for (Index j = 0; j < k; ++j)
-        for (Index r = 0; r < neurons.size; ++r)
-          output_sums_[j * m + neurons.begin + r] += sums[r][j];
+      transpose(sums.data, sums.stride, neurons.size, k,
+                {output_sums_.get() + neurons.begin, pitch()}, first > 0);
     }
   }
 
@@ -131,7 +150,7 @@ class WeightBackward {
   PerThread<float> packed_;
   std::vector<SkippingProduct> skipping_;
   Buffer<float> bias_sums_;    // (m)
-  Buffer<float> output_sums_;  // (k, m)
+  Buffer<float> output_sums_;  // (k, pitch)
 };
 
 }  // namespace pathnet::dense
