@@ -1,10 +1,14 @@
 """Running the GPU path's host side, and Triton's compiler, for a card that is not there."""
 
+import functools
+import re
+import subprocess
 import sys
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
@@ -20,6 +24,22 @@ from pathnet.kernels.triton.backend import BACKEND
 from pathnet.optim import graph
 
 SHARED_BYTES = {80: 166_912, 86: 101_376, 89: 101_376, 90: 232_448, 100: 232_448, 120: 101_376}
+
+
+class Resources(NamedTuple):
+    registers: int
+    stack_bytes: int
+
+
+@functools.cache
+def resources(cubin: bytes) -> Resources:
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
+        report = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    ((registers, stack),) = re.findall(r"REG:(\d+) STACK:(\d+)", report)
+    return Resources(int(registers), int(stack))
 
 
 class AbsentCard:
@@ -41,9 +61,10 @@ class AbsentCard:
             get_device_properties=lambda _: limits,
         )
 
-    def _load(self, name: str, *_: object) -> tuple[object, int, int, int, int]:
+    def _load(self, name: str, cubin: bytes, *_: object) -> tuple[object, int, int, int, int]:
         self.loaded.append(name)
-        return object(), len(self.loaded), 0, 0, 1024
+        used = resources(cubin)
+        return object(), len(self.loaded), used.registers, used.stack_bytes // 4, 1024
 
     def get_current_device(self) -> int:
         return self.device  # which keys the JIT's cache

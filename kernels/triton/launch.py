@@ -12,6 +12,7 @@ import triton
 from triton.runtime import driver
 
 _HOOKS = triton.knobs.runtime.launch_enter_hook  # a profiler's, which only Triton's launch calls
+MOST_REGISTERS = 255
 
 
 class Tiles(NamedTuple):
@@ -77,7 +78,7 @@ class Kernel:
             return
         assert list(constants) == self._names[len(arguments) :]
         with torch.cuda.device(device):
-            options = {"num_warps": tiles.warps, "num_stages": tiles.stages}
+            options = self.options(tiles, *arguments, **constants)
             compiled = self.jit[programs,](*arguments, **constants, **options)
         if compiled is not None:  # the interpreter compiles nothing
             self._compiled[found] = (
@@ -85,6 +86,19 @@ class Kernel:
                 (compiled.function, compiled.packed_metadata),
                 compiled,
             )
+
+    def options(self, tiles: Tiles, *arguments: Any, **constants: Any) -> dict[str, int]:
+        """The compiler's options for this launch.
+
+        ptxas may spill with registers to spare, to fit one more program on a multiprocessor.
+        Only such a kernel is told to use them, since that would make every other one larger.
+        """
+        options = {"num_warps": tiles.warps, "num_stages": tiles.stages}
+        code = self.jit.warmup(*arguments, grid=(1,), **constants, **options)
+        # Reading `run` loads the code, which counts its registers.
+        if code is not None and code.run and code.n_spills and code.n_regs < MOST_REGISTERS:
+            options["maxnreg"] = MOST_REGISTERS
+        return options
 
 
 def kernel(*any_value: str) -> Callable[[Callable[..., None]], Kernel]:

@@ -48,7 +48,7 @@ def tilings(request: Request, dense: bool) -> dict[str, Tiling]:
 
     def tiling(wide_forward: bool, wide_backward: bool) -> Tiling:
         if ragged:
-            forward = Tiles(64, 64, 16, 4, 4)
+            forward = Tiles(64, 32 if dense and not roomy else 64, 16, 4, 4)
         elif dense and not roomy:
             forward = Tiles(64, 32, depth, 4, 3)
         else:
@@ -56,6 +56,8 @@ def tilings(request: Request, dense: bool) -> dict[str, Tiling]:
                 depth=depth, stages=3
             )
         weights = large if wide_backward and not dense else SMALL
+        if ragged and request.rule == "adam":  # whose moments need addresses too
+            weights = weights._replace(columns=32)
         programs = launch.blocks(request.m, weights.rows) * launch.blocks(
             request.d, weights.columns
         )

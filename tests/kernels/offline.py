@@ -4,15 +4,10 @@ The real launchers run on meta tensors, and Triton's own JIT specialises and com
 so what is checked is what a GPU would load.
 """
 
-import re
-import subprocess
-import tempfile
 from contextlib import contextmanager
-from typing import NamedTuple
 from unittest import mock
 
 import torch
-import triton
 
 from benchmarks import absent_card
 from pathnet.kernels import passes
@@ -28,7 +23,7 @@ def compiling(architecture):
 
     def compile_only(kernel, programs, tile, *arguments, **constants):
         assert 0 < programs < 2**31
-        options = {"num_warps": tile.warps, "num_stages": tile.stages}
+        options = kernel.options(tile, *arguments, **constants)
         compiled.append(kernel.jit.warmup(*arguments, grid=(programs,), **constants, **options))
 
     card = absent_card.AbsentCard(architecture, architecture, None)
@@ -80,19 +75,3 @@ def launch_all(
             step = Step(rule, states, [Settings(0.1)] * 4, table, count, scalar, scalar)
             route.backward(x, weights, saved, grad_y, grad_norm, None, step)
     return weights
-
-
-class Resources(NamedTuple):
-    registers: int
-    stack_bytes: int
-    shared_bytes: int
-
-
-def resources(kernel):
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(kernel.asm["cubin"])
-        file.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
-        report = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", report).groups()
-    return Resources(int(registers), int(stack), kernel.metadata.shared)

@@ -143,7 +143,7 @@ def test_both_libraries_were_built():
     try:
         cuda.CudaKernels()
     except native.Unavailable as error:
-        if "`nvcc` was not found" not in str(error):
+        if f"`{os.environ.get('NVCC', 'nvcc')}` was not found" not in str(error):
             raise
         pytest.skip("there is no nvcc")
 

@@ -10,9 +10,9 @@ pytest.importorskip("triton")
 
 import pathnet
 from benchmarks import absent_card, host
-from benchmarks.absent_card import SHARED_BYTES
+from benchmarks.absent_card import SHARED_BYTES, resources
 from pathnet.kernels.triton import path_norm
-from tests.kernels.offline import compiling, launch_all, resources
+from tests.kernels.offline import compiling, launch_all
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
 PRODUCTS = {"forward_kernel", "weight_backward_kernel", "input_backward_kernel"}
@@ -30,9 +30,9 @@ def assert_fits(architecture, d, m, k, *dtypes, n=100, order=1, **options):
         )
     assert {kernel.name for kernel in kernels} >= PRODUCTS
     for kernel in {kernel.hash: kernel for kernel in kernels}.values():
-        used = resources(kernel)
-        assert used.shared_bytes <= SHARED_BYTES[architecture], kernel.name
-        assert used.stack_bytes == 0, kernel.name
+        assert kernel.metadata.shared <= SHARED_BYTES[architecture], kernel.name
+        used = resources(kernel.asm["cubin"])
+        assert used.stack_bytes == 0, (kernel.name, used)
         assert not re.search(r"\b(atom|red)\.", kernel.asm["ptx"]), kernel.name
         if kernel.name in PRODUCTS:
             kind = {90: "wgmma", 100: "tcgen05"}.get(architecture, "mma.sync")
@@ -96,7 +96,7 @@ def test_the_overlapped_forward_leaves_products_in_flight():
     with compiling(90) as kernels:
         launch_all(100, 784, 10_000, 1, F32, rules=["store"], tilings=["overlapped"])
     (forward,) = (kernel for kernel in kernels if kernel.name == "forward_kernel")
-    assert resources(forward).stack_bytes == 0
+    assert resources(forward.asm["cubin"]).stack_bytes == 0
     assert re.search(r"wgmma\.wait_group\.sync\.aligned\s+[1-9]", forward.asm["ptx"])
 
 
