@@ -150,7 +150,7 @@ def test_a_planted_fault_warns_once_and_leaves_right_results(
     tensors, grad_y = integer_problem(9, 1, 11, device=DEVICE)
     with pytest.warns(RuntimeWarning, match=message) as caught:
         results = [run(fused, [tensors[0][:n], *tensors[1:]], grad_y[:n]) for n in (8, 9)]
-    assert len(caught) == 1
+    assert sum(warning.category is RuntimeWarning for warning in caught) == 1
     assert_equal(results[1], run(eager, tensors, grad_y))
     found = pathnet.plan_for(layer_of(tensors), tensors[0].requires_grad_(), return_path_norm=True)
     assert (found.backend, found.route, message in found.reason) == ("reference", "products", True)
