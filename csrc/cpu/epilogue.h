@@ -25,7 +25,8 @@ class Epilogue {
         first_column_(needs_rows ? 0 : layer_.d),
         grid_(layer_.m, most_rows, layer_.d + 1 - first_column_, most_columns,
               backward_threads(call), layer_.k),
-        outgoing_(layer_.m) {}
+        outgoing_(layer_.m),
+        bias_sums_(layer_.m) {}
 
   // Before the other calls of each pass.
   void begin() const {
@@ -60,6 +61,19 @@ class Epilogue {
     }
     return prefetcher;
   }
+
+  // Calls finish(neuron, its sums) if the rows are needed, and keeps the sums of the bias's column.
+  template <class Finish>
+  void finish_rows(Range neurons, Index chunk, Block sums, Finish finish) const {
+    const Index weights = weight_columns(chunk).size;
+    const bool has_bias = weights < columns(chunk).size;
+    for (Index r = 0; r < neurons.size; ++r) {
+      if (needs_rows_) finish(neurons.begin + r, sums[r]);
+      if (has_bias) bias_sums_[neurons.begin + r] = sums[r][weights];
+    }
+  }
+
+  In bias_sums() const { return bias_sums_.get(); }
 
   // The data term is scale * sums. Returns the old weights . sums.
   float finish_row(Index neuron, Index chunk, float scale, In sums) const {
@@ -151,7 +165,7 @@ class Epilogue {
   const bool needs_rows_;  // a pass over the hidden weights
   const Index first_column_;
   const Grid grid_;
-  Buffer<float> outgoing_;
+  Buffer<float> outgoing_, bias_sums_;
 };
 
 }  // namespace pathnet

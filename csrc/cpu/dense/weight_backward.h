@@ -35,7 +35,6 @@ class WeightBackward {
                 grid().threads),
         skipping_(skipping_products(skipping_pays(), grid().threads, grid().columns.largest(),
                                     batches_.largest())),
-        bias_sums_(call.layer.m),
         output_sums_(call.layer.k * pitch()) {}
 
   bool skips_zeros() const { return !skipping_.empty(); }
@@ -47,7 +46,7 @@ class WeightBackward {
       grid().run([&](Range neurons, Index chunk, Block sums, int thread) {
         run_task(neurons, chunk, sums, thread);
       });
-      end_.finish_neurons([&](Index at, Index count) { return load(bias_sums_.get() + at, count); },
+      end_.finish_neurons([&](Index at, Index count) { return load(end_.bias_sums() + at, count); },
                           [&](Index j, Index at, Index count) {
                             return load(output_sums_.get() + j * pitch() + at, count);
                           });
@@ -112,12 +111,8 @@ class WeightBackward {
   }
 
   void finish_rows(Range neurons, Index chunk, Block sums) const {
-    const Index weights = end_.weight_columns(chunk).size;
-    const bool has_bias = weights < end_.columns(chunk).size;
-    for (Index r = 0; r < neurons.size; ++r) {
-      if (end_.needs_rows()) end_.finish_row(neurons.begin + r, chunk, 1, sums[r]);
-      if (has_bias) bias_sums_[neurons.begin + r] = sums[r][weights];
-    }
+    end_.finish_rows(neurons, chunk, sums,
+                     [&](Index neuron, In row) { end_.finish_row(neuron, chunk, 1, row); });
   }
 
   void list_nonzeros(SkippingProduct& product, Range samples, Range columns) const {
@@ -149,7 +144,6 @@ class WeightBackward {
   const HiddenGradient hidden_gradient_;
   PerThread<float> packed_;
   std::vector<SkippingProduct> skipping_;
-  Buffer<float> bias_sums_;    // (m)
   Buffer<float> output_sums_;  // (k, pitch)
 };
 

@@ -23,8 +23,7 @@ class WeightBackward {
         end_(call, update, update.hidden_weight.wanted() || update.output_weight.wanted(),
              most_rows(call), call.tiles.long_columns),
         masked_(end_.grid().threads),
-        dots_(end_.grid().columns.count() * call.layer.m),
-        bias_sums_(call.layer.m) {}
+        dots_(end_.grid().columns.count() * call.layer.m) {}
 
   bool skips_zeros() const { return false; }
 
@@ -69,20 +68,15 @@ class WeightBackward {
 
   void finish_rows(Range neurons, Index chunk, Block sums) const {
     const Weights& layer = call_.layer;
-    const Index weights = end_.weight_columns(chunk).size;
-    const bool has_bias = weights < end_.columns(chunk).size;
-    for (Index r = 0; r < neurons.size; ++r) {
-      const Index neuron = neurons.begin + r;
-      if (end_.needs_rows())
-        dots_[chunk * layer.m + neuron] =
-            end_.finish_row(neuron, chunk, layer.output_weight[neuron], sums[r]);
-      if (has_bias) bias_sums_[neuron] = sums[r][weights];
-    }
+    end_.finish_rows(neurons, chunk, sums, [&](Index neuron, In row) {
+      dots_[chunk * layer.m + neuron] =
+          end_.finish_row(neuron, chunk, layer.output_weight[neuron], row);
+    });
   }
 
   void finish_neurons() const {
     const Weights& layer = call_.layer;
-    const In h = bias_sums_.get();
+    const In h = end_.bias_sums();
     end_.finish_neurons(
         [&](Index at, Index count) {
           return load(layer.output_weight + at, count) * load(h + at, count);
@@ -102,7 +96,6 @@ class WeightBackward {
   const Epilogue<Rule> end_;
   Buffer<MaskedSum> masked_;  // for each thread
   Buffer<float> dots_;        // (column blocks, m): shares of W.G
-  Buffer<float> bias_sums_;   // (m): h
 };
 
 }  // namespace pathnet::mask

@@ -28,9 +28,8 @@ inline Status forward(const Layer& whole, const float* x, Index n, const Tiles& 
   }
   sum_lists(saved, bounded(activity, layer.m));
   prefer_huge_pages(y, n * layer.k);
-  const Flipped by_sample(Bands(saved, n, threads), n, threads);
-  gather(Bands(by_sample.lists(), layer.m, threads), {layer.output_weight, layer.m, layer.k, true},
-         {bounded(y, n * layer.k), n, layer.k, false}, layer.output_bias, threads);
+  gather_flipped(Bands(saved, n, threads), {layer.output_weight, layer.m, layer.k, true},
+                 {bounded(y, n * layer.k), n, layer.k, false}, layer.output_bias, threads);
   return kDone;
 }
 
@@ -59,11 +58,9 @@ inline Status backward(const Weights& layer, In x, Index n, const Dropout& dropo
   if (out.hidden_weight)
     gather(hidden, {x, n, d, false}, {bounded(out.hidden_weight, m * d), m, d, false}, In{},
            threads);
-  if (grad_x) {
-    const Flipped by_sample(hidden, n, threads);
-    gather(Bands(by_sample.lists(), m, threads), {layer.hidden_weight, m, d, false},
-           {bounded(grad_x, n * d), n, d, false}, In{}, threads);
-  }
+  if (grad_x)
+    gather_flipped(hidden, {layer.hidden_weight, m, d, false},
+                   {bounded(grad_x, n * d), n, d, false}, In{}, threads);
   return kDone;
 }
 

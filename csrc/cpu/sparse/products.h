@@ -165,6 +165,13 @@ inline void gather(const Bands& bands, Matrix<In> source, Matrix<Out> out, In of
   });
 }
 
+// The same, with a row of `out` for each index of the lists, and one of `source` for each list.
+inline void gather_flipped(const Bands& bands, Matrix<In> source, Matrix<Out> out, In offset,
+                           int threads) {
+  const Flipped flipped(bands, out.rows, threads);
+  gather(Bands(flipped.lists(), source.rows, threads), source, out, offset, threads);
+}
+
 // Two products read g[sample] for each active pair, so they share one pass: dA = g^T H, unless
 // `grad_weight` is null, and the hidden gradient scale * (g[sample] . A[:, neuron] +
 // extra[neuron]).
