@@ -1,3 +1,5 @@
+import dataclasses
+import gc
 import os
 import signal
 import subprocess
@@ -45,6 +47,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+    gc.freeze()  # or each full collection walks through every imported module
 
 
 @pytest.fixture(params=PLACES)
@@ -109,7 +112,11 @@ def build(request):
 
 @pytest.fixture(autouse=INTERPRETING, scope="session")
 def quick_interpreter():
-    """Triton patches its language anew for each call of a device function. Once will do."""
+    """Spares Triton's interpreter work that changes no result.
+
+    It patches its language for each call of a device function, builds a table for each dtype that
+    it looks up, and computes overflow conditions that it asserts only in debug mode.
+    """
     from triton.runtime import interpreter
 
     patched, launch = set(), interpreter.GridExecutor.__call__
@@ -124,7 +131,17 @@ def quick_interpreter():
             interpreter._patch_lang(function.fn)
         return function.rewrite()(*arguments, **keywords)
 
+    builder, lookup, dtypes = interpreter.interpreter_builder, interpreter._get_np_dtype, {}
+    options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
+
+    def numpy_dtype(dtype):
+        if (name := dtype.scalar.name) not in dtypes:
+            dtypes[name] = lookup(dtype)
+        return dtypes[name]
+
     with (
+        mock.patch.object(builder, "options", options),
+        mock.patch.object(interpreter, "_get_np_dtype", numpy_dtype),
         mock.patch.object(interpreter.GridExecutor, "__call__", start),
         mock.patch.object(interpreter.InterpretedFunction, "__call__", call),
     ):

@@ -47,7 +47,9 @@ def built(checkout, *flags):
 
 
 @pytest.mark.slow
-def test_a_wheel_built_from_the_sdist(checkout, tmp_path):
+def test_a_wheel_built_from_the_sdist(checkout, tmp_path, monkeypatch):
+    # Packaging is under test, and optimising would take most of the time.
+    monkeypatch.setenv("CXX", f"""sh -c '"$@" -O0' - {os.environ.get("CXX", "c++")}""")
     wheel = built(checkout)
     assert "-py3-none-" in wheel.name
     assert install_and_use(wheel, tmp_path).stdout == "cpu\n"
@@ -70,6 +72,7 @@ def test_a_git_url(checkout, tmp_path):
     assert install_and_use(f"git+{checkout.as_uri()}", tmp_path).stdout == "cpu\n"
 
 
+@pytest.mark.slow
 def test_with_no_compiler_it_warns_once_and_runs(checkout, tmp_path):
     result = install_and_use(checkout, tmp_path, CXX="no-such-c++", NVCC="no-such-nvcc")
     assert result.stdout == "reference\n"
