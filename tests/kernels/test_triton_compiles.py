@@ -40,7 +40,8 @@ def assert_fits(architecture, d, m, k, *dtypes, n=100, order=1, **options):
 
 
 @pytest.mark.parametrize(
-    "architecture", [*(pytest.param(older, marks=pytest.mark.slow) for older in (80, 86)), 90]
+    "architecture",
+    [pytest.param(80, marks=pytest.mark.full), pytest.param(86, marks=pytest.mark.slow), 90],
 )
 @pytest.mark.parametrize(("k", "dtype"), [(1, F32), (1, BF16), (10, F32)], ids=str)
 def test_the_papers_shapes_fit(architecture, k, dtype):

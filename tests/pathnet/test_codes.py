@@ -147,6 +147,7 @@ def test_a_row_that_only_float32_gets_wrong_counts(hidden, row):
 
 
 @pytest.mark.parametrize("noise", [0.1, 0.5], ids=["noisy", "random labels"])
+@pytest.mark.slow
 def test_coverage_over_draws(noise):
     """The network is chosen on the rows that certify it, and the bound still holds."""
     fresh = torch.rand(20_000, 6)
@@ -170,6 +171,7 @@ def test_coverage_of_the_best_of_many_codes_on_random_labels():
     assert failures <= 15 < naive
 
 
+@pytest.mark.slow
 def test_a_table_in_unlike_units_pays_for_its_scales():
     z = torch.randn(3000, 4, dtype=torch.float64)
     x = z * torch.tensor([1e-4, 1e3, 1, 0]) + torch.tensor([1e-3, -5e4, 0, 7])

@@ -165,6 +165,7 @@ def test_format_2_still_opens():
     assert objective(layer) < 0.5
 
 
+@pytest.mark.slow
 def test_torchrun_just_works():
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
