@@ -38,6 +38,7 @@ lint: setup
 test-full: SLOW = 1
 test-full: test test-sanitized test-old-torch
 	$(PYTEST) -m full
+	TRITON_INTERPRET=1 $(PYTEST) -m full tests/kernels/test_triton.py
 
 test-sanitized: export SANITIZE := -O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all
 test-sanitized: setup

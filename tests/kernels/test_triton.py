@@ -40,7 +40,7 @@ def tiling_of(shape):
     return pathnet.plan_for(layer_of(tensors), tensors[0]).tiles
 
 
-@pytest.mark.parametrize("offset", [pytest.param(-1, marks=pytest.mark.slow), 0, 1])
+@pytest.mark.parametrize("offset", [*(pytest.param(o, marks=pytest.mark.slow) for o in (-1, 0)), 1])
 @pytest.mark.parametrize(("route", "tiling"), [("mask", None), ("mask", "large"), ("dense", None)])
 def test_each_edge_of_each_tile(forced, route, tiling, offset):
     k = 1 if route == "mask" else 10
@@ -59,7 +59,7 @@ def test_each_edge_of_each_tile(forced, route, tiling, offset):
 
 
 @pytest.mark.parametrize("k", [1, 10])
-@pytest.mark.parametrize("offset", [-1, 0, 1])
+@pytest.mark.parametrize("offset", [pytest.param(-1, marks=pytest.mark.full), 0, 1])
 @pytest.mark.slow
 def test_each_edge_of_the_split_over_samples(forced, k, offset):
     shape = tiles.LONG_BATCH + offset, 70, 40, k

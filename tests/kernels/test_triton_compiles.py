@@ -86,6 +86,7 @@ def test_each_gradient_compiles_alone(only, order, k):
 
 
 @pytest.mark.parametrize(("tf32", "kind"), [(False, "bf16"), (True, "tf32")])
+@pytest.mark.slow
 def test_tf32_runs_only_when_it_is_allowed(tf32, kind):
     with compiling(90) as kernels:
         launch_all(100, 784, 10_000, 1, F32, tf32=tf32, rules=["store"])

@@ -145,6 +145,7 @@ def test_export(pair, strict):
     assert_close(program.module()(x), pair[1](x))
 
 
+@pytest.mark.slow
 def test_onnx(pair, tmp_path):
     onnxruntime = pytest.importorskip("onnxruntime")
     path, x = tmp_path / "layer.onnx", torch.randn(11, 7)
