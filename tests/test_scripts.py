@@ -13,7 +13,7 @@ from pathnet.kernels.cpu import CpuRoute
 from tests.test_packaging import ROOT, call
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_the_training_example():
     output = call(sys.executable, ROOT / "examples/train.py").stdout
     assert float(re.search(r"test accuracy (\S+)%", output)[1]) > 88

@@ -59,7 +59,7 @@ def test_each_edge_of_each_tile(forced, route, tiling, offset):
 
 
 @pytest.mark.parametrize("k", [1, 10])
-@pytest.mark.parametrize("offset", [pytest.param(-1, marks=pytest.mark.full), 0, 1])
+@pytest.mark.parametrize("offset", [*(pytest.param(o, marks=pytest.mark.full) for o in (-1, 0)), 1])
 @pytest.mark.slow
 def test_each_edge_of_the_split_over_samples(forced, k, offset):
     shape = tiles.LONG_BATCH + offset, 70, 40, k

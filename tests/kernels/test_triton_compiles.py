@@ -43,7 +43,11 @@ def assert_fits(architecture, d, m, k, *dtypes, n=100, order=1, **options):
     "architecture",
     [pytest.param(80, marks=pytest.mark.full), pytest.param(86, marks=pytest.mark.slow), 90],
 )
-@pytest.mark.parametrize(("k", "dtype"), [(1, F32), (1, BF16), (10, F32)], ids=str)
+@pytest.mark.parametrize(
+    ("k", "dtype"),
+    [(1, F32), *(pytest.param(*case, marks=pytest.mark.slow) for case in [(1, BF16), (10, F32)])],
+    ids=str,
+)
 def test_the_papers_shapes_fit(architecture, k, dtype):
     for d in (784, 3072):
         assert_fits(architecture, d, 10_000, k, dtype)
@@ -119,6 +123,7 @@ def test_no_product_runs_for_a_gradient_that_is_not_wanted():
 
 
 @pytest.mark.parametrize("k", [1, 10])
+@pytest.mark.slow
 def test_a_long_batch_fills_the_card(k):
     assert host.backward_programs(60_000, 64, 128, k) >= 100
 

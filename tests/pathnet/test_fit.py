@@ -112,6 +112,7 @@ def test_the_norm_settles_at_the_allowance():
     ("lr", "scale", "strength"),
     [(1e-3, 1, 1), (1e-2, 1, 1), (1e-3, 255, 1), (1e-2, 0.05, 1), (3e-3, 1, 10)],
 )
+@pytest.mark.slow
 def test_shrinking_costs_nothing_at_any_scale(lr, scale, strength):
     options = {"x": X * scale, "penalty": PENALTY * scale * strength}
     layers = {

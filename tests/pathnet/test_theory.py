@@ -137,6 +137,7 @@ def test_refusals(certify):
 
 
 @pytest.mark.parametrize("negative", [0, -1])
+@pytest.mark.slow
 def test_fit_for_certificate_certifies_an_easy_task(negative):
     x = cube(20_000, 6).sign()
     y = torch.where(x[:, 2] > 0, 1, negative)
