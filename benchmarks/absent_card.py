@@ -17,8 +17,9 @@ from torch import Tensor
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia import driver as nvidia
 
-from pathnet.kernels import backends, defaults, first_use, plan
+from pathnet.kernels import backends
 from pathnet.kernels.contract import Backend, FusedRoute, Request, Route
+from pathnet.kernels.planning import defaults, first_use, plan
 from pathnet.kernels.triton import launch
 from pathnet.kernels.triton.backend import BACKEND
 from pathnet.optim import graph

@@ -15,7 +15,7 @@ import zlib
 from pathlib import Path
 from typing import NamedTuple
 
-from pathnet.files import write_atomically
+from pathnet.io.files import write_atomically
 
 ROOT = Path(__file__).parents[1]
 SECONDS = 570

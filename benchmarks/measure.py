@@ -16,9 +16,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pathnet import tables
+from pathnet.io import tables
 from pathnet.kernels import oracle
-from pathnet.kernels.tuned import hardware
+from pathnet.kernels.planning.tuned import hardware
 
 DIGITS = 4
 Row = tables.Row

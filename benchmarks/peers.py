@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pathnet.kernels.tuned import hardware
+from pathnet.kernels.planning.tuned import hardware
 
 PENALTY = 7e-4
 """About the paper's, on full MNIST."""

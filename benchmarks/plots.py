@@ -5,7 +5,7 @@ from pathlib import Path
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 
-from pathnet import tables
+from pathnet.io import tables
 
 PAPER = {"n": 100, "d": 784, "m": 10_000}
 AXES = {"n": "batch size", "d": "inputs", "m": "width"}

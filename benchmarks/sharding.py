@@ -19,7 +19,7 @@ from torch import Tensor
 import pathnet
 from benchmarks import measure, peers
 from pathnet.kernels import oracle
-from pathnet.ranks import Ranks
+from pathnet.sharding.ranks import Ranks
 
 RANKS, N, D = 2, 100, 784
 

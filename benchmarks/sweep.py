@@ -19,7 +19,7 @@ from torch import Tensor, nn
 import pathnet
 from benchmarks import measure, peers, plots
 from pathnet.kernels import oracle
-from pathnet.tuning import Mode
+from pathnet.tuning.tuner import Mode
 
 BATCHES, INPUTS, WIDTHS, OUTPUTS = (
     (1, 8, 100, 1024, 8192),

@@ -10,7 +10,7 @@ import torch
 
 from pathnet.kernels import reference
 from pathnet.kernels.contract import Backend
-from pathnet.kernels.cpu import CpuKernels
+from pathnet.kernels.cpu.backend import CpuKernels
 from pathnet.kernels.cuda import CudaKernels
 from pathnet.kernels.native import Unavailable
 

@@ -52,6 +52,7 @@ class Request(NamedTuple):
     wanted: tuple[bool, ...]  # the gradients of x and of each weight; none in inference
     rule: RuleName = "store"
     tf32: bool = False
+    centred: bool = False  # whether each `Step` has a centre
 
     @property
     def training(self) -> bool:
@@ -91,7 +92,12 @@ class State(NamedTuple):
 
 
 class Step(NamedTuple):
-    """Take an optimiser's step in place, unless x, grad_y, the loss or the norm is not finite."""
+    """Take an optimiser's step in place, unless x, grad_y, the loss or the norm is not finite.
+
+    With a `centre`, the step is taken in the coordinates of x − centre. The hidden weights W step
+    on grad_W − outer(grad_c, centre), where both gradients include the norm's subgradient, and the
+    hidden bias c then gains (W before − W after) @ centre.
+    """
 
     name: RuleName
     states: Sequence[State | None]  # in the order of `Weights`; None leaves a parameter as it is
@@ -100,6 +106,7 @@ class Step(NamedTuple):
     skipped: Tensor  # an int64 count of the steps that were not taken
     loss: Tensor
     norm: Tensor
+    centre: Tensor | None = None  # (d,) float32, or the weights' dtype if that is wider
 
     @property
     def wanted(self) -> list[bool]:

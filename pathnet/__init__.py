@@ -7,13 +7,10 @@ from pathnet import data, functional, moved
 from pathnet.analysis.masses import feature_masses, neuron_masses, plot_masses, plot_neurons
 from pathnet.analysis.pruning import prune, subsample
 from pathnet.analysis.robustness import certified_radius
-from pathnet.codes.certify import certify_code
-from pathnet.codes.network import decode
-from pathnet.codes.search import ShortCode, fit_short_code
-from pathnet.kernels.overrides import use_backend, use_route
-from pathnet.kernels.plan import Plan
+from pathnet.kernels.planning.overrides import use_backend, use_route
+from pathnet.kernels.planning.plan import Plan
 from pathnet.layer import TwoLayerReLU, backend_for, plan_for
-from pathnet.models import (
+from pathnet.modules import (
     FuseReport,
     convert,
     fuse,
@@ -26,7 +23,7 @@ from pathnet.optim.adam import FusedAdam
 from pathnet.optim.losses import Hinge, TruncatedSquared, experiment_penalty, theorem_penalty
 from pathnet.optim.proximal import ProximalSGD, prox_
 from pathnet.optim.sgd import FusedSGD
-from pathnet.ranks import shard
+from pathnet.sharding.ranks import shard
 from pathnet.theory.bounds import paper_gap, rademacher_bound, truncation_level
 from pathnet.theory.certificates import (
     certify_classifier,
@@ -34,13 +31,16 @@ from pathnet.theory.certificates import (
     truncated_risk,
 )
 from pathnet.theory.certified_fit import fit_for_certificate
+from pathnet.theory.codes.certify import certify_code
+from pathnet.theory.codes.network import decode
+from pathnet.theory.codes.search import ShortCode, fit_short_code
 from pathnet.theory.fourier import FourierTarget
 from pathnet.theory.held_out import certify_held_out, certify_held_out_regressor
 from pathnet.theory.statement import Certificate
+from pathnet.training.checkpoints.storage import load_layer
 from pathnet.training.fit import FitResult, fit
 from pathnet.training.history import History
-from pathnet.training.storage import load_layer
-from pathnet.tuning import Tuning, tune
+from pathnet.tuning.tuner import Tuning, tune
 
 __version__ = "0.2.0.dev0"
 

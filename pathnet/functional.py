@@ -5,10 +5,11 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from pathnet import autograd, checks, ops, planning
-from pathnet.kernels import backends, plan, reference
+from pathnet.dispatch import autograd, checks, ops, planning
+from pathnet.kernels import backends, reference
 from pathnet.kernels.contract import Weights
-from pathnet.kernels.overrides import forced
+from pathnet.kernels.planning import plan
+from pathnet.kernels.planning.overrides import forced
 
 __all__ = ["path_norm", "two_layer_relu"]
 

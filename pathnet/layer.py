@@ -8,12 +8,14 @@ from typing import Any, Literal, overload
 import torch
 from torch import Tensor, nn
 
-from pathnet import activations, checks, functional, inspection, planning
+from pathnet import functional
+from pathnet.dispatch import activations, checks, inspection, planning
 from pathnet.functional import NormName
-from pathnet.kernels import backends, plan
+from pathnet.kernels import backends
 from pathnet.kernels.contract import ORDERS, Weights
-from pathnet.kernels.overrides import forced
-from pathnet.kernels.plan import Plan
+from pathnet.kernels.planning import plan
+from pathnet.kernels.planning.overrides import forced
+from pathnet.kernels.planning.plan import Plan
 
 SEQUENTIAL_KEYS = dict(
     zip(("0.weight", "0.bias", "2.weight", "2.bias"), Weights._fields, strict=True)

@@ -1,21 +1,72 @@
-"""The old names of modules that have moved. Pickles name a class by its module."""
+"""The old names of modules that have moved. Programs import them, and pickles name them."""
 
 import importlib
 import sys
+from importlib.machinery import ModuleSpec
+from types import ModuleType
 
 OLD_NAMES = {
-    "kernels.dispatch": "kernels.overrides",
+    "activations": "dispatch.activations",
+    "autograd": "dispatch.autograd",
+    "checks": "dispatch.checks",
+    "codes": "theory.codes",
+    "exact": "theory.exact",
+    "files": "io.files",
+    "inspection": "dispatch.inspection",
+    "kernels.defaults": "kernels.planning.defaults",
+    "kernels.dispatch": "kernels.planning.overrides",
+    "kernels.first_use": "kernels.planning.first_use",
+    "kernels.overrides": "kernels.planning.overrides",
+    "kernels.plan": "kernels.planning.plan",
+    "kernels.sparse": "kernels.cpu.sparse",
+    "kernels.tuned": "kernels.planning.tuned",
+    "models": "modules",
+    "ops": "dispatch.ops",
+    "planning": "dispatch.planning",
+    "ranks": "sharding.ranks",
+    "tables": "io.tables",
     "theory.masses": "analysis.masses",
     "theory.robustness": "analysis.robustness",
     "training.adam": "optim.adam",
+    "training.batches": "training.data.batches",
+    "training.checkpoint": "training.checkpoints.checkpoint",
+    "training.growth": "training.width.growth",
+    "training.loaders": "training.data.loaders",
     "training.losses": "optim.losses",
+    "training.neurons": "training.width.neurons",
+    "training.objective": "training.width.objective",
+    "training.pace": "training.width.pace",
+    "training.policy": "training.width.policy",
     "training.proximal": "optim.proximal",
     "training.pruning": "analysis.pruning",
+    "training.saving": "training.checkpoints.saving",
+    "training.shrink": "training.width.shrink",
+    "training.storage": "training.checkpoints.storage",
 }
+"""A package's entry also serves the modules in it."""
+
+
+def new_name(name: str) -> str | None:
+    for old, new in OLD_NAMES.items():
+        if f"{name}.".startswith(f"pathnet.{old}."):
+            return name.replace(f"pathnet.{old}", f"pathnet.{new}", 1)
+    return None
+
+
+class Finder:
+    """Answers the import of an old name with the module that has the new one."""
+
+    def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
+        moved = name.startswith("pathnet.") and new_name(name)
+        return ModuleSpec(name, self, loader_state=moved) if moved else None  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        assert module.__spec__ is not None
+        sys.modules[module.__name__] = importlib.import_module(module.__spec__.loader_state)
 
 
 def register() -> None:
-    for old, new in OLD_NAMES.items():
-        module = sys.modules[f"pathnet.{old}"] = importlib.import_module(f"pathnet.{new}")
-        parent, name = old.split(".")
-        setattr(importlib.import_module(f"pathnet.{parent}"), name, module)
+    sys.meta_path.insert(0, Finder())

@@ -13,7 +13,9 @@ import pytest
 import torch
 
 import pathnet
-from pathnet.kernels import backends, cpu, plan, tuned
+from pathnet.kernels import backends
+from pathnet.kernels.cpu import backend as cpu
+from pathnet.kernels.planning import plan, tuned
 
 ROOT = Path(__file__).parents[1]
 INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"

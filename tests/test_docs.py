@@ -40,7 +40,7 @@ MODULES = [
 ]
 
 
-@pytest.mark.parametrize("name", [*MODULES, "pathnet.kernels.overrides"])
+@pytest.mark.parametrize("name", [*MODULES, "pathnet.kernels.planning.overrides"])
 def test_docstring_examples(name, tmp_path, monkeypatch):
     """They may use `torch`, `nn` and pathnet's public names."""
     monkeypatch.chdir(tmp_path)

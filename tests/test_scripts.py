@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from benchmarks import gpu_check, layer, measure
-from pathnet import tables
-from pathnet.kernels.cpu import CpuRoute
+from pathnet.io import tables
+from pathnet.kernels.cpu.backend import CpuRoute
 from tests.test_packaging import ROOT, call
 
 

@@ -6,7 +6,7 @@
 
 namespace pathnet {
 
-constexpr int kMostOutputs = 128;  // of the dense route, as in kernels/cpu.py
+constexpr int kMostOutputs = 128;  // of the dense route, as in kernels/cpu/backend.py
 
 struct Weights {
   explicit Weights(const Layer& layer)

@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from pathnet import checks, exact
+from pathnet.dispatch import checks
 from pathnet.kernels import reference
 from pathnet.kernels.contract import ORDERS
 from pathnet.layer import TwoLayerReLU
+from pathnet.theory import exact
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -3,10 +3,11 @@
 import torch
 from torch import Tensor
 
-from pathnet import checks, exact, inspection
+from pathnet.dispatch import checks, inspection
 from pathnet.kernels import reference
 from pathnet.kernels.contract import Weights
 from pathnet.layer import TwoLayerReLU
+from pathnet.theory import exact
 
 
 def prune(layer: TwoLayerReLU, tolerance: float, input_bound: float = 1.0) -> TwoLayerReLU:

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pathnet import exact
 from pathnet.kernels.contract import Weights
 from pathnet.layer import TwoLayerReLU
+from pathnet.theory import exact
 
 
 def certified_radius(layer: TwoLayerReLU, x: Any, *, threshold: float | None = None) -> Tensor:

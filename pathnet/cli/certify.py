@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pathnet
 from pathnet import data
-from pathnet.codes.bits import MAGIC, MOST_BYTES
+from pathnet.theory.codes.bits import MAGIC, MOST_BYTES
 from pathnet.theory.statement import Certificate, rounded_up
 
 

@@ -9,9 +9,9 @@ from torch import Tensor
 
 import pathnet
 from pathnet.kernels import backends, oracle
-from pathnet.kernels.cpu import best_instruction_set
+from pathnet.kernels.cpu.backend import best_instruction_set
 from pathnet.kernels.native import Unavailable
-from pathnet.kernels.tuned import hardware
+from pathnet.kernels.planning.tuned import hardware
 
 TOLERANCE = 16
 """On the relative error of each result, in units of its dtype's last place."""

@@ -4,10 +4,10 @@ import argparse
 import importlib.util
 from pathlib import Path
 
-from pathnet import tables
-from pathnet.checks import check_count
 from pathnet.cli.options import add_device_and_data
+from pathnet.dispatch.checks import check_count
 from pathnet.experiments import EXPERIMENTS, runner
+from pathnet.io import tables
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

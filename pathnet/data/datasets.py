@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pathnet.checks import as_finite_tensor, check_count
 from pathnet.data import files
 from pathnet.data.download import download
+from pathnet.dispatch.checks import as_finite_tensor, check_count
 from pathnet.layer import TwoLayerReLU
 
 NAMES = ("digits", "mnist", "cifar10")

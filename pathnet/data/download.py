@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from pathnet.kernels.tuned import cache_folder
+from pathnet.kernels.planning.tuned import cache_folder
 
 MNIST_URL = "https://ossci-datasets.s3.amazonaws.com/mnist/"
 MNIST_FILES = {

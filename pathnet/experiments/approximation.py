@@ -8,7 +8,7 @@ from torch import Tensor
 import pathnet
 from pathnet.experiments.runner import Context, Experiment
 from pathnet.experiments.summary import cell, curve, markdown, slope
-from pathnet.tables import Row
+from pathnet.io.tables import Row
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

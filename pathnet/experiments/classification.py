@@ -9,7 +9,7 @@ import pathnet
 from pathnet.data import accuracy
 from pathnet.experiments.runner import Context, Experiment
 from pathnet.experiments.summary import cell, curve, markdown
-from pathnet.tables import Row
+from pathnet.io.tables import Row
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

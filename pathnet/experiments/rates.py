@@ -9,7 +9,7 @@ import pathnet
 from pathnet.experiments.approximation import fixed_target, uniform_inputs
 from pathnet.experiments.runner import Context, Experiment
 from pathnet.experiments.summary import curve, markdown, slope
-from pathnet.tables import Row
+from pathnet.io.tables import Row
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

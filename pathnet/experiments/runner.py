@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 import torch
 
 import pathnet
-from pathnet import tables
-from pathnet.files import write_atomically
-from pathnet.tables import Row
+from pathnet.io import tables
+from pathnet.io.files import write_atomically
+from pathnet.io.tables import Row
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

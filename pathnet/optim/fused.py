@@ -10,8 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.optim import optimizer as every
 
-from pathnet import checks, functional, inspection, planning
-from pathnet.kernels import plan, stored_step
+from pathnet import functional
+from pathnet.dispatch import checks, inspection, planning
+from pathnet.kernels import stored_step
 from pathnet.kernels.contract import (
     Gradients,
     Request,
@@ -22,7 +23,8 @@ from pathnet.kernels.contract import (
     Step,
     Weights,
 )
-from pathnet.kernels.overrides import forced
+from pathnet.kernels.planning import plan
+from pathnet.kernels.planning.overrides import forced
 from pathnet.layer import TwoLayerReLU
 from pathnet.optim import graph, losses
 from pathnet.optim.inplace import check_plain_norm, writable_weights, write_back
@@ -30,7 +32,7 @@ from pathnet.optim.losses import LossFunction
 from pathnet.optim.penalty import Penalty
 from pathnet.optim.settings import DeviceSettings
 from pathnet.optim.step import FusedStep
-from pathnet.ranks import Ranks
+from pathnet.sharding.ranks import Ranks
 
 Rates = float | Mapping[str, float]
 Group = dict[str, Any]

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 from torch.autograd.graph import increment_version
 
-from pathnet import checks, inspection
+from pathnet.dispatch import checks, inspection
 from pathnet.kernels.contract import Weights
 from pathnet.layer import TwoLayerReLU
 

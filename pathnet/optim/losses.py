@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pathnet.checks import check_count, check_nonnegative, check_positive
+from pathnet.dispatch.checks import check_count, check_nonnegative, check_positive
 
 LossFunction = Callable[[Tensor, Tensor], Tensor]
 

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from pathnet import checks
-from pathnet.kernels import plan
+from pathnet.dispatch import checks
 from pathnet.kernels.contract import Weights
-from pathnet.kernels.overrides import forced
+from pathnet.kernels.planning import plan
+from pathnet.kernels.planning.overrides import forced
 from pathnet.layer import TwoLayerReLU
 from pathnet.optim.inplace import check_plain_norm, writable_weights, write_back
 

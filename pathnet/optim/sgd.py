@@ -3,7 +3,7 @@
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from pathnet import checks
+from pathnet.dispatch import checks
 from pathnet.kernels.contract import RuleName, Settings, State
 from pathnet.layer import TwoLayerReLU
 from pathnet.optim.fused import FusedOptimizer, Group, Rates

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from pathnet import checks
+from pathnet.dispatch import checks
 from pathnet.kernels.contract import Route, RuleName, State, Step, Weights
 from pathnet.optim import losses
 from pathnet.optim.losses import LossFunction
 from pathnet.optim.penalty import Penalty
 from pathnet.optim.settings import DeviceSettings
-from pathnet.ranks import Ranks
+from pathnet.sharding.ranks import Ranks
 
 
 @dataclass(frozen=True)

@@ -16,16 +16,17 @@ from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
 
-from pathnet import checks, exact
 from pathnet.analysis.masses import feature_masses
+from pathnet.dispatch import checks
 from pathnet.layer import TwoLayerReLU
 from pathnet.sklearn import table
 from pathnet.sklearn.path import PenaltyPath, Trainer, default_penalties
 from pathnet.sklearn.table import Array, Rows, Scaling
+from pathnet.theory import exact
 from pathnet.theory.certificates import certify_classifier, certify_regressor
 from pathnet.theory.held_out import certify_held_out, certify_held_out_regressor
 from pathnet.theory.statement import Certificate
-from pathnet.training.batches import Samples
+from pathnet.training.data.batches import Samples
 
 Range = tuple[ArrayLike, ArrayLike]
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from pathnet.layer import TwoLayerReLU
 from pathnet.optim import losses
-from pathnet.training.batches import Samples
+from pathnet.training.data.batches import Samples
 from pathnet.training.fit import fit
 from pathnet.training.settings import Shrink
 

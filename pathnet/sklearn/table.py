@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from pathnet import exact
 from pathnet.layer import TwoLayerReLU
+from pathnet.theory import exact
 
 Array = NDArray[np.float64]
 

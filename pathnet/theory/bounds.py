@@ -2,7 +2,7 @@
 
 import math
 
-from pathnet.checks import check_count, check_nonnegative, check_positive
+from pathnet.dispatch.checks import check_count, check_nonnegative, check_positive
 
 _ZETA_2 = math.pi**2 / 6  # the union over ℓ spends δ / (ζ(2) ℓ²) on each
 

@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
-from pathnet import checks, exact
+from pathnet.dispatch import checks
 from pathnet.kernels import reference
 from pathnet.kernels.contract import Weights
 from pathnet.layer import TwoLayerReLU
-from pathnet.theory import bounds, targets
+from pathnet.theory import bounds, exact, targets
 from pathnet.theory.statement import Certificate
 
 

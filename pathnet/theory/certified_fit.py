@@ -16,13 +16,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pathnet import checks, exact, functional
-from pathnet.checks import as_finite_tensor
+from pathnet import functional
+from pathnet.dispatch import checks
+from pathnet.dispatch.checks import as_finite_tensor
 from pathnet.layer import TwoLayerReLU
 from pathnet.optim.losses import negative_label
-from pathnet.theory import bounds
+from pathnet.theory import bounds, exact
 from pathnet.theory.certificates import certify_classifier
-from pathnet.training.batches import generator_for
+from pathnet.training.data.batches import generator_for
 from pathnet.training.fit import FitResult
 from pathnet.training.history import History
 from pathnet.training.settings import REVIEW_STEPS

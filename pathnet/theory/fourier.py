@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pathnet.checks import as_finite_tensor, check_count
-from pathnet.exact import FLOAT64
+from pathnet.dispatch.checks import as_finite_tensor, check_count
 from pathnet.layer import TwoLayerReLU
+from pathnet.theory.exact import FLOAT64
 
 
 class FourierTarget:

@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from pathnet import exact
 from pathnet.layer import TwoLayerReLU
-from pathnet.theory import binomial, bounds, targets
+from pathnet.theory import binomial, bounds, exact, targets
 from pathnet.theory.certificates import one_output_weights
 from pathnet.theory.statement import Certificate
 

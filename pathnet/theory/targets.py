@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pathnet import checks, exact
+from pathnet.dispatch import checks
 from pathnet.optim.losses import negative_label
+from pathnet.theory import exact
 
 
 def as_targets(y: Any, x: Any) -> Tensor:

@@ -1,1 +1,1 @@
-"""Optimisers, losses and the training loop."""
+"""`fit`, and the run that it drives."""

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pathnet.kernels import plan, stored_step
+from pathnet.kernels import stored_step
 from pathnet.kernels.contract import (
     Request,
     Route,
@@ -21,7 +21,8 @@ from pathnet.kernels.contract import (
     Weights,
     empty_gradients,
 )
-from pathnet.kernels.overrides import forced, use_route
+from pathnet.kernels.planning import plan
+from pathnet.kernels.planning.overrides import forced, use_route
 from pathnet.optim.adam import FusedAdam
 
 

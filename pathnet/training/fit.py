@@ -14,13 +14,14 @@ import torch
 from torch.distributed import ProcessGroup
 from torch.utils.data import DataLoader
 
-from pathnet import checks, inspection
+from pathnet.dispatch import checks, inspection
 from pathnet.layer import TwoLayerReLU
 from pathnet.optim import losses
 from pathnet.optim.inplace import check_plain_norm, writable_weights
 from pathnet.optim.losses import LossFunction
-from pathnet.ranks import Ranks
-from pathnet.training import batches, loaders, saving, storage
+from pathnet.sharding.ranks import Ranks
+from pathnet.training.checkpoints import saving, storage
+from pathnet.training.data import batches, loaders
 from pathnet.training.history import History
 from pathnet.training.run import Run
 from pathnet.training.settings import REVIEW_STEPS, Method, Schedule, Settings, Shrink

@@ -8,22 +8,29 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pathnet import checks, inspection
+from pathnet.dispatch import checks, inspection
 from pathnet.kernels import stored_step
 from pathnet.kernels.contract import Weights
-from pathnet.kernels.overrides import use_route
+from pathnet.kernels.planning.overrides import use_route
 from pathnet.layer import TwoLayerReLU
 from pathnet.optim import graph, losses
 from pathnet.optim.losses import LossFunction
 from pathnet.optim.penalty import Penalty
-from pathnet.ranks import Ranks
-from pathnet.training.batches import Batches, Mismatch, Samples, Source, TableSource, generator_for
+from pathnet.sharding.ranks import Ranks
+from pathnet.training.data.batches import (
+    Batches,
+    Mismatch,
+    Samples,
+    Source,
+    TableSource,
+    generator_for,
+)
 from pathnet.training.history import History
-from pathnet.training.neurons import Neurons
-from pathnet.training.objective import Objective
-from pathnet.training.policy import policy_for
 from pathnet.training.settings import REVIEW_STEPS, Settings
 from pathnet.training.stepping import Stepper
+from pathnet.training.width.neurons import Neurons
+from pathnet.training.width.objective import Objective
+from pathnet.training.width.policy import policy_for
 
 
 class Run:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from pathnet import checks
+from pathnet.dispatch import checks
 from pathnet.functional import NormName
 
 REVIEW_STEPS = 50

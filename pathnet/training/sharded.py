@@ -5,18 +5,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pathnet import inspection
+from pathnet.dispatch import inspection
 from pathnet.kernels.contract import Weights
 from pathnet.layer import TwoLayerReLU
 from pathnet.optim.losses import LossFunction
-from pathnet.ranks import Ranks, ranges_of
-from pathnet.training import shrink
-from pathnet.training.batches import Source, checksum
-from pathnet.training.neurons import Neurons
-from pathnet.training.objective import Objective
-from pathnet.training.policy import Solver
+from pathnet.sharding.ranks import Ranks, ranges_of
+from pathnet.training.data.batches import Source, checksum
 from pathnet.training.run import Run
 from pathnet.training.settings import Settings
+from pathnet.training.width import shrink
+from pathnet.training.width.neurons import Neurons
+from pathnet.training.width.objective import Objective
+from pathnet.training.width.policy import Solver
 
 GATHERED_WEIGHTS = 2**23
 """Up to this many, rank 0 gathers the neurons to review them. Past it they are only dropped."""

@@ -7,11 +7,12 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from pathnet import checks, planning
-from pathnet.kernels import backends, defaults, plan, stored_step, tuned
+from pathnet.dispatch import checks, planning
+from pathnet.kernels import backends, stored_step
 from pathnet.kernels.contract import Stretch
-from pathnet.kernels.cpu import CpuRoute
-from pathnet.kernels.overrides import forced
+from pathnet.kernels.cpu.backend import CpuRoute
+from pathnet.kernels.planning import defaults, plan, tuned
+from pathnet.kernels.planning.overrides import forced
 from pathnet.layer import TwoLayerReLU
 from pathnet.optim import graph, losses
 from pathnet.optim.adam import FusedAdam
@@ -19,11 +20,11 @@ from pathnet.optim.fused import FusedOptimizer
 from pathnet.optim.losses import LossFunction
 from pathnet.optim.proximal import ProximalSGD
 from pathnet.optim.sgd import FusedSGD
-from pathnet.ranks import Ranks
-from pathnet.training.batches import Batches, Samples
+from pathnet.sharding.ranks import Ranks
 from pathnet.training.centring import CentredAdam
-from pathnet.training.neurons import Neurons
+from pathnet.training.data.batches import Batches, Samples
 from pathnet.training.settings import Settings
+from pathnet.training.width.neurons import Neurons
 
 NATIVE_SECONDS = 0.25
 """The longest that one native call should keep Ctrl-C waiting."""

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import pathnet
-from pathnet.kernels import cpu
+from pathnet.kernels.cpu import backend as cpu
 from tests.conftest import ROOT
 from tests.oracle import assert_exact_in_layer_and_step, integer_problem, threads
 

@@ -13,7 +13,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pathnet
-from pathnet.kernels import backends, cpu, cuda, native
+from pathnet.kernels import backends, cuda, native
+from pathnet.kernels.cpu import backend as cpu
 from tests.conftest import compile_library
 from tests.kernels.test_layer import offset, sliced, transposed
 from tests.kernels.test_prox import assert_optimal

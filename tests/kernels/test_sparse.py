@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import pathnet
-from pathnet import activations
-from pathnet.kernels import sparse
+from pathnet.dispatch import activations
 from pathnet.kernels.contract import Weights
-from pathnet.kernels.overrides import Choice, forced
+from pathnet.kernels.cpu import sparse
+from pathnet.kernels.planning.overrides import Choice, forced
 from tests.kernels.test_blocks import around
 from tests.oracle import (
     assert_equal,

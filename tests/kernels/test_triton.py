@@ -9,7 +9,8 @@ import torch
 pytest.importorskip("triton")
 
 import pathnet
-from pathnet.kernels import backends, first_use, plan
+from pathnet.kernels import backends
+from pathnet.kernels.planning import first_use, plan
 from pathnet.kernels.triton import backend, hidden, path_norm, tiles
 from tests.conftest import INTERPRETING
 from tests.kernels.test_blocks import CUSTOMARY, check

@@ -6,7 +6,7 @@ import pytest
 
 import pathnet
 from pathnet.cli.main import main
-from pathnet.kernels.cpu import CpuKernels
+from pathnet.kernels.cpu.backend import CpuKernels
 
 SMALL = ["train", "--width", "200", "--steps", "600"]
 

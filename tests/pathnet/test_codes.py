@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 
 import pathnet
 from pathnet.cli.main import main
-from pathnet.codes import bits, network
-from pathnet.codes.network import Dictionary, Network
 from pathnet.theory import binomial
+from pathnet.theory.codes import bits, network
+from pathnet.theory.codes.network import Dictionary, Network
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "format_1.code"
 QUICK = settings(max_examples=60, deadline=None, derandomize=True, database=None)

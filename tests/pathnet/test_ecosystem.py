@@ -13,8 +13,9 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import pathnet
-from pathnet import TwoLayerReLU, ops
-from pathnet.kernels import defaults
+from pathnet import TwoLayerReLU
+from pathnet.dispatch import ops
+from pathnet.kernels.planning import defaults
 from tests.oracle import assert_matches_eager, eager, fused, integer_problem, layer_of, problem, run
 from tests.pathnet.test_layer import block
 

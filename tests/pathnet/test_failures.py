@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
 import pathnet
-from pathnet import files
+from pathnet.io import files
 from tests.oracle import assert_equal
 from tests.pathnet.test_fit import FIXTURES, X, Y, fit
 

@@ -18,11 +18,12 @@ from torch.utils.data import DataLoader, TensorDataset
 import pathnet
 from pathnet.optim.losses import Squared
 from pathnet.optim.penalty import Penalty
-from pathnet.training import checkpoint, shrink
-from pathnet.training.batches import Samples
-from pathnet.training.neurons import Neurons
-from pathnet.training.objective import Objective
-from pathnet.training.pace import Pace
+from pathnet.training.checkpoints import checkpoint
+from pathnet.training.data.batches import Samples
+from pathnet.training.width import shrink
+from pathnet.training.width.neurons import Neurons
+from pathnet.training.width.objective import Objective
+from pathnet.training.width.pace import Pace
 from tests.oracle import assert_equal, eager
 
 X, Y, X_TEST, Y_TEST = pathnet.data.load("digits")

@@ -12,7 +12,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import pathnet
-from pathnet.models import fusion
+from pathnet.modules import fusion
 
 TOKENS = torch.arange(24).view(2, 12) % 19 + 3
 

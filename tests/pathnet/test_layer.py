@@ -10,8 +10,10 @@ import torch
 from torch import nn
 
 import pathnet
-from pathnet import TwoLayerReLU, checks
-from pathnet.kernels import defaults, products
+from pathnet import TwoLayerReLU
+from pathnet.dispatch import checks
+from pathnet.kernels import products
+from pathnet.kernels.planning import defaults
 from tests.oracle import assert_equal, eager, fused, integer_problem, layer_of, problem, run
 
 

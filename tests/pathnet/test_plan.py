@@ -12,9 +12,10 @@ import torch
 import pathnet
 from pathnet import TwoLayerReLU
 from pathnet.cli.main import main
-from pathnet.kernels import backends, defaults, plan, tuned
+from pathnet.kernels import backends
 from pathnet.kernels.contract import Request
-from pathnet.kernels.cpu import CpuKernels, CpuRoute
+from pathnet.kernels.cpu.backend import CpuKernels, CpuRoute
+from pathnet.kernels.planning import defaults, plan, tuned
 from tests.oracle import assert_equal
 
 

@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 
 import pathnet
-from pathnet import tables
 from pathnet.cli.main import main
 from pathnet.experiments import EXPERIMENTS, classification
+from pathnet.io import tables
 
 
 @pytest.fixture

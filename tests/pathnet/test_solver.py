@@ -10,7 +10,8 @@ from torch.testing import assert_close
 import pathnet
 from benchmarks import problems, solver
 from pathnet import TwoLayerReLU
-from pathnet.training import policy, stepping
+from pathnet.training import stepping
+from pathnet.training.width import policy
 from tests.oracle import assert_equal, threads
 from tests.pathnet.test_fit import X, Y, fit, objective
 
@@ -71,7 +72,7 @@ def test_sgd_with_full_batches_and_a_constant_rate_is_gradient_descent():
 
 @pytest.mark.parametrize("dtype", ["u1", "f2", "f4", "f8"])
 def test_a_memory_map_is_read_in_place(tmp_path, dtype, monkeypatch):
-    monkeypatch.setattr(pathnet.training.batches, "CHUNK_ELEMENTS", 20_000)
+    monkeypatch.setattr(pathnet.training.data.batches, "CHUNK_ELEMENTS", 20_000)
     x = (16 * X).repeat(20, 1)
     x.numpy().astype(dtype).tofile(tmp_path / "x")
     mapped, options = (

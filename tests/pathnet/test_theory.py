@@ -42,7 +42,7 @@ def test_a_regression_certificate_by_hand():
 
 @pytest.mark.parametrize(("negative", "threshold"), [(0, None), (-1, None), (0, -0.2)])
 def test_a_classification_certificate_matches_numpy(negative, threshold, monkeypatch):
-    monkeypatch.setattr(pathnet.exact, "CHUNK_ELEMENTS", 50_000)
+    monkeypatch.setattr(pathnet.theory.exact, "CHUNK_ELEMENTS", 50_000)
     layer, x = network([[1, 0.2], [-1, 0]], [0.1, 0], [[1, -0.8]], [0.3]), 2 * cube(20_000, 2)
     y = torch.where(x[:, 0] > 0.1, 1, negative)
     found = pathnet.certify_classifier(layer, x.numpy(), y, threshold=threshold, input_bound=2)
@@ -113,7 +113,8 @@ def test_memory_stays_bounded():
     with profile(profile_memory=True) as profiler:
         pathnet.certify_classifier(TwoLayerReLU(4, 2000), x, y)
     assert (
-        max(e.self_cpu_memory_usage for e in profiler.events()) <= 8 * pathnet.exact.CHUNK_ELEMENTS
+        max(e.self_cpu_memory_usage for e in profiler.events())
+        <= 8 * pathnet.theory.exact.CHUNK_ELEMENTS
     )
 
 

@@ -1,0 +1,189 @@
+"""The CPU back end: the SIMD kernels of csrc/cpu. 16-bit tensors are computed in float32."""
+
+import functools
+import os
+import sys
+from ctypes import POINTER, c_double, c_int, c_int64, c_void_p
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pathnet.kernels import native
+from pathnet.kernels.contract import (
+    Backend,
+    FusedRoute,
+    Gradients,
+    Packed,
+    Request,
+    Step,
+    Stretch,
+    UpdateRule,
+    Weights,
+    cast,
+)
+from pathnet.kernels.cpu import sparse
+from pathnet.kernels.native import address, as_float32
+from pathnet.kernels.products import LibraryProducts
+
+INSTRUCTION_SETS = ("portable", "avx2", "avx512")
+DENSE_OUTPUTS = 128
+
+# The default is from a Zen 3. The others suit a smaller or a larger L2 cache.
+TILINGS = {
+    "default": native.Tiles(192, 256, 384, 416, 1536),
+    "small": native.Tiles(128, 128, 192, 256, 1024),
+    "large": native.Tiles(384, 512, 384, 832, 4096),
+}
+LAYOUTS = {"mask": Packed(bits=1, group=16), "dense": Packed(bits=32, group=16)}
+"""In the order of csrc/cpu/route.h's codes."""
+
+_LAYER, _GRADIENTS = POINTER(native.Layer), POINTER(native.Gradients)
+_PAIRS: list[Any] = [_LAYER, c_void_p, c_int64, POINTER(native.Dropout), c_void_p, c_int64]
+_BATCH: list[Any] = [c_int, POINTER(native.Tiles), _LAYER, c_void_p, c_int64, c_void_p]
+_SIGNATURES: native.Signatures = {
+    "pathnet_block_sizes": [POINTER(native.BlockSizes)],
+    "pathnet_forward": [*_BATCH, c_void_p, c_void_p, c_int],
+    "pathnet_backward": [*_BATCH, *[c_void_p] * 3, _GRADIENTS, c_int],
+    "pathnet_step": [*_BATCH, *[c_void_p] * 3, POINTER(native.Step), c_void_p, c_void_p, c_int],
+    "pathnet_stretch": [*_BATCH[:3], POINTER(native.Step), POINTER(native.Stretch), c_int],
+    "pathnet_sparse_forward": [*_PAIRS, POINTER(native.Tiles), c_void_p, c_void_p, c_int],
+    "pathnet_sparse_backward": [*_PAIRS, *[c_void_p] * 3, _GRADIENTS, c_int],
+    "pathnet_path_norm": [_LAYER, c_void_p, c_int],
+    "pathnet_path_norm_backward": [_LAYER, c_void_p, _GRADIENTS, c_int, c_int],
+    "pathnet_prox": [_LAYER, c_double, c_int],
+}
+
+
+def best_instruction_set() -> str:
+    """The widest that this CPU runs and that PATHNET_CPU_ISA allows."""
+    cap = os.environ.get("PATHNET_CPU_ISA") or INSTRUCTION_SETS[-1]
+    if cap not in INSTRUCTION_SETS:
+        raise ValueError(f"PATHNET_CPU_ISA is {cap!r}; use one of {', '.join(INSTRUCTION_SETS)}")
+    level = native.load("portable", {}).pathnet_instruction_level()
+    return INSTRUCTION_SETS[min(level, INSTRUCTION_SETS.index(cap))]
+
+
+def sparse_tilings(request: Request) -> dict[str, native.Tiles]:
+    """The sparse route serves float32 alone."""
+    dtypes = {request.dtype, *request.weight_dtypes} - {None}
+    return {"default": TILINGS["default"]} if dtypes == {torch.float32} else {}
+
+
+class CpuKernels:
+    """One build of the library, with its per-neuron kernels."""
+
+    def __init__(self) -> None:
+        self.instruction_set = best_instruction_set()
+        self._library = native.load(self.instruction_set, _SIGNATURES)
+
+    def backend(self) -> Backend:
+        routes = {
+            name: FusedRoute(most, lambda _: TILINGS, functools.partial(CpuRoute, self, name))
+            for name, most in (("mask", 1), ("dense", DENSE_OUTPUTS))
+        }
+        routes["sparse"] = FusedRoute(sys.maxsize, sparse_tilings, self._sparse_route)
+        return Backend("cpu", self, routes)
+
+    def _sparse_route(self, request: Request, tiles: native.Tiles) -> sparse.SparseRoute:
+        if request.k <= DENSE_OUTPUTS:
+            dense = CpuRoute(self, "dense", request, tiles)
+            return sparse.SparseRoute(self, request, tiles, dense, sparse.MOST_ACTIVE["dense"])
+        products = LibraryProducts(self, request.order)
+        return sparse.SparseRoute(self, request, tiles, products, sparse.MOST_ACTIVE["products"])
+
+    def block_sizes(self) -> dict[str, list[int]]:
+        """The sizes that this build fixes, by what they divide. `TILINGS` has the others."""
+        sizes = native.BlockSizes()
+        self._library.pathnet_block_sizes(sizes)
+        return {name: sorted(set(getattr(sizes, name)) - {0}) for name, *_ in sizes._fields_}
+
+    def call(self, function: str, *arguments: object) -> int:
+        # The thread count is explicit, since OpenMP's own is wrong in a new Python thread.
+        status = getattr(self._library, function)(*arguments, torch.get_num_threads())
+        if status == native.OUT_OF_MEMORY:
+            raise MemoryError(f"{function} could not allocate its scratch memory")
+        return status
+
+    def path_norm(self, weights: Weights, order: int) -> Tensor:
+        wide = cast(weights, torch.float32)
+        norm = wide.hidden_weight.new_empty(())
+        self.call("pathnet_path_norm", native.layer(wide, order), address(norm))
+        return norm
+
+    def path_norm_backward(
+        self, weights: Weights, order: int, grad_norm: Tensor, out: Gradients, accumulate: bool
+    ) -> None:
+        wide = cast(weights, torch.float32)
+        with native.float32_outputs(out, read=accumulate) as gradients:
+            arguments = address(grad_norm), native.gradients(gradients), accumulate
+            self.call("pathnet_path_norm_backward", native.layer(wide, order), *arguments)
+
+    def prox_(self, weights: Weights, order: int, step: float) -> None:
+        with native.float32_outputs(weights, read=True) as wide:
+            self.call("pathnet_prox", native.layer(Weights._make(wide), order), step)
+
+
+class CpuRoute:
+    """The mask or the dense route. `skipped_zeros` records what its last passes did."""
+
+    def __init__(
+        self, library: CpuKernels, name: str, request: Request, tiles: native.Tiles
+    ) -> None:
+        self.library, self.layout, self.order = library, LAYOUTS[name], request.order
+        self.code, self.tiles = list(LAYOUTS).index(name), tiles
+        self.skipped_zeros = {"forward": False, "backward": False}
+
+    def _call(
+        self, function: str, x: Tensor, weights: Weights, saved: Tensor | None, *rest: object
+    ) -> bool:
+        wide = cast(weights, torch.float32)
+        batch = native.layer(wide, self.order), address(x), x.shape[0], address(saved)
+        status = self.library.call(function, self.code, self.tiles, *batch, *rest)
+        return status == native.SKIPPED_ZEROS
+
+    def forward(
+        self, x: Tensor, weights: Weights, saved: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        wide = as_float32(x)
+        y = wide.new_empty(x.shape[0], weights.output_weight.shape[0])
+        norm = wide.new_empty(()) if self.order else None
+        self.skipped_zeros["forward"] = self._call(
+            "pathnet_forward", wide, weights, saved, address(y), address(norm)
+        )
+        return y if wide is x else y.to(x.dtype), norm
+
+    def backward(
+        self,
+        x: Tensor,
+        weights: Weights,
+        saved: Tensor,
+        grad_y: Tensor,
+        grad_norm: Tensor | None,
+        grad_x: Tensor | None,
+        rule: UpdateRule,
+    ) -> None:
+        x, grad_y = as_float32(x), as_float32(grad_y)
+        out = () if isinstance(rule, Step) else rule.gradients
+        with native.float32_outputs([grad_x, *out], read=False) as (wide_x, *wide):
+            batch = x, weights, saved, address(grad_y), address(grad_norm), address(wide_x)
+            if isinstance(rule, Step):
+                loss = as_float32(rule.loss)
+                guards = address(loss), address(rule.norm)
+                skipped = self._call("pathnet_step", *batch, native.step(rule), *guards)
+            else:
+                skipped = self._call("pathnet_backward", *batch, native.gradients(wide))
+        self.skipped_zeros["backward"] = skipped
+
+    def run_stretch(self, weights: Weights, step: Step, stretch: Stretch) -> Tensor:
+        """Returns each step's loss. The step's own loss and norm are not read."""
+        x, target, sample_weights, rows, factors, centre, loss, *numbers = stretch
+        rates, losses = x.new_tensor(factors, dtype=torch.float64), step.norm.new_empty(len(rows))
+        targets = (target, None) if target.is_floating_point() else (None, target)
+        arrays = map(address, (x, *targets, sample_weights, rows, rates, centre, losses))
+        packed = native.Stretch(*arrays, x.element_size(), len(x), *rows.shape, *loss, *numbers)
+        layer = native.layer(weights, self.order)
+        self.library.call(
+            "pathnet_stretch", self.code, self.tiles, layer, native.step(step), packed
+        )
+        return losses

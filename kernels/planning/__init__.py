@@ -1,0 +1,1 @@
+"""Which kernels a call runs: `plan` decides, from what the other modules here know."""

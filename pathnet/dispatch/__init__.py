@@ -1,0 +1,1 @@
+"""From a call's tensors to the kernels: check, plan, run."""

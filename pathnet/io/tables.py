@@ -1,0 +1,51 @@
+"""Result tables, as CSV files. The benchmarks and the experiments both keep theirs here."""
+
+import csv
+import io
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from pathnet.io.files import write_atomically
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+Row = dict[str, Any]
+
+
+def parse(text: str) -> float | str:
+    try:
+        return float(text)
+    except ValueError:
+        return text
+
+
+def rounded(row: Row, digits: int) -> Row:
+    return {name: f"{v:.{digits}g}" if isinstance(v, float) else v for name, v in row.items()}
+
+
+def write(path: Path, rows: Sequence[Row], digits: int = 10) -> None:
+    """A row may lack some columns."""
+    text = io.StringIO()
+    writer = csv.DictWriter(text, {name: 0 for row in rows for name in row}, lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(rounded(row, digits) for row in rows)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(path, text.getvalue().encode())
+
+
+def read(path: Path) -> list[Row]:
+    """A row that was cut short is refused, where pandas would fill it in."""
+    with path.open(newline="") as file:
+        rows = list(csv.DictReader(file))
+    if any(None in row or None in row.values() for row in rows):
+        raise ValueError(f"{path} is damaged: its rows differ in length")
+    return [{name: parse(text) for name, text in row.items()} for row in rows]
+
+
+def frame(path: Path) -> "DataFrame":
+    """For grouping. pandas comes with the `plot` extra."""
+    import pandas
+
+    return pandas.read_csv(path)

@@ -1,0 +1,1 @@
+"""A layer's neurons, spread over the ranks of a process group."""

@@ -1,0 +1,229 @@
+"""Finding a classifier whose code gives a small bound. The search itself costs no bits."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from pathnet.dispatch import checks
+from pathnet.layer import TwoLayerReLU
+from pathnet.theory import binomial, bounds, exact, targets
+from pathnet.theory.codes import network, training
+from pathnet.theory.codes.certify import certify_code
+from pathnet.theory.codes.network import Dictionary, Network
+from pathnet.theory.codes.training import Recipe
+from pathnet.theory.statement import Certificate
+from pathnet.training.data.batches import generator_for
+
+MOST_COLUMNS = 1024
+SHORT_RUN = 1000
+
+
+@dataclass(frozen=True)
+class ShortCode:
+    """A code, the layer that it decodes to, and its certificate on the training data."""
+
+    layer: TwoLayerReLU
+    code: bytes
+    certificate: Certificate
+
+
+class _View(NamedTuple):
+    """The data as training sees them. All that this takes from the data ends up in the code."""
+
+    dictionary: Dictionary
+    kept: Tensor
+    exponents: Tensor
+    mean: Tensor
+    unit: int  # the columns are (Dx 2^exponents − mean) / 2^unit
+    spread: float
+    columns: Tensor
+
+
+def _view(x: Tensor, dictionary: Dictionary, rescales: bool) -> _View:
+    columns = dictionary.columns_of(x)
+    spread = torch.cat([part.double().std(0, correction=0) for part in columns.split(64, 1)])
+    exponents = torch.zeros_like(spread)
+    if rescales:
+        exponents = (spread.max() / spread).log2().round().nan_to_num(0, 0)
+        exponents[exponents > network.MOST_EXPONENT] = 0
+    spread = spread * 2**exponents
+    kept = spread.topk(min(len(spread), MOST_COLUMNS)).indices
+    kept = kept[spread[kept] >= spread.max() / 4].sort().values
+    typical = float(spread[kept].square().mean().sqrt()) or 1.0
+    unit = round(math.log2(typical / 0.3))
+    scales, columns = 2 ** (exponents[kept] - unit), columns.index_select(1, kept)
+    centre = columns.mean(0)
+    columns.sub_(centre).mul_(scales.float())
+    return _View(
+        dictionary, kept, exponents.long(), centre * scales, unit, typical / 2.0**unit, columns
+    )
+
+
+def _networks(
+    view: _View, classes: Tensor, weights: Sequence[Tensor]
+) -> Iterator[tuple[int, Network]]:
+    """The trained weights with their biases on each of several grids, and the errors of each."""
+    hidden, hidden_bias, outputs, output_bias = weights
+    live = hidden.any(1) & outputs.any(0)
+    live[0] |= ~live.any()
+    output_bias = output_bias + outputs[:, ~live] @ hidden_bias[~live].relu()
+    hidden, outputs = hidden[live], outputs[:, live]
+    offsets = torch.cat([hidden.double() @ view.mean, 0 * output_bias])
+    biases, sums = torch.cat([hidden_bias[live], output_bias]) - offsets, hidden @ view.columns.T
+    full = hidden.new_zeros(len(hidden), len(view.exponents)).index_copy_(1, view.kept, hidden)
+    exponents = view.exponents.cpu() * full.any(0).cpu()
+    for fineness in range(7):
+        whole = (biases * 2**fineness).round()
+        errors = _polish_(whole, 2.0**-fineness, offsets, sums, outputs, classes)
+        parts = full.long().cpu(), exponents, outputs.long().cpu(), whole.long().cpu()
+        yield errors, Network(view.dictionary, *parts, view.unit - fineness)
+
+
+def _polish_(
+    whole: Tensor, step: float, offsets: Tensor, sums: Tensor, outputs: Tensor, classes: Tensor
+) -> int:
+    """Move each bias along its grid while that removes errors. It returns those that are left."""
+    m, biases = len(sums), (whole * step + offsets).float()
+    scores = outputs @ (sums + biases[:m, None]).relu_() + biases[m:, None]
+    errors = targets.count_errors(scores.T, classes)
+    for index, move in itertools.product(range(len(whole)), (1, -1)):
+        moved = scores.clone()
+        if index < m:
+            before = sums[index] + biases[index]
+            moved.addr_(outputs[:, index], (before + move * step).relu_() - before.relu_())
+        else:
+            moved[index - m] += move * step
+        if (fewer := targets.count_errors(moved.T, classes)) < errors:
+            errors, scores = fewer, moved
+            whole[index] += move
+            biases[index] += move * step
+    return errors
+
+
+class _Search:
+    """Picks a map and then a recipe in short runs, and keeps the best code that it has seen."""
+
+    def __init__(
+        self,
+        classes: Tensor,
+        outputs: int,
+        delta: float,
+        seed: int,
+        on_steps: Callable[[int], object],
+    ) -> None:
+        self.classes, self.outputs, self.delta = classes, outputs, delta
+        self.seed, self.on_steps, self.best = seed, on_steps, (math.inf, b"")
+
+    def attempt(self, view: _View, recipe: Recipe, steps: int) -> float:
+        coarser = max(1, len(view.kept) / 100) ** 0.25  # more columns to a neuron, fewer bits each
+        recipe = recipe._replace(gain=recipe.gain * coarser / view.spread)
+        generator = generator_for(self.seed, steps)
+        weights = training.train(
+            view.columns, self.classes, self.outputs, recipe, steps, generator, self.on_steps
+        )
+        least = math.inf
+        for errors, candidate in _networks(view, self.classes, weights):
+            with suppress(ValueError):  # past the format's limits
+                out = network.write(candidate)
+                bound = binomial.error_bound(errors, len(self.classes), self.delta, len(out.bits))
+                self.best, least = min(self.best, (bound, out.to_bytes())), min(least, bound)
+        return least
+
+    def run(self, views: Iterator[_View], recipes: list[Recipe], short: int, steps: int) -> bytes:
+        tried = ((self.attempt(view, recipes[0], short), view) for view in views)
+        least, view = min(tried, key=lambda found: found[0])
+        scores = [least, *(self.attempt(view, recipe, short) for recipe in recipes[1:])]
+        self.attempt(view, recipes[scores.index(min(scores))], steps)
+        if not self.best[1]:
+            raise ValueError("no network that was found for these data fits a short code's limits")
+        return self.best[1]
+
+
+def _recipes(outputs: int) -> list[Recipe]:
+    """The first suits much data. Fewer rows pay for fewer neurons, on a coarser grid."""
+    gain, widest = 0.8 if outputs == 1 else 0.45, min(network.MOST_NEURONS, max(24, 4 * outputs))
+    widths = widest, min(widest, max(8, 2 * outputs)), max(2, outputs)
+    return [
+        Recipe(*each)
+        for each in itertools.product(widths, (gain, 1.5 * gain, 3 * gain), (0.9, 0.3))
+    ]
+
+
+def _maps(d: int, image_shape: Sequence[int] | None) -> list[tuple[Dictionary, bool]]:
+    """The dictionaries to try, and whether to bring the columns to one scale."""
+    identity = Dictionary(0, (1, 1, d))
+    if image_shape is None:
+        return [(identity, False), (identity, True)]
+    for side in image_shape:
+        checks.check_count("a side of image_shape", side)
+    if len(image_shape) not in (2, 3) or math.prod(image_shape) != d:
+        raise ValueError(
+            f"image_shape is {tuple(image_shape)}; expected (height, width) or "
+            f"(channels, height, width), of {d} entries in all"
+        )
+    channels, height, breadth = map(int, (1, *image_shape)[-3:])
+    if max(height, breadth) > network.MOST_SIDE:
+        raise ValueError(f"image_shape has a side of over {network.MOST_SIDE}")
+    blobs = [Dictionary(blob, (channels, height, breadth)) for blob in range(1, len(network.BLOBS))]
+    return [(each, False) for each in [identity] * (d <= 256) + blobs]
+
+
+def fit_short_code(
+    x: Any,
+    y: Any,
+    *,
+    input_bound: float = 1.0,
+    image_shape: Sequence[int] | None = None,
+    delta: float = 0.05,
+    seed: int | None = None,
+    steps: int | None = None,
+    progress: bool = True,
+) -> ShortCode:
+    """Train a sparse classifier of whole-number weights, for the least bound from `certify_code`.
+
+    Args:
+        x: (n, in_features), not scaled by anything that was taken from the data.
+        y: (n,) labels: 0/1 or ±1 for two classes, and class indices for more.
+        input_bound: any entry beyond it is refused. It may be `math.inf`.
+        image_shape: (height, width) or (channels, height, width), if the rows are images.
+        steps: of the last run. The default is n, within 3,000 to 60,000.
+
+    >>> x = torch.rand(2000, 4)
+    >>> fit_short_code(x, x[:, 0] > 0.5, steps=200, seed=0).certificate.beats_a_guess
+    True
+    """
+    from tqdm.auto import tqdm
+
+    bounds.check_delta(delta)
+    d, labels = exact.columns(x), targets.as_targets(y, x)
+    network.check_inputs(d)
+    like = torch.empty(0, dtype=torch.float32, device=x.device if isinstance(x, Tensor) else "cpu")
+    for rows, chunk in exact.chunks(x, d, 0, exact.FLOAT64):
+        exact.check_bounded(chunk, input_bound, rows.start)
+    inputs, outputs = checks.as_finite_tensor("x", x, like), int(labels.max()) + 1
+    if outputs > network.MOST_OUTPUTS:
+        most = network.MOST_OUTPUTS
+        raise ValueError(f"y has the label {outputs - 1}; a code takes at most {most} classes")
+    outputs = 1 if outputs <= 2 else outputs
+    classes = targets.as_classes(labels, outputs).to(like.device)
+    steps = min(60_000, max(3000, len(labels))) if steps is None else steps
+    checks.check_count("steps", steps)
+    seed = int(torch.randint(2**31, (), device="cpu")) if seed is None else seed
+
+    maps, recipes = _maps(d, image_shape), _recipes(outputs)
+    short = max(min(steps, SHORT_RUN), steps // 24)
+    if steps > 10 * short:  # a run so much shorter would flatter small networks
+        recipes = recipes[:1]
+    total = short * (len(maps) + len(recipes) - 1) + steps
+    bar = tqdm(total=total, unit="step", disable=not progress)
+    with bar, torch._C._DisableAutocast(), torch.inference_mode(False):
+        search = _Search(classes, outputs, delta, seed, bar.update)
+        code = search.run((_view(inputs, *each) for each in maps), recipes, short, steps)
+    certificate = certify_code(code, x, y, input_bound=input_bound, delta=delta)
+    return ShortCode(network.decode(code, d), code, certificate)

@@ -1,0 +1,79 @@
+"""Checkpoint files: safetensors, written atomically, with a format version and a checksum.
+
+Format 1. The tensors are the layer's state dict, and the optimiser's state as
+"adam.<parameter>.<name>".
+A "centred_bias" may be present, and is not needed.
+The metadata has "pathnet_format", "run" (JSON: settings, step, history) and "crc32" over both.
+Tensors with a "/" in their names belong to the width policy.
+
+Format 2 is the index of a sharded run. Its "run" lists "shares": files that hold the neurons.
+"""
+
+import json
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from pathnet.io.files import write_atomically
+
+FORMATS = ("1", "2")
+
+
+def checksum(tensors: dict[str, Tensor], run: str) -> str:
+    total = zlib.crc32(run.encode())
+    for name, tensor in sorted(tensors.items()):
+        total = zlib.crc32(f"{name}{tensor.dtype}{list(tensor.shape)}".encode(), total)
+        total = zlib.crc32(tensor.cpu().reshape(-1).view(torch.uint8).numpy().data, total)
+    return str(total)
+
+
+def write(
+    path: Path,
+    tensors: dict[str, Tensor],
+    run: dict[str, Any],
+    before_replacing: Callable[[], object] = lambda: None,
+) -> None:
+    tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    text = json.dumps(run)
+    metadata = {
+        "pathnet_format": FORMATS["shares" in run],
+        "run": text,
+        "crc32": checksum(tensors, text),
+    }
+    write_atomically(path, safetensors.torch.save(tensors, metadata), before_replacing)
+
+
+def read(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    if not path.is_file():
+        raise FileNotFoundError(f"there is no checkpoint at {path}")
+    try:
+        with torch.device("cpu"), safetensors.safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"the checkpoint {path} is damaged: {error}") from error
+    if "pathnet_format" not in metadata:
+        raise ValueError(f"{path} is damaged, or is no pathnet checkpoint")
+    if metadata["pathnet_format"] not in FORMATS:
+        raise ValueError(
+            f"the checkpoint {path} has format {metadata['pathnet_format']}, and this pathnet "
+            f"reads formats 1 and 2; upgrade pathnet"
+        )
+    if metadata.get("crc32") != checksum(tensors, metadata.get("run", "")):
+        raise ValueError(f"the checkpoint {path} is damaged: its checksum does not match")
+    return tensors, json.loads(metadata["run"])
+
+
+def are_the_same(one: Path, other: Path) -> bool:
+    """Their bytes may differ even so: safetensors orders the metadata at random."""
+    try:
+        checksums = [checksum(tensors, json.dumps(run)) for tensors, run in map(read, (one, other))]
+    except ValueError:
+        return False
+    return checksums[0] == checksums[1]

@@ -1,0 +1,87 @@
+"""When a run's checkpoint is written, and what happens to the file that was there."""
+
+import itertools
+import os
+import time
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+
+from pathnet.training.checkpoints import checkpoint, storage
+from pathnet.training.run import Run
+
+
+def checked_path(name: str | Path | None, resume: bool) -> Path | None:
+    if name is None:
+        if resume:
+            raise ValueError("resume=True needs checkpoint=")
+        return None
+    path = Path(name).expanduser()
+    if path.is_dir():
+        raise IsADirectoryError(f"the checkpoint {path} is a folder; name a file")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if not os.access(path.parent, os.W_OK):
+        raise PermissionError(f"the checkpoint's folder {path.parent} is not writable")
+    return path
+
+
+class Saver:
+    def __init__(self, path: Path, run: Run, resumed: bool) -> None:
+        self.path, self.run = path, run
+        self._owns_file, self._saved_at, self._warned = resumed, time.monotonic(), False
+
+    def save(self) -> None:
+        run, ranks = self.run, self.run.ranks
+        content = run.as_checkpoint(whole=not run.is_share)
+        if ranks is not None and run.is_share:
+            storage.write_shares(self.path, content, ranks, self._keep_other_run, self._on_all)
+        else:
+            self._on_all(lambda: self._write_whole(content))
+        self._owns_file = True
+
+    def _write_whole(self, content: storage.Content) -> None:
+        if self.run.ranks and self.run.ranks.rank:
+            return
+        checkpoint.write(self.path, *content, self._keep_other_run)
+        storage.remove_unused(self.path)
+
+    def _on_all(self, write: Callable[[], object]) -> None:
+        """A failure on one rank is one on all."""
+        failure = None
+        try:
+            write()
+        except OSError as error:
+            failure = error
+        for found in filter(
+            None, self.run.ranks.from_each(failure) if self.run.ranks else [failure]
+        ):
+            raise found
+
+    def save_if_older(self, seconds: float) -> None:
+        """A failure does not end the run: the next write may succeed."""
+        if not self.run.any(time.monotonic() - self._saved_at >= seconds):
+            return
+        try:
+            self.save()
+        except OSError as error:
+            if not self._warned:
+                warnings.warn(
+                    f"training goes on, but {self.path} was not written: {error}", stacklevel=4
+                )
+            self._warned = True
+        self._saved_at = time.monotonic()
+
+    def _keep_other_run(self) -> None:
+        path = self.path
+        if self._owns_file or not path.is_file() or not path.stat().st_size:
+            return
+        for number in itertools.count(1):
+            copy = path.with_name(f"{path.name}.{number}.old")
+            if not copy.exists() or checkpoint.are_the_same(path, copy):
+                break
+        warnings.warn(
+            f"this is a new run, so the earlier {path} is kept as {copy.name}; resuming would have "
+            "continued it",
+            stacklevel=2,
+        )
+        path.replace(copy)

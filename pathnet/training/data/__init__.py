@@ -1,0 +1,1 @@
+"""Training data, as a stream of checked batches."""

@@ -1,0 +1,158 @@
+"""Training data from a DataLoader, checked as it comes."""
+
+import itertools
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from pathnet.layer import TwoLayerReLU
+from pathnet.optim.losses import LossFunction
+from pathnet.training.data.batches import (
+    PROBE_SIZE,
+    Batches,
+    Mismatch,
+    Samples,
+    checked,
+    checksum,
+    generator_for,
+    joined,
+)
+
+COLUMNS = ("inputs", "targets", "sample weights")
+
+
+def loader_batches(
+    loader: DataLoader, layer: TwoLayerReLU, loss: LossFunction, prefix: str = "a batch's "
+) -> Iterator[Samples]:
+    batches = None
+    while True:
+        with torch.device("cpu"):  # its sampler draws on the default device, with a CPU's generator
+            batches = iter(loader) if batches is None else batches
+            batch = next(batches, StopIteration)
+        if batch is StopIteration:
+            return
+        if not isinstance(batch, tuple | list) or len(batch) not in (2, 3):
+            raise ValueError("the DataLoader must yield (x, y) or (x, y, sample_weight)")
+        yield checked(layer, loss, *batch, prefix=prefix)
+
+
+class _Tally:
+    """How much of the first epoch was read, and a checksum of each column."""
+
+    def __init__(self) -> None:
+        self.batches = self.rows = 0
+        self.checksums = [0] * len(COLUMNS)
+
+    def add(self, batch: Samples) -> Samples:
+        self.batches, self.rows = self.batches + 1, self.rows + len(batch.x)
+        pairs = zip(batch, self.checksums, strict=True)
+        self.checksums = [0 if t is None else checksum(t, earlier) for t, earlier in pairs]
+        return batch
+
+
+class LoaderSource:
+    """Streams (x, y) or (x, y, weight) batches, for ever if the loader does.
+
+    Shuffling and transforms draw on PyTorch's generator, which is seeded for each epoch.
+    """
+
+    def __init__(
+        self,
+        loader: DataLoader,
+        layer: TwoLayerReLU,
+        loss: LossFunction,
+        steps: int,
+        seed: int,
+        keeps_record: bool,
+    ) -> None:
+        self._loader, self._layer, self._loss, self._seed = loader, layer, loss, seed
+        self._keeps_record, self._tally = keeps_record, _Tally()
+        first_epoch, head = self._epoch(0), []
+        for batch in first_epoch:
+            head.append(batch)
+            if len(head) == steps or sum(len(each.x) for each in head) >= PROBE_SIZE:
+                break
+        if not head:
+            raise ValueError("the DataLoader yields no batch")
+        self.probe, self._batch_rows = joined(head), len(head[0].x)
+        self._first_epoch: Iterator[Samples] = itertools.chain(head, first_epoch)
+        if keeps_record:
+            self._first_epoch = map(self._tally.add, self._first_epoch)
+        self._stream: Iterator[Samples] = itertools.chain(self._first_epoch, self._epochs_from(1))
+
+    def _epoch(self, epoch: int) -> Iterator[Samples]:
+        state, loader = generator_for(self._seed, 0, epoch).get_state(), self._loader
+        sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
+        for generator in (
+            torch.default_generator,
+            loader.generator,
+            getattr(sampler, "generator", None),
+        ):
+            if isinstance(generator, torch.Generator):
+                generator.set_state(state)
+        return loader_batches(loader, self._layer, self._loss)
+
+    def _epochs_from(self, first: int) -> Iterator[Samples]:
+        for epoch in itertools.count(first):
+            batch = None
+            for batch in self._epoch(epoch):
+                yield batch
+            if batch is None:
+                raise ValueError(
+                    "the DataLoader is exhausted; it must yield its batches each epoch"
+                )
+
+    def next_batches(self, step: int, most: int) -> Batches:
+        batch = next(self._stream)
+        return Batches(batch, torch.arange(len(batch.x), device=batch.x.device)[None])
+
+    def record(self) -> dict[str, Any]:
+        try:
+            length = len(self._loader)
+        except TypeError:
+            length = None
+        return {
+            "data": "a DataLoader",
+            "loader": {"batch size": self._batch_rows, "number of batches": length},
+            "read": self._tally.batches,
+            "checksums": self._tally.checksums,
+        }
+
+    def resume(self, step: int, record: dict[str, Any]) -> bool:
+        """It reads the first epoch again, as far as the earlier run did."""
+        ours = self.record()
+        for name, value in record.get("loader", {}).items():
+            if value != ours["loader"][name]:
+                raise Mismatch(name, value, ours["loader"][name])
+        for _ in itertools.islice(self._first_epoch, record.get("read")):
+            pass
+        if "loader" in record:
+            verified = self._compare(record["checksums"])
+        elif not (verified := record["data"] == self._tally.rows):  # it has only the rows' number
+            raise Mismatch("data", record["data"], self._tally.rows)
+        if step > self._tally.batches or "loader" not in record or not verified:
+            ended = step > self._tally.batches or "loader" not in record
+            epoch, done = divmod(step, self._tally.batches) if ended else (0, step)
+            self._stream = itertools.islice(self._epochs_from(epoch), done, None)
+        return verified
+
+    def _compare(self, checksums: list[int]) -> bool:
+        """A column may differ only if this loader does not even repeat it itself."""
+        if checksums == self._tally.checksums:
+            return True
+        again = _Tally()
+        for batch in itertools.islice(self._epoch(0), self._tally.batches):
+            again.add(batch)
+        columns = zip(COLUMNS, checksums, self._tally.checksums, again.checksums, strict=True)
+        for name, theirs, ours, repeated in columns:
+            if theirs != ours == repeated:
+                raise Mismatch(f"checksum of the {name}", theirs, ours)
+        warnings.warn(
+            "the DataLoader does not repeat its batches, so they cannot be compared with the "
+            "checkpoint's",
+            stacklevel=5,
+        )
+        return False

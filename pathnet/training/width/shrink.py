@@ -1,0 +1,102 @@
+"""Fewer neurons: dropping the dead, and merging the parallel. Neither lets the objective suffer."""
+
+import torch
+from torch import Tensor
+
+from pathnet.kernels.contract import Weights
+from pathnet.training.width.neurons import Neurons
+from pathnet.training.width.objective import Objective
+
+PARALLEL = (0.98, 0.999, 0.99999)
+"""The cosines from which neurons may merge. The first that costs nothing is taken."""
+
+
+def dead_neurons(
+    weights: Weights,
+    objective: Objective,
+    lr: float,
+    light_share: float = 0.0,
+    whole: tuple[Tensor, Tensor] | None = None,
+) -> Tensor:
+    """The indices of neurons that can go. One always stays.
+
+    If these are one rank's neurons, `whole` has the output and the norm of all.
+
+    A neuron is dead when all three hold:
+    1. Its mass is within Adam's jitter, where every weight is about lr, or under `light_share`
+       of the mean.
+    2. The data pull on its outputs less than the penalty does, so zero is their best value.
+    3. The objective on the probe is no worse without the dropped neurons.
+    Only the first depends on a scale, and it can only make dropping rarer.
+    """
+    incoming, outgoing = objective.sides(weights)
+    masses, (k, m), penalty = incoming * outgoing, weights.output_weight.shape, objective.penalty
+    entries = (weights.hidden_weight.shape[1] + 1) * k
+    norm, jitter = (
+        masses.sum() if whole is None else whole[1],
+        lr**2 * entries ** (1 / objective.order),
+    )
+    light = masses.argsort(stable=True)[
+        : min(int((masses <= max(jitter, light_share * float(norm) / m)).sum()), m - 1)
+    ]
+    if not len(light) or not penalty.strength or norm <= penalty.allowance:
+        return light[:0]
+
+    y = objective.output(weights) if whole is None else whole[0]
+    pulls = objective.pulls(weights.neurons(light), objective.slopes(y))
+    dead = light[objective.dual_norms(pulls) <= penalty.strength * incoming[light]]
+
+    before = objective.value(y, norm)
+    while len(dead):
+        rest = y - objective.output(weights.neurons(dead))
+        if objective.value(rest, norm - masses[dead].sum()) <= before:
+            break
+        dead = dead[: len(dead) // 2]
+    return dead
+
+
+def without(neurons: Neurons, dead: Tensor) -> Neurons:
+    alive = dead.new_ones(len(neurons.weights.hidden_weight), dtype=torch.bool)
+    return neurons.select(alive.index_fill_(0, dead, False).nonzero()[:, 0])
+
+
+def merged(neurons: Neurons, objective: Objective, slack: float) -> Neurons:
+    """With each bundle of near-parallel neurons as one, if the objective rises by under `slack`."""
+    weights, x = neurons.weights, objective.probe.x
+    # The angle is that between the pre-activations, which no change of the inputs' units affects.
+    z = torch.nn.functional.linear(x[:256], weights.hidden_weight, weights.hidden_bias).T
+    sizes = z.norm(dim=1).clamp(min=torch.finfo(z.dtype).tiny)
+    z = z / sizes[:, None]
+    cosines, importance = z @ z.T, sizes * weights.output_weight.norm(dim=0)
+    order, before, tried = importance.argsort(descending=True, stable=True), None, None
+    cosines = cosines[order][:, order]
+    for least in PARALLEL:
+        near = (cosines >= least).fill_diagonal_(True)
+        # Each follows its heaviest near neighbour, unless that one follows another.
+        leader, places = near.byte().argmax(1), torch.arange(len(near), device=x.device)
+        leader = leader.where(leader[leader] == leader, places)
+        if leader.equal(places):
+            break
+        if tried is not None and leader.equal(tried):
+            continue
+        tried, bundles = leader, torch.empty_like(order).index_put_((order,), order[leader])
+        candidate = _bundled(neurons, bundles, sizes, importance)
+        before = objective.of(weights) if before is None else before
+        if objective.of(candidate.weights) <= before + slack * before.abs():
+            return candidate
+    return neurons
+
+
+def _bundled(neurons: Neurons, leaders: Tensor, sizes: Tensor, importance: Tensor) -> Neurons:
+    """Each bundle has its leader's size and optimiser state, and its members' mean direction."""
+    kept, place = leaders.unique(return_inverse=True)
+    result, old = neurons.select(kept), neurons.weights
+    members = (place == torch.arange(len(kept), device=place.device)[:, None]).to(sizes)
+    shares = members * importance.clamp(min=torch.finfo(sizes.dtype).tiny)
+    ratios = sizes / sizes[leaders]
+    mixture = shares / shares.sum(1, keepdim=True) / ratios.clamp(min=1e-20)
+    result.tensors["hidden_weight"] = mixture @ old.hidden_weight
+    if old.hidden_bias is not None:
+        result.tensors["hidden_bias"] = mixture @ old.hidden_bias
+    result.tensors["output_weight"] = (old.output_weight * ratios) @ members.T
+    return result
