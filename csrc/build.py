@@ -5,7 +5,6 @@ leaves its compiler's message in a `.log` file, which pathnet quotes when it has
 """
 
 import argparse
-import fcntl
 import os
 import platform
 import shlex
@@ -17,6 +16,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import ninja
+from filelock import FileLock
 
 SOURCES = Path(__file__).resolve().parent
 
@@ -49,7 +49,7 @@ def command(library: str, extra_flags: Sequence[str]) -> list[str]:
 
 def run_ninja(work: Path, commands: dict[str, list[str]]) -> None:
     """Bring each <name>.so in `work` up to date. One that fails is absent, and has <name>.log."""
-    with (work / "build.ninja").open("w") as file:
+    with (work / "build.ninja").open("w", encoding="utf-8") as file:
         writer = ninja.Writer(file, width=10_000)  # type: ignore[arg-type]
         writer.rule(
             "compile",
@@ -73,8 +73,7 @@ def build(
     work = SOURCES.parent / "build" / f"ninja-{zlib.crc32(bytes(folder.resolve())):08x}"
     work.mkdir(parents=True, exist_ok=True)
     folder.mkdir(parents=True, exist_ok=True)
-    with (work / "lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with FileLock(work / "lock"):
         run_ninja(work, found)
         for name, (compiler, *_) in commands.items():
             built, target = work / f"{name}.so", folder / f"libpathnet_{name}.so"
@@ -88,7 +87,8 @@ def build(
             else:
                 target.unlink(missing_ok=True)
                 missing = f"the compiler `{compiler}` was not found"
-                log.write_text(f"`{compiler}` failed: {said[:1000]}" if name in found else missing)
+                cause = f"`{compiler}` failed: {said[:1000]}" if name in found else missing
+                log.write_text(cause, errors="replace")
         return all((work / f"{name}.so").exists() for name in found)
 
 

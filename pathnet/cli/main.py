@@ -1,6 +1,7 @@
 """The entry point."""
 
 import argparse
+import io
 import sys
 import warnings
 from collections.abc import Sequence
@@ -19,6 +20,8 @@ OUT_OF_MEMORY = ("allocate memory", "out of memory", "bad_alloc")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # not every encoding has λ and √
+        sys.stdout.reconfigure(errors="backslashreplace")
     parser = argparse.ArgumentParser(
         prog="pathnet", description="Wide two-layer ReLU networks with path-norm regularisation."
     )

@@ -37,7 +37,7 @@ def write(path: Path, rows: Sequence[Row], digits: int = 10) -> None:
 
 def read(path: Path) -> list[Row]:
     """A row that was cut short is refused, where pandas would fill it in."""
-    with path.open(newline="") as file:
+    with path.open(newline="", encoding="utf-8") as file:
         rows = list(csv.DictReader(file))
     if any(None in row or None in row.values() for row in rows):
         raise ValueError(f"{path} is damaged: its rows differ in length")

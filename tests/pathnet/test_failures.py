@@ -76,13 +76,7 @@ def test_a_killed_writers_draft_is_removed_and_a_live_one_is_not(tmp_path):
     (tmp_path / ".run[1].99999.partial").write_bytes(b"half")
     fit(steps=1, checkpoint=path, resume=True)
     assert list(tmp_path.iterdir()) == [path]
-    with pytest.MonkeyPatch.context() as patch:
-
-        def other_writer():
-            patch.setattr(files.threading, "get_native_id", lambda: 1)
-            files.write_atomically(path, b"other")
-
-        files.write_atomically(path, b"mine", other_writer)
+    files.write_atomically(path, b"mine", lambda: files.write_atomically(path, b"other"))
     assert path.read_bytes() == b"mine"
 
 
