@@ -4,7 +4,6 @@ import argparse
 import ctypes
 import functools
 import gc
-import importlib.metadata
 import random
 import re
 import statistics
@@ -17,7 +16,7 @@ import torch
 from torch import Tensor
 
 from pathnet.io import tables
-from pathnet.kernels import oracle
+from pathnet.kernels import backends, oracle
 from pathnet.kernels.planning.tuned import hardware
 
 DIGITS = 4
@@ -127,7 +126,7 @@ def record(path: Path, rows: Sequence[Row], device: torch.device) -> None:
     context = {"hardware": hardware(device), "threads": torch.get_num_threads()}
     context["torch"] = torch.__version__
     if device.type == "cuda":
-        context["triton"] = importlib.metadata.version("triton")
+        context["triton"] = backends.triton_version()
     tables.write(path, [row | context for row in rows], DIGITS)
 
 

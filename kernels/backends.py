@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import os
+import sys
 import warnings
 from collections.abc import Callable
 
@@ -20,6 +21,11 @@ KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 def interpreting() -> bool:
     """Whether Triton runs its kernels on CPU tensors, in its interpreter."""
     return os.environ.get("TRITON_INTERPRET") == "1"
+
+
+def triton_version() -> str:
+    """Of the Triton that the back end has loaded. Its distribution goes by several names."""
+    return getattr(sys.modules.get("triton"), "__version__", "unknown")
 
 
 def _require_nvidia_card(hint: str) -> None:
@@ -42,8 +48,13 @@ def _load_triton() -> Backend:
         _require_nvidia_card("TRITON_INTERPRET=1 runs the kernels on a CPU")
     if importlib.util.find_spec("triton") is None:
         raise Unavailable("Triton is not installed")
-    from pathnet.kernels.triton.backend import BACKEND
-
+    try:
+        from pathnet.kernels.triton.backend import BACKEND
+    except Exception as error:  # another release may lack any name that the kernels use
+        raise Unavailable(
+            f"the kernels, which are made for Triton 3.6 to 3.8, do not load with this one "
+            f"(version {triton_version()}): {type(error).__name__}: {error}"
+        ) from error
     return BACKEND
 
 
@@ -83,13 +94,22 @@ def load(name: str) -> Backend:
 
 
 def device_type(name: str) -> str:
-    """Where the tensors of a kernel back end lie."""
-    return "cpu" if name == "cpu" or (name == "triton" and interpreting()) else "cuda"
+    """Where a back end's kernels run. The reference has none, and runs anywhere."""
+    return "cuda" if name == "cuda" or (name == "triton" and not interpreting()) else "cpu"
 
 
 @functools.cache
 def warn_once(message: str) -> None:
     warnings.warn(f"pathnet runs on plain PyTorch, because {message}", RuntimeWarning, stacklevel=2)
+
+
+def why_unavailable(name: str, device: torch.device) -> str | None:
+    """Why this back end cannot run on a device of its kind."""
+    if isinstance(backend := try_load(name), str):
+        return backend
+    if device.type == "cuda" and (found := torch.cuda.get_device_capability(device)) < (8, 0):
+        return f"it needs compute capability 8.0 or more, and {device} has {found[0]}.{found[1]}"
+    return None
 
 
 def _serving(name: str, device: torch.device, dtype: torch.dtype) -> Backend:
@@ -101,8 +121,8 @@ def _serving(name: str, device: torch.device, dtype: torch.dtype) -> Backend:
             f"the {name} back end serves float32, float16 and bfloat16 tensors on "
             f"{device_type(name)}, not {dtype} on {device}"
         )
-    if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
-        raise Unavailable(f"the {name} back end needs compute capability 8.0 or more on {device}")
+    if reason := why_unavailable(name, device):
+        raise Unavailable(f"the {name} back end is unavailable: {reason}")
     return backend
 
 

@@ -70,7 +70,7 @@ def error_of(name: str, case: Case) -> float:
     grad_y = draw(n, k) + 1
     with pathnet.use_backend("reference"):
         exact = _results(copy.deepcopy(layer).double(), x.double(), grad_y.double())
-    device = "cpu" if name == "reference" else backends.device_type(name)
+    device = backends.device_type(name)
     with pathnet.use_backend(name):
         found = _results(layer.to(device), x.to(device), grad_y.to(device))
     return oracle.worst_error(found, exact[: len(found)])
@@ -81,7 +81,8 @@ def _describe(name: str) -> str:
         return "plain PyTorch"
     if name == "cpu":
         return f"{best_instruction_set()} build, {torch.get_num_threads()} threads"
-    return "in the interpreter" if backends.interpreting() else hardware(torch.device("cuda"))
+    on_card = backends.device_type(name) == "cuda"
+    return hardware(torch.device("cuda")) if on_card else "in the interpreter"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -95,7 +96,7 @@ def run(options: argparse.Namespace) -> int:
     print(f"torch {torch.__version__} on {hardware(torch.device('cpu'))}")
     failed = False
     for name in backends.LOADERS:
-        if isinstance(reason := backends.try_load(name), str):
+        if reason := backends.why_unavailable(name, torch.device(backends.device_type(name))):
             print(f"{name:<10} unavailable: {reason}")
             failed |= name in options.require
             continue
