@@ -297,10 +297,13 @@ def _validation(
     layer: TwoLayerReLU, loss: LossFunction, validation: tuple[Any, Any] | DataLoader | None
 ) -> batches.Samples | None:
     if isinstance(validation, DataLoader):
-        return batches.joined(loaders.loader_batches(validation, layer, loss, "validation "))
-    if validation is None:
+        stream = loaders.loader_batches(validation, layer, loss, "validation ")
+        samples = batches.joined(batch.cloned() for batch in stream)
+    elif validation is None:
         return None
-    return batches.checked(layer, loss, *validation, prefix="validation ")
+    else:
+        samples = batches.checked(layer, loss, *validation, prefix="validation ")
+    return samples.to(layer.hidden_weight.device)
 
 
 @contextmanager

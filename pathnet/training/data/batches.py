@@ -28,6 +28,12 @@ class Samples(NamedTuple):
     def take(self, rows: Tensor) -> "Samples":
         return Samples._make(t if t is None else t.index_select(0, rows) for t in self)
 
+    def cloned(self) -> "Samples":
+        return Samples._make(t if t is None else t.clone() for t in self)
+
+    def to(self, device: torch.device) -> "Samples":
+        return Samples._make(t if t is None else sent(t, device) for t in self)
+
 
 class Batches(NamedTuple):
     """Each row of `rows` lists one step's samples. Their x may be in any dtype of IN_PLACE."""
@@ -64,6 +70,14 @@ def checksum(tensor: Tensor, earlier: int = 0) -> int:
     return zlib.crc32(tensor.cpu().contiguous().numpy().data, earlier)
 
 
+def sent(tensor: Tensor, device: torch.device) -> Tensor:
+    """The tensor on `device`. The host does not wait for a copy to a GPU."""
+    if not tensor.is_cpu or device.type != "cuda":
+        return tensor.to(device)
+    # Even a pinned tensor is staged, since its owner may refill it before the GPU has read it.
+    return torch.empty_like(tensor, pin_memory=True).copy_(tensor).to(device, non_blocking=True)
+
+
 def joined(batches: Iterable[Samples]) -> Samples:
     columns = zip(*batches, strict=True)
     return Samples._make(
@@ -74,8 +88,14 @@ def joined(batches: Iterable[Samples]) -> Samples:
 def checked(
     layer: TwoLayerReLU, loss: LossFunction, x: Any, y: Any, weight: Any = None, *, prefix: str = ""
 ) -> Samples:
-    x = as_finite_tensor(f"{prefix}x", x, layer.hidden_weight)
+    """In the layer's dtype, but where they lay: on the host, a check waits for no device."""
+    x = _finite(f"{prefix}x", x, layer.hidden_weight.dtype)
     return Samples(x, *_checked_columns(layer, loss, x.shape, y, weight, prefix))
+
+
+def _finite(name: str, values: Any, dtype: torch.dtype, **options: Any) -> Tensor:
+    device = values.device if isinstance(values, Tensor) else "cpu"
+    return as_finite_tensor(name, values, torch.empty(0, dtype=dtype, device=device), **options)
 
 
 def _checked_columns(
@@ -87,8 +107,8 @@ def _checked_columns(
     prefix: str,
 ) -> tuple[Tensor, Tensor | None]:
     """The targets and the weights, for an x of this shape."""
-    like, k = layer.hidden_weight, layer.out_features
-    y = as_finite_tensor(f"{prefix}y", y, like, keep_integers=True)
+    dtype, k = layer.hidden_weight.dtype, layer.out_features
+    y = _finite(f"{prefix}y", y, dtype, keep_integers=True)
     if len(shape) != 2 or shape[1] != layer.in_features or shape[0] == 0:
         raise ValueError(
             f"{prefix}x has shape {tuple(shape)}; expected (n, {layer.in_features}) with n ≥ 1"
@@ -98,11 +118,11 @@ def _checked_columns(
         raise ValueError(f"{prefix}x has {n} rows, but y has shape {tuple(y.shape)}")
     if isinstance(loss, losses.CrossEntropy) and k > 1 and y.numel() == n and (y == y.long()).all():
         y = y.long().flatten()  # classes from a table's column
-    y = losses.match_target(y, torch.Size([n, k]), like.dtype, loss)
+    y = losses.match_target(y, torch.Size([n, k]), dtype, loss)
     if isinstance(loss, losses.Loss):
         loss.check_targets(y, k)
     if weight is not None:
-        weight = as_finite_tensor("sample_weight", weight, like)
+        weight = _finite("sample_weight", weight, dtype)
         if weight.shape != (n,):
             raise ValueError(f"sample_weight has shape {tuple(weight.shape)}; expected ({n},)")
         if weight.min() < 0:
@@ -129,7 +149,9 @@ class TableSource:
             x = as_finite_tensor("x", x, like)
         self._x = x.detach() if isinstance(x, Tensor) else as_numbers("x", x)
         target, weight = _checked_columns(layer, loss, self._x.shape, y, weight, "")
+        target = sent(target, like.device)
         if weight is not None:
+            weight = sent(weight, like.device)
             if not weight.any():
                 raise ValueError("sample_weight is zero everywhere")
             scaled = weight / weight.max()
@@ -146,19 +168,19 @@ class TableSource:
     def _chunks(self) -> Iterator[Tensor]:
         count = max(1, CHUNK_ELEMENTS // self._x.shape[1])
         for first in range(0, len(self._x), count):
-            yield as_finite_tensor("x", self._x[first : first + count], self._like, first_row=first)
+            yield _finite("x", self._x[first : first + count], self._like.dtype, first_row=first)
 
     def _order(self, epoch: int) -> Tensor:
         if self._epoch[0] != epoch:
             generator = generator_for(self._seed, 0, epoch)
             order = torch.randperm(len(self._x), generator=generator, device="cpu")
-            self._epoch = epoch, order if self._whole is None else order.to(self._whole.device)
+            self._epoch = epoch, order if self._whole is None else sent(order, self._whole.device)
         return self._epoch[1]
 
     def _gathered(self, rows: Tensor) -> Samples:
         x = self._x[rows.to(self._x.device) if isinstance(self._x, Tensor) else rows.cpu().numpy()]
-        rest = (t if t is None else t[rows.to(t.device)] for t in self._columns)
-        return Samples._make([as_finite_tensor("x", x, self._like), *rest])
+        rest = (t if t is None else t[sent(rows, t.device)] for t in self._columns)
+        return Samples._make([_finite("x", x, self._like.dtype), *rest]).to(self._like.device)
 
     def next_batches(self, step: int, most: int) -> Batches:
         n, size, device = len(self._x), self._batch_size, self._like.device

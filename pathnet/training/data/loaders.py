@@ -56,7 +56,8 @@ class _Tally:
 class LoaderSource:
     """Streams (x, y) or (x, y, weight) batches, for ever if the loader does.
 
-    Shuffling and transforms draw on PyTorch's generator, which is seeded for each epoch.
+    Shuffling and transforms draw on PyTorch's generator, which is seeded for each epoch. Batches
+    are checked and summed before they go to the layer's device, so the host never waits for it.
     """
 
     def __init__(
@@ -72,12 +73,13 @@ class LoaderSource:
         self._keeps_record, self._tally = keeps_record, _Tally()
         first_epoch, head = self._epoch(0), []
         for batch in first_epoch:
-            head.append(batch)
+            head.append(batch.cloned())  # a loader may refill one buffer
             if len(head) == steps or sum(len(each.x) for each in head) >= PROBE_SIZE:
                 break
         if not head:
             raise ValueError("the DataLoader yields no batch")
-        self.probe, self._batch_rows = joined(head), len(head[0].x)
+        self._device = layer.hidden_weight.device
+        self.probe, self._batch_rows = joined(head).to(self._device), len(head[0].x)
         self._first_epoch: Iterator[Samples] = itertools.chain(head, first_epoch)
         if keeps_record:
             self._first_epoch = map(self._tally.add, self._first_epoch)
@@ -106,7 +108,7 @@ class LoaderSource:
                 )
 
     def next_batches(self, step: int, most: int) -> Batches:
-        batch = next(self._stream)
+        batch = next(self._stream).to(self._device)
         return Batches(batch, torch.arange(len(batch.x), device=batch.x.device)[None])
 
     def record(self) -> dict[str, Any]:
