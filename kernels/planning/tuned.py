@@ -6,7 +6,6 @@ such a file in `tables/`, holds for any. Whatever cannot be read counts as absen
 """
 
 import functools
-import importlib.metadata
 import json
 import os
 import platform
@@ -15,7 +14,7 @@ from typing import Any
 
 import torch
 
-from pathnet.kernels import native
+from pathnet.kernels import backends, native
 from pathnet.kernels.contract import Request
 
 FORMAT = 1
@@ -49,7 +48,7 @@ def key(request: Request) -> Key:
     device = hardware(request.device)
     versions = f"torch {torch.__version__}, kernels {native.ABI_VERSION}"
     if request.device.type == "cuda":
-        versions += f", triton {importlib.metadata.version('triton')}"
+        versions += f", triton {backends.triton_version()}"
     else:
         cache = torch.cpu.get_capabilities().get("l2_cache_size", 0) // 1024
         device += f", {cache} KiB of L2, {torch.get_num_threads()} threads"
@@ -77,6 +76,7 @@ def read(file: Path) -> dict[Key, Entry]:
             ).items()
             for versions, shapes in builds.items()
             for shape, (route, tiling) in shapes.items()
+            if isinstance(route, str) and isinstance(tiling, str | None)
         }
     except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
         return {}

@@ -5,10 +5,10 @@ import argparse
 import torch
 
 import pathnet
+from pathnet import tuning
 from pathnet.cli.options import add_device, check_memory
 from pathnet.dispatch.checks import check_count
 from pathnet.kernels.planning import tuned
-from pathnet.tuning import tuner as tuning
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 

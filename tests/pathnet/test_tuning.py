@@ -1,0 +1,217 @@
+"""`tune`, and the cache of its choices."""
+
+import collections
+import contextlib
+import copy
+import importlib.metadata
+import json
+import os
+import re
+import subprocess
+import sys
+import threading
+import types
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import pathnet
+from pathnet import TwoLayerReLU
+from pathnet.cli.main import main
+from pathnet.kernels.contract import Request
+from pathnet.kernels.cpu.backend import CpuRoute
+from pathnet.kernels.planning import plan, tuned
+from pathnet.kernels.planning.overrides import forced
+from pathnet.tuning import problem, tuner
+from tests.oracle import assert_equal
+
+
+def tune(layer, x, *modes):
+    return pathnet.tune(layer, x, modes=modes or ["training"], seconds=0.4, progress=False).trials
+
+
+def test_tuning_works_on_copies_and_holds_in_a_new_process():
+    layer, x = TwoLayerReLU(64, 300, 3), torch.randn(50, 64)
+    before = copy.deepcopy(layer), x.clone(), torch.get_rng_state()
+    pathnet.plan_for(layer, x)
+    assert not tuned.path().exists()
+    trials = tune(layer, x, "inference", "training", "penalised", "step")
+    assert_equal([*layer.weights, x, torch.get_rng_state()], [*before[0].weights, *before[1:]])
+    assert all(p.grad is None for p in layer.parameters())
+    assert {trial.verdict for trial in trials} <= {"kept", "slower", "no time left"}
+    kept = {trial.mode: trial[1:3] for trial in trials if trial.verdict == "kept"}
+    for mode, options in [
+        ("training", {}),
+        ("penalised", {"return_path_norm": True}),
+        ("step", {"step": True}),
+    ]:
+        found = pathnet.plan_for(layer, x[:40], **options)
+        assert ((found.route, found.tiling), "tune" in found.reason) == (kept[mode], True)
+    assert "tune" not in pathnet.plan_for(layer, x[:5]).reason
+    script = f"import torch, pathnet as p; torch.set_num_threads({torch.get_num_threads()})\n"
+    script += "print(p.plan_for(p.TwoLayerReLU(64, 300, 3), torch.ones(50, 64)))"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == str(
+        pathnet.plan_for(layer, x)
+    )
+
+
+def test_a_wrong_candidate_is_never_kept(monkeypatch):
+    monkeypatch.setattr(CpuRoute, "backward", lambda *arguments: None)
+    trials = tune(TwoLayerReLU(64, 300), torch.randn(50, 64))
+    assert {t.verdict for t in trials if t.tiling} - {"no time left"} == {"wrong"}
+    assert [t.tiling for t in trials if t.verdict == "kept"] == [None]
+
+
+def test_tuning_under_autocast():
+    layer, x = TwoLayerReLU(64, 300), torch.randn(50, 64, requires_grad=True)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert "wrong" not in {trial.verdict for trial in tune(layer, x, "penalised", "step")}
+        assert "tune" in pathnet.plan_for(layer, x, return_path_norm=True).reason
+    assert "tune" not in pathnet.plan_for(layer, x, return_path_norm=True).reason
+
+
+def reopened():
+    tuned.entries_of_this_process.clear()
+    tuned._stored.cache_clear()
+    plan.forget()
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda text: text[:-20],
+        lambda text: "[1]",
+        lambda text: text.replace('"format": 1', '"format": 2'),
+        lambda text: text.replace("torch ", "torch 0"),
+        lambda text: text.replace("[\n", '[\n"warp", [1]], "x": [\n'),
+        lambda text: re.sub(r"\[[^]]*]", '["mask", "a tiling that is gone"]', text),
+        lambda text: re.sub(r"\[[^]]*]", '["a route that is gone", null]', text),
+    ],
+)
+def test_a_damaged_or_stale_cache_is_harmless(damage):
+    layer, x = TwoLayerReLU(8, 20), torch.randn(5, 8)
+    tune(layer, x)
+    tuned.path().write_text(damage(tuned.path().read_text()))
+    reopened()
+    assert "tune" not in pathnet.plan_for(layer, x).reason
+    tune(layer, x)
+    reopened()
+    assert "tune" in pathnet.plan_for(layer, x).reason
+
+
+def test_a_cache_that_cannot_be_written_serves_this_process(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("PATHNET_CACHE", str(tmp_path / "file" / "cache"))
+    layer, x = TwoLayerReLU(8, 20), torch.randn(5, 8)
+    with pytest.warns(UserWarning, match="only in this process"):
+        tune(layer, x)
+    assert "tune" in pathnet.plan_for(layer, x).reason
+
+
+def test_a_shipped_table_holds_for_any_versions(tmp_path, monkeypatch):
+    layer, x = TwoLayerReLU(8, 20), torch.randn(5, 8)
+    tune(layer, x)
+    (tmp_path / "card.json").write_text(tuned.path().read_text().replace("torch ", "torch 0"))
+    tuned.path().unlink()
+    monkeypatch.setattr(tuned, "SHIPPED", tmp_path)
+    reopened()
+    assert "tune" in pathnet.plan_for(layer, x).reason
+
+
+def test_the_command(capsys):
+    assert main(["tune", "--width", "50", "--in-features", "9", "--seconds", "0.2"]) == 0
+    assert capsys.readouterr().out.count("kept") == 4
+    assert json.loads(tuned.path().read_text())["format"] == 1
+
+
+def test_a_tiling_that_is_gone_leaves_steps_and_fits_as_they_were():
+    layer, x, y = TwoLayerReLU(8, 20), torch.randn(5, 8), torch.randn(5, 1)
+
+    def train():
+        stepped = copy.deepcopy(layer)
+        pathnet.FusedAdam(stepped, penalty=0.01).train_step(x, y)
+        fitted = pathnet.fit(layer, x, y, penalty=0.01, steps=2, shrink=False, progress=False)
+        return [*stepped.weights, *fitted.layer.weights]
+
+    expected = train()
+    tune(layer, x, "step")
+    tuned.path().write_text(re.sub(r"\[[^]]*]", '["mask", "gone"]', tuned.path().read_text()))
+    reopened()
+    assert_equal(train(), expected)
+
+
+def test_tunes_at_the_same_time_keep_each_others_choices(monkeypatch):
+    """The lock is a file's, so threads meet it as processes do."""
+    both_writing = threading.Barrier(2)
+
+    def slow_disk(_):
+        with contextlib.suppress(threading.BrokenBarrierError):
+            both_writing.wait(0.3)
+
+    monkeypatch.setattr(os, "fsync", slow_disk)
+    entries = {("a card", "any versions", shape): ("mask", "default") for shape in "ab"}
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(tuner._keep, entries, entries.values()))
+    assert tuned.read(tuned.path()) == entries
+
+
+@pytest.fixture
+def simulated(monkeypatch):
+    """A clock on which only the tuner's calls take time, as `costs` says for each candidate."""
+    state = types.SimpleNamespace(now=0.0, compiling=0.0, costs={}, calls=collections.Counter())
+    clock = types.SimpleNamespace(monotonic=lambda: state.now, perf_counter=lambda: state.now)
+    real = problem.Problem.work
+
+    def work(*arguments, **options):
+        call = real(*arguments, **options)
+
+        def timed():
+            entry = forced.choice.route, forced.choice.tiling
+            compiles = entry[1] is not None and not state.calls[entry]
+            state.now += state.costs.get(entry, 0.01) + state.compiling * compiles
+            state.calls[entry] += 1
+            return call()
+
+        return timed
+
+    monkeypatch.setattr(tuner, "time", clock)
+    monkeypatch.setattr(problem.Problem, "work", work)
+    return state
+
+
+def winner(seconds):
+    layer, x = TwoLayerReLU(8, 20), torch.randn(5, 8)
+    trials = pathnet.tune(layer, x, modes=["penalised"], seconds=seconds, progress=False).trials
+    (kept,) = (trial[1:3] for trial in trials if trial.verdict == "kept")
+    return kept, [trial for trial in trials if trial.verdict == "no time left"]
+
+
+def test_compiling_uses_none_of_the_time(simulated):
+    simulated.compiling, simulated.costs = 4.0, {("dense", "large"): 0.008}
+    assert winner(seconds=1) == (("dense", "large"), [])
+
+
+def test_with_no_time_the_winner_is_still_timed_again_beside_a_rival(simulated):
+    kept, untried = winner(seconds=1e-6)
+    assert untried
+    timed_again = [entry for entry, calls in simulated.calls.items() if calls >= 4]
+    assert kept in timed_again
+    assert len(timed_again) == 2
+
+
+def test_a_hasty_tuning_does_not_undo_a_thorough_one(simulated):
+    simulated.costs = {("dense", "large"): 0.008}
+    assert winner(seconds=10)[0] == winner(seconds=1e-6)[0] == ("dense", "large")
+
+
+@pytest.mark.parametrize(("triton", "version"), [(None, "unknown"), ("3.8.0", "3.8.0")])
+def test_a_cards_key_needs_no_distribution_named_triton(monkeypatch, triton, version):
+    monkeypatch.delattr(importlib.metadata, "version")
+    monkeypatch.setitem(sys.modules, "triton", triton and types.SimpleNamespace(__version__=triton))
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "a card")
+    dtypes, wanted = (torch.float32,) * 4, (False,) * 5
+    request = Request(torch.device("cuda", 0), torch.float32, dtypes, 100, 784, 9, 1, 0, wanted)
+    tuned.entries_of_this_process[tuned.key(request)] = "mask", "default"
+    assert tuned.key(request)[1].endswith(f", triton {version}")
+    assert tuned.look_up(request) == ("mask", "default")
