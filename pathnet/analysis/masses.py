@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
+from pathnet import hooks
 from pathnet.dispatch import checks
 from pathnet.kernels import reference
-from pathnet.kernels.contract import ORDERS
+from pathnet.kernels.contract import ORDERS, Weights
 from pathnet.layer import TwoLayerReLU
 from pathnet.theory import exact
 
@@ -16,21 +17,26 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
+def _weights(layer: TwoLayerReLU, user: str) -> Weights:
+    """As with the norm, what a hook does to the input or the output is no part of a mass."""
+    return exact.widened(hooks.weights_of(layer, user))
+
+
 def neuron_masses(layer: TwoLayerReLU) -> Tensor:
     """Each neuron's ‖aⱼ‖ ‖(bⱼ, cⱼ)‖, as (width,) float64 on the CPU. They sum to the norm."""
     incoming, outgoing = reference.neuron_norms(
-        exact.weights(layer, "neuron_masses"), ORDERS[layer.norm]
+        _weights(layer, "neuron_masses"), ORDERS[layer.norm]
     )
     return (incoming * outgoing).cpu()
 
 
 def feature_masses(layer: TwoLayerReLU) -> Tensor:
-    """Each input's Σₖ ‖aₖ‖₁ |bₖⱼ|, as (in_features,) float64 on the CPU.
+    """Each input's Σⱼ ‖aⱼ‖₁ |bⱼᵢ|, as (in_features,) float64 on the CPU.
 
-    Moving input j by one unit moves the outputs by at most its mass, in total. So the masses of
+    Moving input i by one unit moves the outputs by at most its mass, in total. So the masses of
     two inputs compare only if their units do. An estimator's `feature_importances_` allow for that.
     """
-    weights = exact.weights(layer, "feature_masses")
+    weights = _weights(layer, "feature_masses")
     return (weights.output_weight.abs().sum(0) @ weights.hidden_weight.abs()).cpu()
 
 
@@ -85,7 +91,7 @@ def plot_neurons(layer: TwoLayerReLU, image_shape: Sequence[int], *, most: int =
             f"image_shape is {shape}; expected (height, width) or (3, height, width), "
             f"with {layer.in_features} entries in all"
         )
-    hidden_weight, _, output_weight, _ = exact.weights(layer, "plot_neurons")
+    hidden_weight, _, output_weight, _ = _weights(layer, "plot_neurons")
     heaviest = masses.topk(min(most, layer.width)).indices.tolist()
     columns = min(10, len(heaviest))
     rows = math.ceil(len(heaviest) / columns)

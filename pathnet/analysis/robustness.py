@@ -28,6 +28,7 @@ def certified_radius(layer: TwoLayerReLU, x: Any, *, threshold: float | None = N
     [0.75]
     """
     weights = exact.weights(layer, "certified_radius", x)
+    exact.refuse_16_bits(layer, "certified_radius")
     if layer.out_features == 1:
         if threshold is None or not math.isfinite(threshold):
             raise ValueError(
@@ -58,8 +59,8 @@ def _with_constant_output(weights: Weights, value: float) -> Weights:
 def _pairwise_slopes(weights: Weights) -> Tensor:
     """The (k, k) Lipschitz constants of the differences between outputs.
 
-    A difference with output weights a has the gradient Σₖ aₖbₖ over the active neurons. Each entry
-    is at most its positive or its negative terms alone, that is (Σₖ |aₖbₖⱼ| + |Σₖ aₖbₖⱼ|) / 2.
+    A difference with output weights a has the gradient Σⱼ aⱼbⱼ over the active neurons. Entry i
+    is at most its positive or its negative terms alone, that is (Σⱼ |aⱼbⱼᵢ| + |Σⱼ aⱼbⱼᵢ|) / 2.
     """
     absolute = weights.output_weight * weights.hidden_weight.abs().sum(1)
     signed = weights.output_weight @ weights.hidden_weight

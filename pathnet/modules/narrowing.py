@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pathnet.dispatch import inspection
+from pathnet import hooks
 from pathnet.layer import TwoLayerReLU
 from pathnet.modules.blocks import Named, blocks_in
 
@@ -128,7 +128,7 @@ def _sites(model: nn.Module, named: Named) -> dict[str, _Site]:
             sites[name] = _Site(block.parts[0], block.parts[-1])
     for name, module in model.named_modules():
         if isinstance(module, TwoLayerReLU):
-            inspection.weights_that_run(module, "prune_on_data")
+            hooks.check_own_forward(module, "prune_on_data")
             sites[name] = _Site(module, module)
     if not sites:
         raise ValueError(f"the model has no block to prune{'; ' + reasons[0] if reasons else ''}")

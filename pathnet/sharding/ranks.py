@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from pathnet import hooks
 from pathnet.dispatch import inspection
 from pathnet.kernels.contract import Weights
 from pathnet.layer import TwoLayerReLU
@@ -100,7 +101,7 @@ def shard(layer: TwoLayerReLU, group: "dist.ProcessGroup", *, device: Any = None
     Args:
         device: for the share. The default is the layer's, and the CPU in place of meta.
     """
-    ranks, weights = Ranks(group), inspection.weights_that_run(layer, "shard")
+    ranks, weights = Ranks(group), hooks.weights_that_run(layer, "shard")
     ranks.agree(
         {"the layer": repr(layer), "its being on the meta device": weights.hidden_weight.is_meta}
     )

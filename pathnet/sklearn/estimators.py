@@ -131,7 +131,7 @@ class _PathNormEstimator(BaseEstimator):
         check_is_fitted(self, "layer_")
         x = validate_data(self, X, dtype=FLOATS, reset=False)
         return torch.cat(
-            [y for _, y in exact.outputs(exact.weights(self.layer_, "predict"), x)]
+            [y for _, y in exact.outputs(exact.weights(self.layer_, "predict", x), x)]
         ).numpy()
 
     def _on_cube(

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pathnet.dispatch import inspection
+from pathnet import functional, hooks
 from pathnet.dispatch.checks import as_finite_tensor, as_numbers
 from pathnet.kernels import reference
 from pathnet.kernels.contract import Weights
@@ -18,16 +18,17 @@ FLOAT64 = torch.empty(0, dtype=torch.float64, device="cpu")
 
 
 def weights(layer: TwoLayerReLU, user: str, x: Any = None) -> Weights:
-    """Those of the function that the layer computes. Its hooks are tried on x too, if it is given.
-
-    They stay on a CUDA device, and leave any other for the CPU: MPS has no float64.
-    """
+    """Those of the function that the layer computes. With no x, forward hooks are refused."""
 
     def batches() -> Iterator[Tensor]:
         if x is not None:
             yield from (chunk for _, chunk in chunks(x, layer.in_features, layer.width, FLOAT64))
 
-    found = inspection.weights_that_run(layer, user, batches())
+    return widened(hooks.weights_that_run(layer, user, batches()))
+
+
+def widened(found: Weights) -> Weights:
+    """They stay on a CUDA device, and leave any other for the CPU: MPS has no float64."""
     like = FLOAT64.to(found.hidden_weight.device) if found.hidden_weight.is_cuda else FLOAT64
     named = found._asdict().items()
     return Weights._make(w if w is None else as_finite_tensor(name, w, like) for name, w in named)
@@ -59,6 +60,27 @@ def outputs(
         check_bounded(chunk, input_bound, rows.start)
         output = reference.output(chunk, weights)
         yield rows, as_finite_tensor("the output", output, FLOAT64, first_row=rows.start)
+
+
+def outputs_both_ways(
+    layer: TwoLayerReLU, weights: Weights, x: Any
+) -> Iterator[tuple[slice, Tensor]]:
+    """(2, rows, k): the outputs in float64, and as the layer rounds them and its inputs."""
+    own = weights.map(lambda weight: weight.to(layer.hidden_weight))
+    x = x if isinstance(x, Tensor) else as_numbers("x", x)
+    for rows, output in outputs(weights, x):
+        chunk = as_finite_tensor("x", x[rows], own.hidden_weight, first_row=rows.start)
+        rounded = functional.evaluate(chunk, own, 0)[0]
+        rounded = as_finite_tensor("the output", rounded, FLOAT64, first_row=rows.start)
+        yield rows, torch.stack([output, rounded])
+
+
+def refuse_16_bits(layer: TwoLayerReLU, user: str) -> None:
+    if layer.hidden_weight.element_size() < 4:
+        raise TypeError(
+            f"{user} speaks of exact arithmetic, which a layer in {layer.hidden_weight.dtype} is "
+            "far from; certify and run layer.float(), or use certify_held_out"
+        )
 
 
 def check_bounded(x: Tensor, input_bound: float, first_row: int = 0) -> None:

@@ -13,6 +13,8 @@ def certify_held_out(
 ) -> Certificate:
     """Bound a classifier's error rate by the exact binomial tail. A tie is an error.
 
+    A row must be right both in float64 and in the layer's own dtype.
+
     Args:
         x: (n, in_features) independent rows, which had no part in training or tuning.
         y: (n,) labels: 0/1 or ±1 for one output, and class indices for several.
@@ -29,10 +31,10 @@ def certify_held_out(
     if layer.out_features > 1 and threshold is not None:
         raise ValueError(f"threshold is for one output, and the layer has {layer.out_features}")
     shift = targets.threshold_for(labels, threshold) if layer.out_features == 1 else 0.0
-    errors = sum(
-        targets.count_errors(output - shift, classes[rows])
-        for rows, output in exact.outputs(weights, x)
-    )
+    errors = n
+    for rows, outputs in exact.outputs_both_ways(layer, weights, x):
+        exactly, rounded = (targets.are_right(y - shift, classes[rows]) for y in outputs)
+        errors -= int((exactly & rounded).sum())
     return Certificate(
         "classification error",
         empirical=errors / n,
@@ -61,7 +63,8 @@ def certify_held_out_regressor(
     False
     """
     bounds.check_delta(delta)
-    outputs = exact.outputs(one_output_weights(layer, "certify_held_out_regressor", x), x)
+    weights = one_output_weights(layer, "certify_held_out_regressor", x)
+    outputs = exact.outputs_both_ways(layer, weights, x)
     empirical, plain, guess = targets.squared_errors(outputs, targets.as_targets(y, x), truncation)
     most = truncation**2
     return Certificate(

@@ -51,19 +51,26 @@ def count_errors(output: Tensor, classes: Tensor, doubt: Tensor | float = 0.0) -
 
     One output decides by its sign.
     """
+    return len(output) - int(are_right(output, classes, doubt).sum())
+
+
+def are_right(output: Tensor, classes: Tensor, doubt: Tensor | float = 0.0) -> Tensor:
     if output.shape[1] == 1:
-        return len(output) - int((output * (2 * classes[:, None] - 1) > doubt).sum())
+        return (output * (2 * classes[:, None] - 1) > doubt)[:, 0]
     own = (output - doubt).gather(1, classes[:, None])[:, 0]
-    rivals = (output + doubt).scatter(1, classes[:, None], -math.inf).amax(1)
-    return len(output) - int((own > rivals).sum())
+    return own > (output + doubt).scatter(1, classes[:, None], -math.inf).amax(1)
 
 
 def squared_errors(
     outputs: Iterable[tuple[slice, Tensor]], targets: Tensor, truncation: float
 ) -> tuple[float, float, float]:
-    """The truncated mean, the plain mean, and the truncated mean of answering the targets' mean."""
+    """The truncated mean, the plain mean, and the truncated mean of answering the targets' mean.
+
+    Of outputs that are stacked in several forms, each row counts with its worst.
+    """
     checks.check_positive("truncation", truncation)
-    squares = torch.cat([(output[:, 0] - targets[rows]).square() for rows, output in outputs])
+    gaps = (torch.atleast_2d(output[..., 0] - targets[rows]) for rows, output in outputs)
+    squares = torch.cat([gap.square().amax(0) for gap in gaps])
     most, guessed = truncation**2, (targets - targets.mean()).square()
     means = squares.clamp(max=most).mean(), squares.mean(), guessed.clamp(max=most).mean()
     return float(means[0]), float(means[1]), float(means[2])

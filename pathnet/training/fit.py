@@ -14,7 +14,8 @@ import torch
 from torch.distributed import ProcessGroup
 from torch.utils.data import DataLoader
 
-from pathnet.dispatch import checks, inspection
+from pathnet import hooks
+from pathnet.dispatch import checks
 from pathnet.layer import TwoLayerReLU
 from pathnet.optim import losses
 from pathnet.optim.inplace import check_plain_norm, writable_weights
@@ -139,7 +140,6 @@ def fit(
         with torch.random.fork_rng(devices=[]):  # through which a DataLoader is seeded
             held_out = _validation(layer, function, validation)
             source = _source(layer, function, (x, y, sample_weight), settings, path is not None)
-            inspection.weights_that_run(layer, "fit", [source.probe.x])
             if ranks is None:
                 run = Run(layer, settings, source, function)
             else:
@@ -173,8 +173,9 @@ def fit(
 def _check_layer(layer: TwoLayerReLU, ranks: Ranks | None, method: Method) -> None:
     writable_weights(layer, "fit")
     check_plain_norm(layer, "fit")
-    inspection.weights_that_run(layer, "fit")
-    inspection.check_gradients_pass(layer, "fit")
+    hooks.check_own_forward(layer, "fit")
+    if any(weight._post_accumulate_grad_hooks for weight in layer.parameters()):
+        raise ValueError("fit stores no gradient, so it cannot run a post-accumulate-grad hook")
     if ranks is not None and method == "proximal":
         raise ValueError('group= needs method="adam" or "sgd"')
     if ranks is None and layer.is_share:

@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pathnet import hooks
 from pathnet.dispatch import checks, inspection
 from pathnet.kernels import stored_step
 from pathnet.kernels.contract import Weights
 from pathnet.kernels.planning.overrides import use_route
 from pathnet.layer import TwoLayerReLU
-from pathnet.optim import graph, losses
+from pathnet.optim import graph
 from pathnet.optim.losses import LossFunction
 from pathnet.optim.penalty import Penalty
 from pathnet.sharding.ranks import Ranks
@@ -23,7 +24,6 @@ from pathnet.training.data.batches import (
     Samples,
     Source,
     TableSource,
-    generator_for,
 )
 from pathnet.training.history import History
 from pathnet.training.settings import REVIEW_STEPS, Settings
@@ -47,7 +47,11 @@ class Run:
         penalty, order = Penalty(settings.penalty, settings.allowance), checks.order_of(layer.norm)
         self.objective = Objective(source.probe, loss, penalty, order)
         self._original, x = layer, source.probe.x
-        self._observed = inspection.has_hooks(layer) or inspection.has_gradient_hooks(layer.weights)
+        self._observed = (
+            inspection.has_hooks(layer)
+            or inspection.has_global_hooks()
+            or inspection.has_gradient_hooks(layer.weights)
+        )
         trainable = [w is not None and w.requires_grad for w in layer.weights]
         self._policy = policy_for(settings, self.objective, layer.weights)
         names = [name for name, w in layer.weights._asdict().items() if w is not None]
@@ -63,7 +67,7 @@ class Run:
         )
         self._losses: list[Tensor] = []  # since the last review
         self._skipped_earlier = self._skipped_at_review = 0
-        self._loss_values: list[float] | None = None
+        self._loss_outputs: Tensor | None = None
 
     def _original_neurons(self) -> Neurons:
         named = self._original.weights._asdict().items()
@@ -111,17 +115,9 @@ class Run:
 
     def _show(self, batch: Samples) -> None:
         """The fused step calls no module, so hooks that observe get a call of their own."""
-        layer = self.layer()
-        for mine, original in zip(layer.weights, self._original.weights, strict=True):
-            for hook in (getattr(original, "_backward_hooks", None) or {}).values():
-                if mine is not None and mine.requires_grad:
-                    mine.register_hook(hook)
-        backward = layer._backward_hooks or layer._backward_pre_hooks
-        with torch.set_grad_enabled(bool(backward or inspection.has_gradient_hooks(layer.weights))):
-            y = layer(batch.x.to(layer.hidden_weight.dtype))
-            if y.requires_grad:
-                loss = losses.value(self.objective.loss, y, batch.target, batch.weight)
-                (loss + self.objective.penalty.value(layer.path_norm())).backward()
+        weights = self._stepper.neurons().weights.map(Tensor.contiguous)
+        x = batch.x.to(weights.hidden_weight.dtype)
+        hooks.show_step(self._original, weights, x, self.objective.on(batch).value, "fit")
 
     def review_is_due(self) -> bool:
         return self.step % REVIEW_STEPS == 0 or self.step == self.settings.steps
@@ -187,31 +183,28 @@ class Run:
                     f"{name} is not finite at step {self.step}; lower lr, or rescale the data"
                 )
 
-    def _loss_fingerprint(self) -> list[float]:
-        """A callable is known by its values on the probe. There are none if they are random."""
-        if self._loss_values is None:
-            probe, k = self.objective.probe, self._original.out_features
-            noise = torch.rand(len(probe.x), k, generator=generator_for(0), device="cpu").to(
-                probe.x
-            )
-            outputs = (noise, 8 * noise - 4) if self.settings.loss == "callable" else ()
-            with self._reviewing(), torch.random.fork_rng(devices=[]):
-                first, second = ([float(self.objective.loss_of(y)) for y in outputs] for _ in "ab")
-            pairs = zip(first, second, strict=True)
-            self._loss_values = [a if a == b and math.isfinite(a) else 0.0 for a, b in pairs]
-        return self._loss_values
+    def _loss_fingerprint(self) -> tuple[dict[str, Tensor], float | None]:
+        """A callable is known by its value at the first layer's outputs, unless that is random."""
+        if self.settings.loss != "callable":
+            return {}, None
+        with self._reviewing(), torch.random.fork_rng(devices=[]):
+            if self._loss_outputs is None:
+                self._loss_outputs = self.objective.output(self._original.weights)
+            a, b = (float(self.objective.loss_of(self._loss_outputs.clone())) for _ in "ab")
+        return {"loss/outputs": self._loss_outputs}, a if a == b and math.isfinite(a) else None
 
     def as_checkpoint(self, whole: bool = True) -> tuple[dict[str, Tensor], dict[str, Any]]:
         self.check_finite()
         neurons = self.gathered() if whole else self._stepper.neurons()
         kept, course = self._policy.saved()
-        return neurons.tensors | kept, {
+        outputs, loss_value = self._loss_fingerprint()
+        return neurons.tensors | kept | outputs, {
             "settings": self.settings.as_record() | self.source.record(),
             "step": self.step,
             "history": dataclasses.asdict(self.history),
             "recent_losses": [loss for losses in self._losses for loss in losses.tolist()],
             "skipped": [self.skipped_steps, self._skipped_at_review],
-            "loss_values": self._loss_fingerprint(),
+            "loss_value": loss_value,
             "policy": course,
         }
 
@@ -224,13 +217,15 @@ class Run:
         kinds = [self._layer_kind(w) for w in (Neurons(tensors).weights, self._original.weights)]
         if kinds[0] != kinds[1]:
             raise Mismatch("layer, by its inputs, outputs and dtypes,", *kinds)
-        if self.source.resume(record["step"], theirs):
-            saved, ours = record.get("loss_values", ()), self._loss_fingerprint()
-            if not all(math.isclose(a, b, rel_tol=1e-4) for a, b in zip(saved, ours, strict=False)):
-                raise Mismatch("loss, on fixed outputs,", saved, ours)
         tensors.pop("centred_bias", None)
         like = self.objective.probe.x
         tensors = {name: tensor.to(like.device) for name, tensor in tensors.items()}
+        outputs = tensors.pop("loss/outputs", None)
+        if self.source.resume(record["step"], theirs) and outputs is not None:
+            self._loss_outputs = outputs
+            saved, ours = record["loss_value"], self._loss_fingerprint()[1]
+            if saved is not None and not math.isclose(saved, ours or 0, rel_tol=1e-4):
+                raise Mismatch("loss, on fixed outputs,", saved, ours)
         kept = {name: tensors.pop(name) for name in list(tensors) if "/" in name}
         self._adopt(Neurons(tensors))
         self.step, self.history = record["step"], History(**record["history"])

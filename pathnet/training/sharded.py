@@ -46,7 +46,8 @@ class ShardedRun(Run):
             layer.hidden_bias is None,
         )
         ranks.agree(facts)
-        if inspection.has_hooks(layer) or inspection.has_gradient_hooks(layer.weights):
+        hooked = inspection.has_hooks(layer) or inspection.has_global_hooks()
+        if hooked or inspection.has_gradient_hooks(layer.weights):
             raise ValueError(
                 "fit with a group cannot run hooks, since no rank has the whole output"
             )

@@ -192,7 +192,12 @@ def test_several_classes_with_a_seed_that_repeats():
 
 @pytest.mark.parametrize("x", [torch.zeros(20, 3), torch.rand(1, 3), torch.rand(20, 1)])
 def test_degenerate_data(x):
-    assert fit(x, torch.ones(len(x)), steps=20).certificate.bound <= 1
+    """With one class, the code that is found makes no error, and pays only for its bits."""
+    found = fit(x, torch.ones(len(x)), steps=20)
+    assert (found.layer(x) > 0).all()
+    assert found.certificate.empirical == 0
+    no_error = 1 - (0.05 * 2.0**-found.certificate.bits) ** (1 / len(x))
+    assert found.certificate.bound == pytest.approx(no_error)
 
 
 @pytest.mark.parametrize(

@@ -108,3 +108,24 @@ def test_the_regressor_is_certified_in_its_own_units():
     found = model.certify_held_out(x[300:], x[300:, 0], truncation=50)
     assert found.plain == pytest.approx(np.mean((model.predict(x[300:]) - x[300:, 0]) ** 2))
     assert (found.trivial, found.beats_a_guess) == (2500, True)
+
+
+@pytest.mark.parametrize(("dtype", "start"), [(torch.bfloat16, 2.0**11), (torch.float32, 2.0**27)])
+def test_the_bound_holds_for_the_layer_in_its_own_dtype(dtype, start):
+    """Each weight is exact, and the inputs round to multiples of 16."""
+    x = start + 32 * torch.rand(500, 1, dtype=torch.float64)
+    weights = torch.tensor([[1.0]]), torch.tensor([-start]), torch.tensor([[1.0]])
+    layer, y = pathnet.TwoLayerReLU.from_weights(*weights).to(dtype), x[:, 0] - start
+    output = layer(x.to(dtype))[:, 0].double()
+    errors = ((output > 12) != (y > 12)).double().mean().item()
+    assert pathnet.certify_held_out(layer, x, y > 12, threshold=12).plain == pytest.approx(errors)
+    squares = (output - y).square().mean().item()
+    assert pathnet.certify_held_out_regressor(layer, x, y).plain == pytest.approx(squares)
+    assert errors > 0.1
+
+
+@pytest.mark.parametrize("name", ["certify_classifier", "certify_regressor", "certified_radius"])
+def test_bounds_in_exact_arithmetic_refuse_16_bits(name):
+    data = (torch.rand(9, 2), torch.ones(9))[: 1 if name == "certified_radius" else 2]
+    with pytest.raises(TypeError, match=f"{name} .*bfloat16"):
+        getattr(pathnet, name)(pathnet.TwoLayerReLU(2, 3).bfloat16(), *data)

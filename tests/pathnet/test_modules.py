@@ -63,36 +63,62 @@ CHANGED = {
 }
 
 
+WITHOUT_DATA, MASSES = ("prune", "subsample"), ("neuron_masses", "feature_masses")
+
+
 @pytest.mark.parametrize("change", CHANGED)
 @pytest.mark.parametrize("reader", [*READERS, "fit"])
 def test_another_function_is_refused(reader, change):
-    with pytest.raises(
-        (TypeError, ValueError), match=f"{reader} .*(own forward|hook that changes)"
-    ):
-        READERS.get(reader, fitted)(CHANGED[change]())
+    layer, read = CHANGED[change](), READERS.get(reader, fitted)
+    if change in ("subclass", "patched"):
+        reason = "own forward"
+    elif reader in MASSES:  # which, like the norm, are the weights'
+        return assert_equal([read(layer)], [read(TwoLayerReLU.from_weights(*layer.weights))])
+    else:
+        reason = "the hook .*lambda" if reader in WITHOUT_DATA else "hook that changes"
+    with pytest.raises((TypeError, ValueError), match=f"{reader} .*{reason}"):
+        read(layer)
 
 
 def test_a_global_hook_and_one_that_acts_only_on_the_data_are_found():
     layer = with_hook("forward", lambda _, inputs, y: -y if len(inputs[0]) > 100 else None)
     with pytest.raises(ValueError, match="changes the output"):
         READERS["certify_classifier"](layer)
-    with (
-        nn.modules.module.register_module_forward_hook(lambda _, __, y: -y),
-        pytest.raises(ValueError, match="hook"),
-    ):
-        READERS["prune"](TwoLayerReLU(8, 30))
+    for read in (READERS["prune"], READERS["certified_radius"], fitted):
+        with (
+            nn.modules.module.register_module_forward_hook(lambda _, __, y: -y),
+            pytest.raises(ValueError, match="hook"),
+        ):
+            read(TwoLayerReLU(8, 30))
 
 
-@pytest.mark.parametrize("reader", [*READERS, "fit"])
+@pytest.mark.filterwarnings("ignore:Full backward hook")
+@pytest.mark.parametrize("reader", [*(r for r in READERS if r not in WITHOUT_DATA), "fit"])
 def test_a_hook_that_observes_keeps_working(reader):
-    plain, seen = TwoLayerReLU(8, 30), []
+    plain, seen, gradients = TwoLayerReLU(8, 30), [], []
     watched = copy.deepcopy(plain)
-    watched.register_forward_hook(lambda _, inputs, y: seen.append(len(y)))
-    watched.hidden_weight.register_hook(lambda gradient: seen.append("gradient"))
+    watched.register_forward_hook(lambda _, inputs, y: seen.append(inputs[0]))
+    watched.register_full_backward_hook(lambda *_: None)
+    watched.hidden_weight.register_hook(gradients.append)
     read = READERS.get(reader, fitted)
     assert_close(read(watched), read(plain), rtol=0, atol=0)
-    if reader == "fit":
-        assert min(seen.count(100), seen.count("gradient")) >= 60
+    assert all((x[:, None] == X).all(2).any(1).all() for x in seen)  # only the user's own rows
+    assert (len(seen), len(gradients)) == (
+        (60 + 1, 60) if reader == "fit" else (reader not in MASSES, 0)
+    )
+
+
+def test_a_checkpoint_shows_the_loss_only_the_layers_outputs(tmp_path):
+    layer, seen = TwoLayerReLU(8, 30, init_scale=1e-3), []
+
+    def loss(y, target):
+        seen.append(y.abs().max().item())
+        return F.mse_loss(y, target)
+
+    options = {"steps": 2, "lr": 1e-6, "shrink": False, "checkpoint": tmp_path / "run"}
+    for resume in (False, True):
+        pathnet.fit(layer, X, Y, penalty=0, loss=loss, resume=resume, progress=False, **options)
+    assert max(seen) < 1.1 * layer(X).abs().max()
 
 
 class Doubling(nn.Module):
@@ -131,9 +157,12 @@ def test_weights_that_an_unknown_hook_computes():
     )
     with pytest.raises(TypeError, match="set by a forward pre-hook"):
         layer.path_norm()
-    with pytest.raises(ValueError, match="from call to call"):
+    with pytest.raises(TypeError, match="set by a forward pre-hook"):
         pathnet.neuron_masses(layer)
-    assert_close(pathnet.neuron_masses(layer.eval()).sum().float(), layer(X, True)[1])
+    with pytest.raises(ValueError, match="from call to call"):
+        READERS["certify_classifier"](layer)
+    certificate = pathnet.certify_classifier(layer.eval(), X, Y, threshold=0)
+    assert certificate.norm == pytest.approx(layer(X, True)[1].item())
 
 
 def test_a_subclass_with_its_own_forward_needs_its_own_norm():
@@ -188,9 +217,13 @@ def test_train_step_follows_what_the_module_does(make):
     assert_close(steps(True), steps(False))
 
 
-def test_fit_refuses_a_hook_that_changes_a_gradient():
+@pytest.mark.filterwarnings("ignore:Full backward hook")
+@pytest.mark.parametrize(
+    "make", [masked_gradient, lambda: with_hook("full_backward_pre", lambda _, g: (2 * g[0],))]
+)
+def test_fit_refuses_a_hook_that_changes_a_gradient(make):
     with pytest.raises(ValueError, match="changes a gradient"):
-        fitted(masked_gradient())
+        fitted(make())
 
 
 @pytest.mark.parametrize(

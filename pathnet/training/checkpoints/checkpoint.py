@@ -4,7 +4,7 @@ Format 1. The tensors are the layer's state dict, and the optimiser's state as
 "adam.<parameter>.<name>".
 A "centred_bias" may be present, and is not needed.
 The metadata has "pathnet_format", "run" (JSON: settings, step, history) and "crc32" over both.
-Tensors with a "/" in their names belong to the width policy.
+Tensors with a "/" in their names belong to the width policy, or identify a callable loss.
 
 Format 2 is the index of a sharded run. Its "run" lists "shares": files that hold the neurons.
 """
