@@ -7,7 +7,7 @@ that dtype too, except under autocast. Each gradient has its parameter's dtype.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
@@ -53,10 +53,17 @@ class Request(NamedTuple):
     rule: RuleName = "store"
     tf32: bool = False
     centred: bool = False  # whether each `Step` has a centre
+    dropout: float = 0.0  # the probability, on the activations
+    activity: bool = False  # each neuron's summed activations are wanted, in place of the norm
+    looped: bool = False  # the caller could hand over a whole `Stretch`
 
     @property
     def training(self) -> bool:
         return any(self.wanted)
+
+    @property
+    def needs_activations(self) -> bool:
+        return bool(self.dropout) or self.activity
 
 
 # ------------------------------------------------------------------------------------ update rules
@@ -124,7 +131,6 @@ class Stretch(NamedTuple):
     weights: Tensor | None
     rows: Tensor
     rate_factors: Sequence[float]
-    centre: Tensor | None
     loss: tuple[int, float]
     penalty: float
     allowance: float
@@ -181,9 +187,12 @@ class Route(Protocol):
     def layout(self) -> SavedLayout: ...
 
     def forward(
-        self, x: Tensor, weights: Weights, saved: Tensor | None
+        self, x: Tensor, weights: Weights, saved: Tensor | None, /
     ) -> tuple[Tensor, Tensor | None]:
-        """The (n, k) output and, if it was requested, the path norm. Fills `saved`."""
+        """The (n, k) output, and the total if one was requested: the norm, or the (m,) activity.
+
+        It fills `saved`.
+        """
 
     def backward(
         self,
@@ -191,11 +200,26 @@ class Route(Protocol):
         weights: Weights,
         saved: Tensor,
         grad_y: Tensor,
-        grad_norm: Tensor | None,
+        grad_total: Tensor | None,
         grad_x: Tensor | None,
         rule: UpdateRule,
+        /,
     ) -> None:
-        """Of <grad_y, y> + grad_norm * norm: write `grad_x`, and give `rule` the rest."""
+        """Of <grad_y, y> + <grad_total, total>: write `grad_x`, and give `rule` the rest."""
+
+
+class ActivationRoute(Route, Protocol):
+    """One that also serves dropout and activity."""
+
+    def activations(self, saved: Tensor, n: int, m: int) -> Tensor:
+        """Those that the forward used, after its dropout."""
+
+
+class LoopRoute(Route, Protocol):
+    """One that has a native loop."""
+
+    def run_stretch(self, weights: Weights, step: Step, stretch: Stretch) -> Tensor:
+        """Returns each step's loss. The step's own loss and norm are not read."""
 
 
 class NeuronKernels(Protocol):
@@ -217,6 +241,15 @@ class FusedRoute(NamedTuple):
     most_outputs: int
     tilings: Callable[[Request], Mapping[str, Any]]  # by name, with the default first
     make: Callable[[Request, Any], Route]
+    has_activations: bool = False  # it makes an `ActivationRoute`
+    has_loop: bool = False  # it makes a `LoopRoute`, for float32
+
+    def serves(self, request: Request) -> bool:
+        return (
+            request.k <= self.most_outputs
+            and (self.has_activations or not request.needs_activations)
+            and bool(self.tilings(request))
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -224,6 +257,34 @@ class Backend:
     name: str
     neurons: NeuronKernels
     routes: Mapping[str, FusedRoute]
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """How a call runs. It prints as one line.
+
+    Attributes:
+        backend: "reference" where only PyTorch's own code runs, or else whose kernels do.
+        route: "mask", "dense", "sparse", "products" or "formula".
+        reason: why.
+        tiling, tiles: a fused route's block sizes, by name and in full.
+    """
+
+    backend: str
+    route: str
+    reason: str
+    tiling: str | None = None
+    tiles: Any = None
+    lasting: bool = field(default=True, repr=False)  # False if the next call should ask again
+    # The formula has none of the rest.
+    request: Request | None = field(default=None, repr=False)
+    kernels: Route | None = field(default=None, repr=False)
+    neurons: NeuronKernels | None = field(default=None, repr=False)
+    most_kept: int | None = field(default=None, repr=False)  # rows whose activations are saved
+
+    def __str__(self) -> str:
+        tiling = f", {self.tiling} tiles" if self.tiling else ""
+        return f"{self.route} route on {self.backend}{tiling}: {self.reason}"
 
 
 def norm_dtype(dtype: torch.dtype) -> torch.dtype:

@@ -48,7 +48,7 @@ class Step(Structure):
 
 
 class Dropout(Structure):
-    _fields_ = [("share", c_double), ("seed", c_uint64)]
+    _fields_ = [("probability", c_double), ("seed", c_uint64)]
 
 
 class Stretch(Structure):

@@ -38,15 +38,15 @@ def empty_saved(route: Route, most_kept: int | None, x: Tensor, m: int) -> Tenso
 def forward(
     route: Route, most_kept: int | None, x: Tensor, weights: Weights
 ) -> tuple[Tensor, Tensor | None, Tensor]:
-    """The output, the norm, and what `backward` needs."""
+    """The output, the total, and what `backward` needs."""
     n, m = x.shape[0], weights.hidden_weight.shape[0]
     if most_kept is None or n <= most_kept:
         saved = route.layout.empty(x, n, m)
         return *route.forward(x, weights, saved), saved
     saved = route.layout.empty(x, most_kept, m)
-    head, norm = route.forward(x[:most_kept], weights, saved)
+    head, total = route.forward(x[:most_kept], weights, saved)
     tail, _ = route.forward(x[most_kept:], weights, None)
-    return torch.cat([head, tail]), norm, saved
+    return torch.cat([head, tail]), total, saved
 
 
 def backward(
@@ -56,7 +56,7 @@ def backward(
     weights: Weights,
     saved: Tensor,
     grad_y: Tensor,
-    grad_norm: Tensor | None,
+    grad_total: Tensor | None,
     wanted: Sequence[bool],
 ) -> list[Tensor | None]:
     """The gradients of x and of each weight, where `wanted`."""
@@ -65,15 +65,15 @@ def backward(
     gradients = empty_gradients(weights, wanted[1:])
     rule = Store(gradients)
     if most_kept is None or n <= most_kept:
-        route.backward(x, weights, saved, grad_y, grad_norm, grad_x, rule)
+        route.backward(x, weights, saved, grad_y, grad_total, grad_x, rule)
         return [grad_x, *gradients]
 
-    def backward_rows(rows: slice, saved: Tensor, grad_norm: Tensor | None) -> None:
+    def backward_rows(rows: slice, saved: Tensor, grad_total: Tensor | None) -> None:
         grad_rows = None if grad_x is None else grad_x[rows]
-        route.backward(x[rows], weights, saved, grad_y[rows], grad_norm, grad_rows, rule)
+        route.backward(x[rows], weights, saved, grad_y[rows], grad_total, grad_rows, rule)
 
-    backward_rows(slice(most_kept), saved, grad_norm)
-    totals = [None if g is None else g.to(norm_dtype(g.dtype), copy=True) for g in gradients]
+    backward_rows(slice(most_kept), saved, grad_total)
+    sums = [None if g is None else g.to(norm_dtype(g.dtype), copy=True) for g in gradients]
     chunk = chunk_rows(x, m)
     for first in range(most_kept, n, chunk):
         rows = slice(first, first + chunk)
@@ -81,10 +81,10 @@ def backward(
         route.forward(x[rows], weights, recomputed)
         backward_rows(rows, recomputed, None)
         del recomputed
-        for total, gradient in zip(totals, gradients, strict=True):
-            if total is not None and gradient is not None:
-                total += gradient
-    pairs = zip(totals, gradients, strict=True)
+        for so_far, gradient in zip(sums, gradients, strict=True):
+            if so_far is not None and gradient is not None:
+                so_far += gradient
+    pairs = zip(sums, gradients, strict=True)
     return [grad_x, *(t if t is None or g is None else t.to(g.dtype) for t, g in pairs)]
 
 

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pathnet.kernels import stored_step
+from pathnet.kernels import reference, stored_step
 from pathnet.kernels.contract import (
     Matrix,
     NeuronKernels,
@@ -27,20 +27,29 @@ def chunk_rows(x: Tensor, width: int) -> int:
 class LibraryProducts:
     layout = Matrix()
 
-    def __init__(self, neurons: NeuronKernels, order: int) -> None:
-        self.neurons, self.order = neurons, order
+    def __init__(
+        self, neurons: NeuronKernels, order: int, dropout: float = 0.0, activity: bool = False
+    ) -> None:
+        self.neurons, self.order, self.dropout, self.activity = neurons, order, dropout, activity
+
+    def activations(self, saved: Tensor, n: int, m: int) -> Tensor:
+        return saved
 
     def forward(
         self, x: Tensor, weights: Weights, saved: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
         norm = self.neurons.path_norm(weights, self.order) if self.order else None
         hidden_weight, hidden_bias, output_weight, output_bias = cast(weights, x.dtype)
+        if saved is None and (self.dropout or self.activity):
+            saved = self.layout.empty(x, len(x), len(hidden_weight))
         if saved is not None:
             if hidden_bias is None:
                 torch.mm(x, hidden_weight.T, out=saved)
             else:
                 torch.addmm(hidden_bias, x, hidden_weight.T, out=saved)
-            return F.linear(saved.relu_(), output_weight, output_bias), norm
+            F.dropout(saved.relu_(), self.dropout, inplace=True)
+            total = reference.activity_of(saved) if self.activity else norm
+            return F.linear(saved, output_weight, output_bias), total
 
         def output(rows: Tensor) -> Tensor:
             hidden = F.linear(rows, hidden_weight, hidden_bias).relu_()
@@ -57,7 +66,7 @@ class LibraryProducts:
         weights: Weights,
         saved: Tensor,
         grad_y: Tensor,
-        grad_norm: Tensor | None,
+        grad_total: Tensor | None,
         grad_x: Tensor | None,
         rule: UpdateRule,
     ) -> None:
@@ -70,6 +79,10 @@ class LibraryProducts:
         if grad_x is not None or grad_hidden_weight is not None or grad_hidden_bias is not None:
             hidden = torch.empty_like(saved)
             torch.mm(grad_y, weights.output_weight.to(x.dtype), out=hidden)
+            if self.activity and grad_total is not None:
+                hidden += grad_total
+            if self.dropout:
+                hidden /= 1 - self.dropout
             torch.ops.aten.threshold_backward.grad_input(hidden, saved, 0, grad_input=hidden)
             if grad_x is not None:
                 torch.mm(hidden, weights.hidden_weight.to(x.dtype), out=grad_x)
@@ -77,8 +90,8 @@ class LibraryProducts:
                 _multiply(hidden.T, x, grad_hidden_weight)
             if grad_hidden_bias is not None:
                 torch.sum(hidden, 0, dtype=grad_hidden_bias.dtype, out=grad_hidden_bias)
-        if grad_norm is not None:
-            self.neurons.path_norm_backward(weights, self.order, grad_norm, out, True)
+        if self.order and grad_total is not None:
+            self.neurons.path_norm_backward(weights, self.order, grad_total, out, True)
         if isinstance(rule, Step):
             stored_step.take(weights, out, rule, only_if_finite=[x, grad_y])
 

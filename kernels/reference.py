@@ -7,9 +7,21 @@ from torch import Tensor
 from pathnet.kernels.contract import Gradients, Weights, norm_dtype
 
 
-def output(x: Tensor, weights: Weights) -> Tensor:
-    hidden = F.linear(x, weights.hidden_weight, weights.hidden_bias).relu()
+def activations(x: Tensor, weights: Weights) -> Tensor:
+    return F.linear(x, weights.hidden_weight, weights.hidden_bias).relu()
+
+
+def output_of(hidden: Tensor, weights: Weights) -> Tensor:
     return F.linear(hidden, weights.output_weight, weights.output_bias)
+
+
+def output(x: Tensor, weights: Weights) -> Tensor:
+    return output_of(activations(x, weights), weights)
+
+
+def activity_of(hidden: Tensor) -> Tensor:
+    """Each neuron's activations, summed over the samples."""
+    return hidden.reshape(-1, hidden.shape[-1]).sum(0, dtype=norm_dtype(hidden.dtype))
 
 
 def neuron_norms(weights: Weights, order: int = 1) -> tuple[Tensor, Tensor]:

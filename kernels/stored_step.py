@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.optim.adam import adam
 from torch.optim.sgd import sgd
 
+from pathnet.kernels import internals
 from pathnet.kernels.contract import Gradients, Settings, Step, Weights
 
 
@@ -18,7 +19,25 @@ def all_finite(tensors: Sequence[Tensor]) -> Tensor:
 def take(
     weights: Weights, gradients: Gradients, step: Step, only_if_finite: Sequence[Tensor]
 ) -> None:
-    """It never waits for the device."""
+    """It never waits for the device, and it may overwrite the gradients.
+
+    Of the settings it reads only the rates from `step.table`, so a CUDA graph holds the others.
+    """
+    if step.centre is None:
+        return _take(weights, gradients, step, only_if_finite)
+    rows, biases, *_ = gradients
+    if rows is None or biases is None or weights.hidden_bias is None:
+        raise ValueError("a centre needs hidden weights and biases that are trained")
+    with internals.no_autocast():
+        rows.addr_(biases, step.centre, alpha=-1)
+        before = weights.hidden_weight.clone()
+        _take(weights, gradients, step, only_if_finite)
+        weights.hidden_bias.add_(before.sub_(weights.hidden_weight).mul_(step.centre).sum(1))
+
+
+def _take(
+    weights: Weights, gradients: Gradients, step: Step, only_if_finite: Sequence[Tensor]
+) -> None:
     spoiled = ~all_finite([*only_if_finite, step.loss, step.norm])
     step.skipped.add_(spoiled)
     groups: dict[int, list[tuple[Any, ...]]] = {}

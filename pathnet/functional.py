@@ -3,10 +3,11 @@
 from typing import Literal
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from pathnet.dispatch import autograd, checks, ops, planning
-from pathnet.kernels import backends, reference
+from pathnet.kernels import internals, reference
 from pathnet.kernels.contract import Weights
 from pathnet.kernels.planning import plan
 from pathnet.kernels.planning.overrides import forced
@@ -68,49 +69,58 @@ def path_norm(
 
 def norm_of(weights: Weights, order: int) -> Tensor:
     checks.check_weights(weights, mixed_dtypes=True)
-    weights = weights._replace(output_bias=None).map(_gathered)
+    weights = _gathered(weights)
     first, choice = weights.hidden_weight, forced.choice
-    if planning.why_formula(first, weights):
+    place = first.device, first.dtype
+    if planning.why_formula(first, weights) or not planning.norm_has_kernels(*place, *choice):
         return reference.path_norm(weights, order)
     if torch.compiler.is_compiling():
-        served = first.dtype in backends.KERNEL_DTYPES and first.device.type in backends.DEFAULTS
-        if choice.backend == "reference" or choice.route == "formula" or not served:
-            return reference.path_norm(weights, order)
         return ops.path_norm(*weights[:3], order, choice.backend)
-    neurons = plan.for_norm(weights, choice)
-    if neurons is reference:
-        return reference.path_norm(weights, order)
-    weights = checks.dense_weights(weights)
-    if any(planning.wanted_gradients(first, weights)):
-        return autograd.PathNorm.apply(neurons, order, *weights)
-    return neurons.path_norm(weights, order)
+    neurons, weights = plan.for_norm(*place, choice), checks.dense_weights(weights)
+    with internals.labelled("pathnet::path_norm"):
+        if any(planning.wanted_gradients(first, weights)):
+            return autograd.PathNorm.apply(neurons, order, *weights)
+        return neurons.path_norm(weights, order)
 
 
-def evaluate(x: Tensor, weights: Weights, order: int) -> tuple[Tensor, Tensor | None]:
-    """`two_layer_relu`, with no norm if the order is 0."""
+def evaluate(
+    x: Tensor, weights: Weights, order: int, dropout: float = 0.0, activity: bool = False
+) -> tuple[Tensor, Tensor | None]:
+    """Every call of the layer: check, plan, run. The arguments are those of a `Request`.
+
+    Returns the output and the total, which is the norm, the activity or None.
+    """
     if isinstance(x, torch.fx.Proxy):
-        return reference.output(x, weights), reference.path_norm(weights, order) if order else None
+        return _formula(x, weights, order, dropout, activity)
     if torch.compiler.is_compiling():
-        return _traced(x, weights, order)
-    chosen = planning.eager_plan(x, weights, order)
-    if chosen.kernels is None:
-        norm = reference.path_norm if chosen.lasting else norm_of  # which gathers sharded weights
-        return reference.output(x, weights), norm(weights, order) if order else None
-    rows, weights = checks.dense(as_rows(x)), checks.dense_weights(weights)
-    if chosen.training:
-        y, total = autograd.Layer.apply(chosen, rows, *weights)
+        backend, route, _, tiling = planning.traced_plan(x, weights, order, dropout, activity)
+        if route == "formula":
+            return _formula(x, weights, order, dropout, activity)
+        wanted = planning.wanted_gradients(x, weights)
+        y, norm, _ = ops.layer(as_rows(x), *weights, order, wanted, backend, route, tiling)
+        total = norm if order else None
     else:
-        y, total = chosen.kernels.forward(rows, weights, None)
+        chosen = planning.eager_plan(x, weights, order, dropout, activity)
+        if chosen.kernels is None or chosen.request is None:
+            return _formula(x, weights, order, dropout, activity)
+        rows, weights = checks.dense(as_rows(x)), checks.dense_weights(weights)
+        with internals.labelled("pathnet::layer"):
+            if chosen.request.training:
+                y, total = autograd.Layer.apply(chosen, rows, *weights)
+            else:
+                y, total = chosen.kernels.forward(rows, weights, None)
     return y if x.dim() == 2 else y.view(*x.shape[:-1], -1), total
 
 
-def _traced(x: Tensor, weights: Weights, order: int) -> tuple[Tensor, Tensor | None]:
-    backend, route, _, tiling = planning.traced_plan(x, weights, order)
-    if route == "formula":
-        return reference.output(x, weights), reference.path_norm(weights, order) if order else None
-    wanted = planning.wanted_gradients(x, weights)
-    y, norm, _ = ops.layer(as_rows(x), *weights, order, wanted, backend, route, tiling)
-    return y if x.dim() == 2 else y.view(*x.shape[:-1], -1), norm if order else None
+def _formula(
+    x: Tensor, weights: Weights, order: int, dropout: float, activity: bool
+) -> tuple[Tensor, Tensor | None]:
+    hidden = reference.activations(x, weights)
+    hidden = F.dropout(hidden, dropout) if dropout else hidden
+    y = reference.output_of(hidden, weights)
+    if order:
+        return y, reference.path_norm(_gathered(weights), order)
+    return y, reference.activity_of(hidden) if activity else None
 
 
 def as_rows(x: Tensor) -> Tensor:
@@ -119,6 +129,8 @@ def as_rows(x: Tensor) -> Tensor:
     return rows if dtype is None else rows.to(dtype)
 
 
-def _gathered(weight: Tensor) -> Tensor:
-    """A DTensor made whole. Its gradient then comes back sharded as FSDP expects."""
-    return weight.full_tensor() if hasattr(weight, "full_tensor") else weight
+def _gathered(weights: Weights) -> Weights:
+    """The norm's weights, with a DTensor made whole. Its gradient comes back as FSDP expects."""
+    return weights._replace(output_bias=None).map(
+        lambda w: w.full_tensor() if hasattr(type(w), "full_tensor") else w  # type: ignore[attr-defined]
+    )

@@ -9,13 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from pathnet import functional
-from pathnet.dispatch import activations, checks, inspection, planning
+from pathnet.dispatch import checks, inspection, planning
 from pathnet.functional import NormName
-from pathnet.kernels import backends
-from pathnet.kernels.contract import ORDERS, Weights
+from pathnet.kernels import backends, internals
+from pathnet.kernels.contract import ORDERS, Plan, Weights
 from pathnet.kernels.planning import plan
 from pathnet.kernels.planning.overrides import forced
-from pathnet.kernels.planning.plan import Plan
 
 SEQUENTIAL_KEYS = dict(
     zip(("0.weight", "0.bias", "2.weight", "2.bias"), Weights._fields, strict=True)
@@ -149,7 +148,9 @@ class TwoLayerReLU(nn.Module):
         """
         if inspection.has_hooks(self) or inspection.has_own_forward(self, TwoLayerReLU):
             raise TypeError("with_activity cannot follow a hook, or a subclass's own forward")
-        return activations.evaluate(x, self.weights)
+        y, activity = functional.evaluate(x, self.weights, 0, activity=True)
+        assert activity is not None
+        return y, activity
 
     def path_norm(self) -> Tensor:
         """The norm that `layer(x, return_path_norm=True)` gives, at the cost of another pass.
@@ -275,9 +276,7 @@ def plan_for(
     >>> print(plan_for(TwoLayerReLU(784, 1000), torch.rand(100, 784)))
     mask route on cpu, default tiles: the default for this shape
     """
-    compiled = compiled or getattr(layer, "_compiled_call_impl", None) is not None
-    if hasattr(layer, "_orig_mod"):
-        layer, compiled = layer.get_submodule("_orig_mod"), True
+    layer, is_compiled = internals.uncompiled(layer)
     if not isinstance(layer, TwoLayerReLU):
         raise TypeError(f"plan_for takes a TwoLayerReLU, not a {type(layer).__name__}")
     weights, order = layer.weights, ORDERS[layer.norm] if return_path_norm or step else 0
@@ -285,7 +284,7 @@ def plan_for(
         checks.check_call(x, weights)
         wanted = [False, *(w is not None and w.requires_grad for w in weights)]
         return plan.make(planning.request_for(x, weights, order, wanted, "adam"), forced.choice)
-    if compiled or torch.compiler.is_compiling():
+    if compiled or is_compiled or torch.compiler.is_compiling():
         return Plan(*planning.traced_plan(x, weights, order))
     return planning.eager_plan(x, weights, order)
 
@@ -300,6 +299,6 @@ def backend_for(x: Tensor, layer: TwoLayerReLU | None = None) -> str:
     """
     if layer is not None:
         return plan_for(layer, x).backend
-    if not checks.are_plain(x) or checks.is_transformed():
+    if not checks.are_plain(x) or internals.is_transformed():
         return "reference"
     return backends.select(forced.choice.backend, x.device, x.dtype).name

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pathnet.kernels import native
+from pathnet.kernels import native, stored_step
 from pathnet.kernels.contract import (
     Backend,
     FusedRoute,
@@ -17,14 +17,15 @@ from pathnet.kernels.contract import (
     Packed,
     Request,
     Step,
+    Store,
     Stretch,
     UpdateRule,
     Weights,
     cast,
+    empty_gradients,
 )
 from pathnet.kernels.cpu import sparse
 from pathnet.kernels.native import address, as_float32
-from pathnet.kernels.products import LibraryProducts
 
 INSTRUCTION_SETS = ("portable", "avx2", "avx512")
 DENSE_OUTPUTS = 128
@@ -64,10 +65,15 @@ def best_instruction_set() -> str:
     return INSTRUCTION_SETS[min(level, INSTRUCTION_SETS.index(cap))]
 
 
-def sparse_tilings(request: Request) -> dict[str, native.Tiles]:
-    """The sparse route serves float32 alone."""
-    dtypes = {request.dtype, *request.weight_dtypes} - {None}
-    return {"default": TILINGS["default"]} if dtypes == {torch.float32} else {}
+def sparse_tilings(request: Request) -> dict[str, sparse.Tiling]:
+    """The sparse route serves float32 alone. Its tilings differ in what stands behind the pairs."""
+    if {request.dtype, *request.weight_dtypes} - {None} != {torch.float32}:
+        return {}
+    products = sparse.Tiling(TILINGS["default"], "products")
+    if request.k > DENSE_OUTPUTS or request.needs_activations:
+        return {"default": products}
+    dense = {name: sparse.Tiling(tiles, "dense") for name, tiles in TILINGS.items()}
+    return dense | {"products": products}
 
 
 class CpuKernels:
@@ -79,18 +85,19 @@ class CpuKernels:
 
     def backend(self) -> Backend:
         routes = {
-            name: FusedRoute(most, lambda _: TILINGS, functools.partial(CpuRoute, self, name))
+            name: FusedRoute(
+                most, lambda _: TILINGS, functools.partial(CpuRoute, self, name), has_loop=True
+            )
             for name, most in (("mask", 1), ("dense", DENSE_OUTPUTS))
         }
-        routes["sparse"] = FusedRoute(sys.maxsize, sparse_tilings, self._sparse_route)
+        routes["sparse"] = FusedRoute(
+            sys.maxsize, sparse_tilings, self._sparse_route, has_activations=True
+        )
         return Backend("cpu", self, routes)
 
-    def _sparse_route(self, request: Request, tiles: native.Tiles) -> sparse.SparseRoute:
-        if request.k <= DENSE_OUTPUTS:
-            dense = CpuRoute(self, "dense", request, tiles)
-            return sparse.SparseRoute(self, request, tiles, dense, sparse.MOST_ACTIVE["dense"])
-        products = LibraryProducts(self, request.order)
-        return sparse.SparseRoute(self, request, tiles, products, sparse.MOST_ACTIVE["products"])
+    def _sparse_route(self, request: Request, tiling: sparse.Tiling) -> sparse.SparseRoute:
+        dense = CpuRoute(self, "dense", request, tiling.tiles) if tiling.behind == "dense" else None
+        return sparse.SparseRoute(self, request, tiling, dense)
 
     def block_sizes(self) -> dict[str, list[int]]:
         """The sizes that this build fixes, by what they divide. `TILINGS` has the others."""
@@ -163,6 +170,10 @@ class CpuRoute:
         grad_x: Tensor | None,
         rule: UpdateRule,
     ) -> None:
+        if isinstance(rule, Step) and rule.centre is not None:  # a row needs its bias's gradient
+            stored = Store(empty_gradients(weights, rule.wanted))
+            self.backward(x, weights, saved, grad_y, grad_norm, grad_x, stored)
+            return stored_step.take(weights, stored.gradients, rule, only_if_finite=[x, grad_y])
         x, grad_y = as_float32(x), as_float32(grad_y)
         out = () if isinstance(rule, Step) else rule.gradients
         with native.float32_outputs([grad_x, *out], read=False) as (wide_x, *wide):
@@ -176,11 +187,10 @@ class CpuRoute:
         self.skipped_zeros["backward"] = skipped
 
     def run_stretch(self, weights: Weights, step: Step, stretch: Stretch) -> Tensor:
-        """Returns each step's loss. The step's own loss and norm are not read."""
-        x, target, sample_weights, rows, factors, centre, loss, *numbers = stretch
+        x, target, sample_weights, rows, factors, loss, *numbers = stretch
         rates, losses = x.new_tensor(factors, dtype=torch.float64), step.norm.new_empty(len(rows))
         targets = (target, None) if target.is_floating_point() else (None, target)
-        arrays = map(address, (x, *targets, sample_weights, rows, rates, centre, losses))
+        arrays = map(address, (x, *targets, sample_weights, rows, rates, step.centre, losses))
         packed = native.Stretch(*arrays, x.element_size(), len(x), *rows.shape, *loss, *numbers)
         layer = native.layer(weights, self.order)
         self.library.call(

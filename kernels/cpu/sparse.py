@@ -1,14 +1,15 @@
 """The sparse route: on the active pairs alone where they are few, and a dense route where not."""
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pathnet.kernels import native, stored_step
+from pathnet.kernels import internals, native, stored_step
 from pathnet.kernels.contract import (
     Gradients,
+    NeuronKernels,
     Request,
     Route,
     SavedLayout,
@@ -18,25 +19,32 @@ from pathnet.kernels.contract import (
     empty_gradients,
 )
 from pathnet.kernels.native import address
-
-if TYPE_CHECKING:
-    from pathnet.kernels.cpu.backend import CpuKernels
+from pathnet.kernels.products import LibraryProducts
 
 MOST_ACTIVE = {"products": 0.15, "dense": 0.08}
-"""The share of active pairs up to which working on them beats that route."""
+"""The fraction of active pairs up to which working on them beats that route."""
 
 HEAD = 16
 """The words before what is saved. The first is 1 for pairs, and 0 for the dense route's layout."""
 
 
-def active_share(x: Tensor, weights: Weights) -> float:
+class Library(NeuronKernels, Protocol):
+    def call(self, function: str, *arguments: object) -> int: ...
+
+
+class Tiling(NamedTuple):
+    tiles: native.Tiles
+    behind: str  # the route of a call that has many active pairs: "dense" or "products"
+
+
+def active_fraction(x: Tensor, weights: Weights) -> float:
     """Estimated from 16 evenly spaced samples and about 256 neurons."""
     hidden_weight, hidden_bias, _, _ = weights
     rows, neurons = (
         slice(None, None, size // most | 1)
         for size, most in ((len(x), 16), (len(hidden_weight), 256))
     )
-    with torch.no_grad(), torch._C._DisableAutocast():
+    with torch.no_grad(), internals.no_autocast():
         z = F.linear(
             x[rows], hidden_weight[neurons], None if hidden_bias is None else hidden_bias[neurons]
         )
@@ -45,8 +53,8 @@ def active_share(x: Tensor, weights: Weights) -> float:
 
 def capacity_for(x: Tensor, weights: Weights, most: float) -> int | None:
     """Room for this batch's pairs, or None if they are too many. An estimate may be far off."""
-    share, pairs = active_share(x, weights), len(x) * len(weights.hidden_weight)
-    return None if share > most else int(min(3 * share + 0.02, 2 * most, 1) * pairs) + 1
+    fraction, pairs = active_fraction(x, weights), len(x) * len(weights.hidden_weight)
+    return None if fraction > most else int(min(3 * fraction + 0.02, 2 * most, 1) * pairs) + 1
 
 
 def words_for(m: int, capacity: int) -> int:
@@ -56,21 +64,18 @@ def words_for(m: int, capacity: int) -> int:
 class Pairs(NamedTuple):
     """The kernels of csrc/cpu/sparse, on float32. `saved` has `words_for` int32 words."""
 
-    library: "CpuKernels"
+    library: Library
     tiles: native.Tiles
-    dropout: native.Dropout
+    dropout: float
 
     def forward(
-        self, x: Tensor, weights: Weights, saved: Tensor, activity: Tensor | None = None
+        self, x: Tensor, weights: Weights, saved: Tensor, activity: Tensor | None
     ) -> Tensor | None:
         """None if the pairs do not fit, or if something is not finite."""
         y = x.new_empty(len(x), len(weights.output_weight))
-        rest = address(y), address(activity)
-        return (
-            y
-            if self._call("pathnet_sparse_forward", x, weights, saved, self.tiles, *rest)
-            else None
-        )
+        seed = int(torch.randint(2**62, (), device="cpu")) if self.dropout else 0
+        rest = self.tiles, address(y), address(activity)
+        return y if self._call("pathnet_sparse_forward", x, weights, seed, saved, *rest) else None
 
     def backward(
         self,
@@ -86,13 +91,14 @@ class Pairs(NamedTuple):
         rest = *map(address, (grad_y, grad_activity, grad_x)), native.gradients(out)
         if out[3] is not None:
             torch.sum(grad_y, 0, out=out[3])
-        return self._call("pathnet_sparse_backward", x, weights, saved, *rest)
+        return self._call("pathnet_sparse_backward", x, weights, 0, saved, *rest)
 
     def _call(
-        self, function: str, x: Tensor, weights: Weights, saved: Tensor, *rest: object
+        self, function: str, x: Tensor, weights: Weights, seed: int, saved: Tensor, *rest: object
     ) -> bool:
         capacity = len(saved) // 2 - len(weights.hidden_weight) - 1
-        batch = native.layer(weights, 0), address(x), len(x), self.dropout, address(saved), capacity
+        dropout = native.Dropout(self.dropout, seed)
+        batch = native.layer(weights, 0), address(x), len(x), dropout, address(saved), capacity
         return self.library.call(function, *batch, *rest) != native.NOT_SPARSE
 
 
@@ -100,15 +106,13 @@ def count_of(saved: Tensor, m: int) -> int:
     return int(saved[2 * m : 2 * m + 2].view(torch.int64))
 
 
-def as_mask(saved: Tensor, n: int, m: int) -> Tensor:
-    """(n, m), true at the saved pairs."""
-    starts, entries = (
-        saved[: 2 * m + 2].view(torch.int64),
-        saved[2 * m + 2 : words_for(m, count_of(saved, m))],
-    )
-    mask = saved.new_zeros(n, m, dtype=torch.bool)
-    mask[entries[::2], torch.repeat_interleave(starts.diff())] = True
-    return mask
+def as_matrix(saved: Tensor, n: int, m: int) -> Tensor:
+    """The (n, m) activations, which are zero but at the saved pairs."""
+    starts = saved[: 2 * m + 2].view(torch.int64)
+    samples, values = saved[2 * m + 2 : words_for(m, count_of(saved, m))].view(-1, 2).T
+    matrix = saved.new_zeros(n, m)
+    matrix[samples, torch.repeat_interleave(starts.diff())] = values
+    return matrix.view(torch.float32)
 
 
 class Either(NamedTuple):
@@ -131,16 +135,19 @@ class SparseRoute:
     """`used_pairs` records what its last forward did."""
 
     def __init__(
-        self,
-        library: "CpuKernels",
-        request: Request,
-        tiles: native.Tiles,
-        dense: Route,
-        most: float,
+        self, library: Library, request: Request, tiling: Tiling, dense: Route | None
     ) -> None:
-        self.pairs, self.dense, self.most = Pairs(library, tiles, native.Dropout()), dense, most
-        self.layout, self.order = Either(dense.layout, request.n is None), request.order
+        self.order, self.activity = request.order, request.activity
+        self.pairs = Pairs(library, tiling.tiles, request.dropout)
+        self.products = LibraryProducts(library, self.order, request.dropout, self.activity)
+        self.dense, self.most = dense or self.products, MOST_ACTIVE[tiling.behind]
+        self.layout = Either(self.dense.layout, request.n is None)
         self.used_pairs = False
+
+    def activations(self, saved: Tensor, n: int, m: int) -> Tensor:
+        if saved[0]:
+            return as_matrix(saved[HEAD:], n, m)
+        return saved[HEAD : HEAD + n * m].view(torch.float32).view(n, m)
 
     def _room(self, saved: Tensor | None, x: Tensor, words: int, is_pairs: bool) -> Tensor:
         if saved is None:
@@ -157,14 +164,15 @@ class SparseRoute:
         self, x: Tensor, weights: Weights, saved: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
         m, y = len(weights.hidden_weight), None
+        activity = x.new_empty(m) if self.activity else None
         if (capacity := capacity_for(x, weights, self.most)) is not None:
             room = self._room(saved, x, words_for(m, capacity), True)
-            y = self.pairs.forward(x, weights, room)
+            y = self.pairs.forward(x, weights, room, activity)
         self.used_pairs = y is not None
         if y is not None:
             if saved is not None and not self.layout.fixed:
                 saved.data = saved[: HEAD + words_for(m, count_of(room, m))].clone()
-            return y, self.pairs.library.path_norm(weights, self.order) if self.order else None
+            return y, self.pairs.library.path_norm(weights, self.order) if self.order else activity
         if saved is not None:
             like = self._dense_like(x, weights)
             saved = self._room(saved, x, like.numel(), False).view(like.dtype).view(like.shape)
@@ -176,23 +184,23 @@ class SparseRoute:
         weights: Weights,
         saved: Tensor,
         grad_y: Tensor,
-        grad_norm: Tensor | None,
+        grad_total: Tensor | None,
         grad_x: Tensor | None,
         rule: UpdateRule,
     ) -> None:
         if not saved[0]:
             like = self._dense_like(x, weights)
             own = saved[HEAD : HEAD + like.numel()].view(like.dtype).view(like.shape)
-            self.dense.backward(x, weights, own, grad_y, grad_norm, grad_x, rule)
+            self.dense.backward(x, weights, own, grad_y, grad_total, grad_x, rule)
             return
         out = empty_gradients(weights, rule.wanted) if isinstance(rule, Step) else rule.gradients
-        if not self.pairs.backward(x, weights, saved[HEAD:], grad_y, None, grad_x, out):
-            again = self.dense.layout.empty(x, len(x), len(weights.hidden_weight))
-            self.dense.forward(x, weights, again)
-            self.dense.backward(x, weights, again, grad_y, grad_norm, grad_x, rule)
+        grad_activity = grad_total if self.activity else None
+        if not self.pairs.backward(x, weights, saved[HEAD:], grad_y, grad_activity, grad_x, out):
+            hidden = self.activations(saved, len(x), len(weights.hidden_weight))
+            self.products.backward(x, weights, hidden, grad_y, grad_total, grad_x, rule)
             return
-        if grad_norm is not None:
-            self.pairs.library.path_norm_backward(weights, self.order, grad_norm, out, True)
+        if self.order and grad_total is not None:
+            self.pairs.library.path_norm_backward(weights, self.order, grad_total, out, True)
         if isinstance(rule, Step):  # the sparse passes have found x and grad_y finite
             stored_step.take(weights, out, rule, only_if_finite=[])
 

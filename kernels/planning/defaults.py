@@ -25,12 +25,12 @@ FEW_OUTPUTS = 16
 
 def fused_route(request: Request, backend: Backend) -> str:
     """The route of a back end's own kernels that has no regard for sparsity."""
-    serving = (name for name in ("mask", "dense") if request.k <= backend.routes[name].most_outputs)
+    serving = (name for name in ("mask", "dense") if backend.routes[name].serves(request))
     return next(serving, "products")
 
 
 def may_be_sparse(request: Request) -> bool:
-    """Whether a call is large enough for a look at its share of active pairs to cost nothing."""
+    """Whether a call is large enough for a look at its fraction of active pairs to cost nothing."""
     n = request.n or 1024
     return n >= 32 and n * request.m * (request.d + request.k) >= 2**28
 
@@ -39,8 +39,11 @@ def route(request: Request, backend: Backend) -> tuple[str, str]:
     """A route, and the reason for it."""
     n, d, m, k = request.n, request.d, request.m, request.k
     fused, sparse = fused_route(request, backend), backend.routes.get("sparse")
-    if k > FEW_OUTPUTS and sparse and sparse.tilings(request) and may_be_sparse(request):
+    wide = k > FEW_OUTPUTS or request.needs_activations
+    if wide and sparse and sparse.serves(request) and may_be_sparse(request):
         return "sparse", f"on the active pairs in a call that has few, and otherwise {fused}"
+    if request.needs_activations:
+        return "formula", "dropout and activity are fused only in large float32 calls on a CPU"
     if fused == "products":
         reason = f"the dense route serves up to {backend.routes['dense'].most_outputs} outputs"
     elif request.device.type == "cuda" and _split_loses(request):

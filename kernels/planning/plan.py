@@ -5,46 +5,16 @@ must also pass their first-use check.
 """
 
 import functools
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from pathnet.kernels import backends, passes, reference
-from pathnet.kernels.contract import Backend, NeuronKernels, Request, Route, Weights
+from pathnet.kernels.contract import Backend, NeuronKernels, Plan, Request, Route
 from pathnet.kernels.native import Unavailable
 from pathnet.kernels.planning import defaults, first_use, tuned
 from pathnet.kernels.planning.overrides import Choice
 from pathnet.kernels.products import LibraryProducts
-
-
-@dataclass(frozen=True, eq=False)
-class Plan:
-    """How a call runs. It prints as one line.
-
-    Attributes:
-        backend: "reference" where only PyTorch's own code runs, or else whose kernels do.
-        route: "mask", "dense", "sparse", "products" or "formula".
-        reason: why.
-        tiling, tiles: a fused route's block sizes, by name and in full.
-    """
-
-    backend: str
-    route: str
-    reason: str
-    tiling: str | None = None
-    tiles: Any = None
-    order: int = field(default=0, repr=False)
-    kernels: Route | None = field(default=None, repr=False)  # None for the formula
-    neurons: NeuronKernels = field(default=reference, repr=False)
-    most_kept: int | None = field(default=None, repr=False)  # rows whose activations are saved
-    training: bool = field(default=False, repr=False)
-    lasting: bool = field(default=True, repr=False)  # False if the next call should ask again
-
-    def __str__(self) -> str:
-        tiling = f", {self.tiling} tiles" if self.tiling else ""
-        return f"{self.route} route on {self.backend}{tiling}: {self.reason}"
-
 
 MOST_PLANS = 4096
 plans: dict[Any, Plan] = {}
@@ -70,12 +40,15 @@ def remember(key: Any, plan: Plan) -> Plan:
 
 
 def make(request: Request, forced: Choice) -> Plan:
+    """The plan's own request says `looped` only if its route is a `LoopRoute`."""
     return plans.get((request, forced)) or remember((request, forced), _make(request, forced))
 
 
 def _make(request: Request, forced: Choice) -> Plan:
     backend = backends.select(forced.backend, request.device, request.dtype)
     route, tiling, reason = _choose(request, forced, backend)
+    if request.looped and not _loops(request, backend, route):
+        return make(request._replace(looped=False), forced)
     plan = _build(request, backend, route, tiling, reason)
     if route not in backend.routes or not first_use.applies(backend, request.device, forced):
         return plan
@@ -94,21 +67,29 @@ def _make(request: Request, forced: Choice) -> Plan:
 
 def candidates(request: Request, backend: Backend) -> list[tuple[str, str | None]]:
     """Each route and tiling that can serve, with every route's default tiling before the others."""
+    if _needs_formula(request):
+        return [("formula", None)]
     fused = [
         [(name, tiling) for tiling in route.tilings(request)]
         for name, route in backend.routes.items()
-        if request.k <= route.most_outputs and route.tilings(request)
+        if route.serves(request)
     ]
     plain = [("products", None), *[("formula", None)] * (request.rule == "store")]
     return [*(own[0] for own in fused), *plain, *(other for own in fused for other in own[1:])]
 
 
 def distinct_candidates(request: Request, backend: Backend) -> list[tuple[str, str | None]]:
-    """Two names can stand for the same tiles at one shape. This keeps the first."""
+    """Those that are worth timing. Of two names for the same tiles, it keeps the first.
+
+    Where the sparse route is the default it stays, and only what stands behind it is to be chosen.
+    """
+    stays_sparse = default_entry(request, backend)[0] == "sparse"
     firsts: dict[tuple[str, Any], tuple[str, str | None]] = {}
     for route, tiling in candidates(request, backend):
-        tiles = tiling and backend.routes[route].tilings(request)[tiling]
-        firsts.setdefault((route, repr(tiles)), (route, tiling))
+        if route == "sparse" or not stays_sparse:
+            tiles = tiling and backend.routes[route].tilings(request)[tiling]
+            same = route == "sparse" and not stays_sparse
+            firsts.setdefault((route, same or repr(tiles)), (route, tiling))
     return list(firsts.values())
 
 
@@ -119,27 +100,50 @@ def default_entry(request: Request, backend: Backend) -> tuple[str, str | None]:
     return route, next(iter(backend.routes[route].tilings(request)))
 
 
+def _needs_formula(request: Request) -> bool:
+    """The operators of a compiled graph have no dropout or activity, and no route drops all."""
+    return request.needs_activations and (request.n is None or request.dropout == 1)
+
+
+def _loops(request: Request, backend: Backend, route: str) -> bool:
+    fused = backend.routes.get(route)
+    return fused is not None and fused.has_loop and request.dtype == torch.float32
+
+
 def _choose(request: Request, forced: Choice, backend: Backend) -> tuple[str, str | None, str]:
+    possible = candidates(request, backend)
     if forced.route is not None:
-        if forced.route in ("products", "formula") and forced.tiling is None:
-            return forced.route, None, "forced by use_route"
-        possible = candidates(request, backend)
-        if not any(r == forced.route and forced.tiling in (None, t) for r, t in possible):
-            names = ", ".join(f"{r} ({t})" if t else r for r, t in possible)
-            raise Unavailable(
-                f"the {backend.name} back end cannot serve {request.k} outputs of {request.dtype} "
-                f"by the route {forced.route} ({forced.tiling or 'any tiling'}); it has {names}"
-            )
+        _check_forced(request, forced, backend, [*possible, ("formula", None)])
         return forced.route, forced.tiling, "forced by use_route"
-    if forced.backend is not None:
-        route = defaults.fused_route(request, backend) if backend.routes else "formula"
-        return route, None, "forced by use_backend"
+    if _needs_formula(request):
+        return "formula", None, "no kernels serve this dropout or activity"
     if not backend.routes:
-        return "formula", None, f"no kernels here serve {request.dtype} on {request.device.type}"
-    if (found := tuned.look_up(request)) and found in candidates(request, backend):
+        absent = f"no kernels here serve {request.dtype} on {request.device.type}"
+        return "formula", None, "forced by use_backend" if forced.backend else absent
+    fused = defaults.fused_route(request, backend)
+    loops = request.looped and _loops(request, backend, fused)
+    if forced.backend is not None and not loops:
+        return fused, None, "forced by use_backend"
+    # With no call to pay for, the native loop wins at every shape.
+    route, reason = (fused, "the native loop") if loops else defaults.route(request, backend)
+    found = None if request.needs_activations else tuned.look_up(request)
+    if found and route == "sparse":  # what was measured holds only for calls with many pairs
+        found = "sparse", found[1] or found[0]
+    if found and found in possible and (found[0] == route or not loops):
         return *found, "the fastest that `tune` measured on this hardware"
-    route, reason = defaults.route(request, backend)
     return route, None, reason
+
+
+def _check_forced(
+    request: Request, forced: Choice, backend: Backend, possible: list[tuple[str, str | None]]
+) -> None:
+    if not any(route == forced.route and forced.tiling in (None, t) for route, t in possible):
+        extra = " with activity" if request.activity else " with dropout" * bool(request.dropout)
+        names = ", ".join(f"{r} ({t})" if t else r for r, t in dict.fromkeys(possible))
+        raise Unavailable(
+            f"the {backend.name} back end cannot serve {request.k} outputs of {request.dtype}"
+            f"{extra} by the route {forced.route} ({forced.tiling or 'any tiling'}); it has {names}"
+        )
 
 
 def _build(
@@ -152,13 +156,13 @@ def _build(
 ) -> Plan:
     if route == "formula":
         if request.rule == "store":
-            return Plan("reference", route, reason, order=request.order)
+            return Plan("reference", route, reason)
         route, backend = "products", backends.load("reference")  # a step has no autograd
     neurons = _neurons(backend, request.device)
     name, tiles = backend.name, None
     kernels: Route
     if route == "products":
-        kernels = LibraryProducts(neurons, request.order)
+        kernels = LibraryProducts(neurons, request.order, request.dropout, request.activity)
         name = name if request.order else "reference"
     else:
         tilings = backend.routes[route].tilings(request)
@@ -166,8 +170,9 @@ def _build(
         tiles = tilings[tiling]
         kernels = backend.routes[route].make(request, tiles)
     most_kept = passes.most_kept_rows(kernels.layout, request.m)
-    inner = request.order, kernels, neurons, most_kept, request.training, lasting
-    return Plan(name, route, reason, tiling, tiles, *inner)
+    if request.needs_activations:  # recomputing would draw another dropout
+        most_kept = None
+    return Plan(name, route, reason, tiling, tiles, lasting, request, kernels, neurons, most_kept)
 
 
 @functools.cache
@@ -177,18 +182,16 @@ def _neurons(backend: Backend, device: torch.device) -> NeuronKernels:
     return backend.neurons
 
 
-def for_norm(weights: Weights, forced: Choice) -> NeuronKernels:
-    """The kernels for the norm alone."""
-    device, dtype = weights.hidden_weight.device, weights.hidden_weight.dtype
+def for_norm(device: torch.device, dtype: torch.dtype, forced: Choice) -> NeuronKernels:
+    """The kernels for the norm alone, of weights on this device and of this dtype."""
     if forced.route == "formula":
         return reference
     return _neurons(backends.select(forced.backend, device, dtype), device)
 
 
-def for_prox(weights: Weights, forced: Choice) -> NeuronKernels:
+def for_prox(device: torch.device, dtype: torch.dtype, forced: Choice) -> NeuronKernels:
     """Triton has no proximal kernel, so a GPU takes the CUDA library's where that is built."""
-    device, dtype = weights.hidden_weight.device, weights.hidden_weight.dtype
     triton = forced == Choice() and backends.select(None, device, dtype).name == "triton"
     if triton and isinstance(cuda := backends.try_load("cuda"), Backend):
         return _neurons(cuda, device)
-    return for_norm(weights, forced)
+    return for_norm(device, dtype, forced)

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.autograd import forward_ad
 
+from pathnet.kernels import internals
 from pathnet.kernels.contract import ORDERS, Weights
 
 MAX_SIZE = 2**30
@@ -49,7 +49,9 @@ def check_input(x: Tensor, weights: Weights, mixed_dtypes: bool = False) -> None
     _check_matches("x", x, weights.hidden_weight, mixed_dtypes)
 
 
-def check_call(x: Tensor, weights: Weights) -> None:
+def check_call(x: Tensor, weights: Weights, dropout: float = 0.0) -> None:
+    if not 0 <= dropout <= 1:
+        raise ValueError(f"dropout is {dropout}; expected a probability")
     mixed_dtypes = isinstance(x, Tensor) and autocast_dtype(x) is not None
     check_weights(weights, mixed_dtypes)
     check_input(x, weights, mixed_dtypes)
@@ -91,7 +93,7 @@ def _check_matches(name: str, tensor: Tensor | None, weight: Tensor, mixed_dtype
 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:
     """The dtype that autocast would give a Linear's input, if it is on."""
-    if not torch._C._is_any_autocast_enabled() or x.dtype == torch.float64 or x.is_meta:
+    if not internals.any_autocast() or x.dtype == torch.float64 or x.is_meta:
         return None
     device = x.device.type
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
@@ -105,16 +107,6 @@ def are_plain(*tensors: Tensor | None) -> bool:
         if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided:
             return False
     return True
-
-
-def is_transformed() -> bool:
-    """Whether torch.func, forward-mode AD, a tracer or a dispatch mode must see each operation."""
-    return (
-        torch._C._are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._is_tracing()
-    )
 
 
 def has_other_ranks() -> bool:

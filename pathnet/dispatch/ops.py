@@ -136,7 +136,8 @@ def path_norm(
     backend: str | None,
 ) -> Tensor:
     weights = _checked_weights(hidden_weight, hidden_bias, output_weight, None)
-    return plan.for_norm(weights, Choice(backend)).path_norm(weights, order)
+    neurons = plan.for_norm(hidden_weight.device, hidden_weight.dtype, Choice(backend))
+    return neurons.path_norm(weights, order)
 
 
 @path_norm.register_fake
@@ -155,8 +156,9 @@ def path_norm_backward(
     backend: str | None,
 ) -> list[Tensor]:
     weights = _checked_weights(hidden_weight, hidden_bias, output_weight, None)
-    chosen, dtype = plan.for_norm(weights, Choice(backend)), norm_dtype(hidden_weight.dtype)
-    grad_norm = _checked("grad_norm", grad_norm, (), dtype, hidden_weight.device)
+    device, dtype = hidden_weight.device, hidden_weight.dtype
+    chosen = plan.for_norm(device, dtype, Choice(backend))
+    grad_norm = _checked("grad_norm", grad_norm, (), norm_dtype(dtype), device)
     return _present(passes.norm_backward(chosen, weights, order, grad_norm, wanted))
 
 

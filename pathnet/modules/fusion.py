@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from pathnet import functional
-from pathnet.dispatch import activations, checks, inspection
+from pathnet.dispatch import checks, inspection
+from pathnet.kernels import internals
 from pathnet.kernels.contract import Weights
 from pathnet.modules import pending
 from pathnet.modules.blocks import TORCH_LAYERS, Block, Named, blocks_in, runs_in
@@ -30,7 +31,7 @@ class FuseReport:
 
 def _run(x: Tensor, weights: Weights, dropout: float) -> Tensor:
     if dropout:
-        return activations.evaluate(x, weights, dropout)[0]
+        return functional.evaluate(x, weights, 0, dropout)[0]
     return functional.evaluate(x, weights, 0)[0]
 
 
@@ -103,7 +104,7 @@ class _Anywhere(_Fusion):
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         block = self.named_block
-        if torch.compiler.is_compiling() or checks.is_transformed() or not _may_run(block):
+        if torch.compiler.is_compiling() or internals.is_transformed() or not _may_run(block):
             return self.original(*arguments, **keywords)
         with pending.Deferring(block.weights, _run):
             result = self.original(*arguments, **keywords)

@@ -9,7 +9,8 @@ from torch.distributed import ProcessGroup
 from pathnet.dispatch import checks
 from pathnet.kernels.contract import RuleName, Settings, State
 from pathnet.layer import TwoLayerReLU
-from pathnet.optim.fused import FusedOptimizer, Group, Rates
+from pathnet.optim.fused import FusedOptimizer
+from pathnet.optim.groups import Group, Rates
 
 
 class FusedAdam(FusedOptimizer):

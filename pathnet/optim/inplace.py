@@ -5,6 +5,7 @@ from torch import nn
 from torch.autograd.graph import increment_version
 
 from pathnet.dispatch import checks, inspection
+from pathnet.kernels import internals
 from pathnet.kernels.contract import Weights
 from pathnet.layer import TwoLayerReLU
 
@@ -43,9 +44,9 @@ def check_plain_norm(layer: TwoLayerReLU, user: str) -> None:
 def write_back(weights: Weights, written: Weights) -> None:
     """Publish what a kernel wrote to `written = dense_weights(weights)`."""
     for weight, result in zip(weights, written, strict=True):
-        if weight is not None and result is not None and result is not weight:
+        if weight is not None and result is not None and result.data_ptr() != weight.data_ptr():
             weight.detach().copy_(result)
     # Autograd does not see a raw write, and a pending backward would silently use the new values.
     increment_version([weight for weight in weights if weight is not None])
-    if torch._C._is_any_autocast_enabled():  # it would go on using its casts of the old ones
+    if internals.any_autocast():  # it would go on using its casts of the old ones
         torch.clear_autocast_cache()

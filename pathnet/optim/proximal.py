@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from pathnet.dispatch import checks
+from pathnet.kernels import internals
 from pathnet.kernels.contract import Weights
 from pathnet.kernels.planning import plan
 from pathnet.kernels.planning.overrides import forced
@@ -26,9 +27,10 @@ def prox_(layer: TwoLayerReLU, step: float) -> TwoLayerReLU:
     checks.check_nonnegative("step", step)
     weights = _movable_weights(layer, step, "prox_")
     if step > 0:
-        with torch.no_grad():
+        with torch.no_grad(), internals.labelled("pathnet::prox"):
             written, order = checks.dense_weights(weights), checks.order_of(layer.norm)
-            plan.for_prox(written, forced.choice).prox_(written, order, float(step))
+            place = written.hidden_weight.device, written.hidden_weight.dtype
+            plan.for_prox(*place, forced.choice).prox_(written, order, float(step))
             write_back(weights, written)
     return layer
 

@@ -1,57 +1,59 @@
-"""One training step: the forward, the loss, and the backward with its update."""
+"""The training step: the forward, the loss, and the backward with its update."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from pathnet.dispatch import checks
-from pathnet.kernels.contract import Route, RuleName, State, Step, Weights
+from pathnet.kernels import internals
+from pathnet.kernels.contract import Route
+from pathnet.kernels.products import LibraryProducts
 from pathnet.optim import losses
 from pathnet.optim.losses import LossFunction
-from pathnet.optim.penalty import Penalty
-from pathnet.optim.settings import DeviceSettings
+from pathnet.optim.update import Update
 from pathnet.sharding.ranks import Ranks
 
 
 @dataclass(frozen=True)
-class FusedStep:
+class TrainingStep:
     """All but the batch, checked and planned. A call gives the loss, and maybe x's gradient."""
 
     route: Route
-    weights: Weights
-    rule: RuleName
-    states: Sequence[State | None]
-    settings: DeviceSettings
-    allowance: float
+    update: Update
     loss: LossFunction
     output_shape: torch.Size
     backpropagate: bool
-    ranks: Ranks | None = None
-    checks_batch: bool = True  # whether ranks compare their batches
+    ranks: Ranks | None
+    compares_batches: bool  # those of the ranks
+
+    def constants(self) -> Hashable:
+        """The settings that a CUDA graph of this step would hold as they are now."""
+        settings = self.update.settings
+        rows = settings.rows if isinstance(self.route, LibraryProducts) else ()
+        return settings.penalty.allowance, *[row[1:] for row in rows]
 
     def __call__(
         self, x: Tensor, target: Tensor, sample_weight: Tensor | None = None
     ) -> Sequence[Tensor]:
-        route, weights, settings = self.route, self.weights, self.settings
+        route, update, weights = self.route, self.update, self.update.weights
         saved = route.layout.empty(x, x.shape[0], weights.hidden_weight.shape[0])
-        y, norm = route.forward(x, weights, saved)
+        with internals.labelled("pathnet::layer"):
+            y, norm = route.forward(x, weights, saved)
         assert norm is not None
         if self.ranks is not None:
-            batch = [t for t in (x, target, sample_weight) if t is not None and self.checks_batch]
-            y, norm = self.ranks.add_up(y, norm, batch)
+            batch = [t for t in (x, target, sample_weight) if t is not None]
+            y, norm = self.ranks.add_up(y, norm, batch if self.compares_batches else ())
         dtype = weights.hidden_weight.dtype
         as_it_is = y.shape == self.output_shape and y.dtype == dtype
         output = y if as_it_is else y.view(self.output_shape).to(dtype)
         loss, grad_y = losses.value_and_gradient(self.loss, output, target, sample_weight)
         grad_y = checks.dense(grad_y if as_it_is else grad_y.reshape(y.shape).to(y.dtype))
         grad_x = torch.empty_like(x) if self.backpropagate else None
-        slope = Penalty(settings.strength, self.allowance).slope(norm)
-        step = Step(
-            self.rule, self.states, settings.rows, settings.table, settings.skipped, loss, norm
-        )
-        route.backward(x, weights, saved, grad_y, slope, grad_x, step)
+        slope = update.settings.penalty.slope(norm)
+        with internals.labelled("pathnet::step"):
+            route.backward(x, weights, saved, grad_y, slope, grad_x, update.step(loss, norm))
         if self.ranks is not None and grad_x is not None:
             self.ranks.sum_(grad_x)
         return [loss] if grad_x is None else [loss, grad_x]

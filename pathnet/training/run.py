@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pathnet import hooks
 from pathnet.dispatch import checks, inspection
-from pathnet.kernels import stored_step
+from pathnet.kernels import internals, stored_step
 from pathnet.kernels.contract import Weights
 from pathnet.kernels.planning.overrides import use_route
 from pathnet.layer import TwoLayerReLU
@@ -97,8 +97,7 @@ class Run:
 
     def layer(self) -> TwoLayerReLU:
         """The layer so far, of the original's class and with its hooks. It may share memory."""
-        weights = self._stepper.neurons().weights.map(Tensor.contiguous)
-        return inspection.with_weights(self._original, weights)
+        return inspection.with_weights(self._original, self._stepper.weights())
 
     def next_batches(self) -> Batches:
         left = min(REVIEW_STEPS - self.step % REVIEW_STEPS, self.settings.steps - self.step)
@@ -126,7 +125,7 @@ class Run:
         """At full precision. On a GPU it is on PyTorch, so that no further kernel is compiled."""
         stack = ExitStack()
         stack.enter_context(torch.no_grad())
-        stack.enter_context(torch._C._DisableAutocast())
+        stack.enter_context(internals.no_autocast())
         if graph.has_graphs(self.objective.probe.x):
             stack.enter_context(use_route("formula"))
         return stack

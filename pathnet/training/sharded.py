@@ -157,8 +157,7 @@ class ShardedRun(Run):
         """Whole on every rank, unless the original was a share."""
         if self._original.is_share:
             return super().layer()
-        named = self._stepper.neurons().weights._asdict().items()
-        own = Neurons({name: weight for name, weight in named if weight is not None})
+        own = self._stepper.neurons().without_state()
         weights = self._moved(own, self._held(own), [range(self.width)] * self.ranks.size).weights
         if (like := self._original.output_bias) is not None:
             bias = (

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from pathnet import functional
 from pathnet.dispatch import checks, planning
-from pathnet.kernels import oracle
+from pathnet.kernels import internals, oracle
 from pathnet.kernels.contract import Request
 from pathnet.layer import TwoLayerReLU
 from pathnet.optim.adam import FusedAdam
@@ -34,9 +34,9 @@ class Problem:
         self.trainable = [w is not None and w.requires_grad for w in layer.weights]
         if not any(self.trainable) and not x.requires_grad:
             self.trainable = [w is not None for w in layer.weights]
-        tf32 = x.is_cuda and self.x.dtype == torch.float32 and planning.allows_tf32()
+        tf32 = x.is_cuda and self.x.dtype == torch.float32 and internals.allows_tf32()
         self.precision = torch.float16 if tf32 else self.x.dtype
-        with torch._C._DisableAutocast():
+        with internals.no_autocast():
             oracle.clear_of_kink_(self.x, self.weights, self.precision)
         generator = torch.Generator(x.device).manual_seed(0)
         self.grad_y = self.x.new_empty(len(rows), k).normal_(0.5, generator=generator)

@@ -8,11 +8,12 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import pathnet
-from pathnet.dispatch import activations
+from pathnet import functional
 from pathnet.kernels.contract import Weights
 from pathnet.kernels.cpu import sparse
 from pathnet.kernels.planning.overrides import Choice, forced
 from tests.kernels.test_blocks import around
+from tests.kernels.test_steps import assert_matches_centred_adam
 from tests.oracle import (
     assert_equal,
     assert_exact_in_layer_and_step,
@@ -107,7 +108,7 @@ def test_a_skipped_pair_hides_no_nan(on_pairs, bad, k):
 
 
 @pytest.mark.parametrize("k", [100, 300])
-def test_the_default_follows_the_share_of_active_pairs(k, monkeypatch):
+def test_the_default_follows_the_fraction_of_active_pairs(k, monkeypatch):
     monkeypatch.setattr(forced, "choice", Choice())  # which `build` may still hold
     tensors, grad_y = integer_problem(512, 300, 2048, k)
     layer, x = layer_of(tensors), tensors[0]
@@ -126,8 +127,8 @@ def test_the_default_follows_the_share_of_active_pairs(k, monkeypatch):
         )
 
 
-def test_a_share_that_the_estimate_misses(monkeypatch):
-    monkeypatch.setattr(sparse, "active_share", lambda *_: 0.0)
+def test_a_fraction_that_the_estimate_misses(monkeypatch):
+    monkeypatch.setattr(sparse, "active_fraction", lambda *_: 0.0)
     with pathnet.use_route("sparse"):
         assert_exact_in_layer_and_step(*integer_problem(70, 9, 200, 130))
 
@@ -143,10 +144,20 @@ def test_under_torch_compile(shift):
         )
 
 
+def test_a_centred_step_on_pairs(on_pairs):
+    tensors, target = quiet((40, 9, 50, 20), problem)
+    assert_matches_centred_adam(layer_of(tensors), tensors[0], target)
+    assert on_pairs == [True] * 3
+
+
 def with_activity(function, tensors, seeds):
     leaves = [tensor.clone().requires_grad_() for tensor in tensors]
     results = function(leaves[0], Weights(*leaves[1:]))
     return [*results, *torch.autograd.grad(results, leaves, seeds)]
+
+
+def fused_activity(x, weights):
+    return functional.evaluate(x, weights, 0, activity=True)
 
 
 def plain_activity(x, weights):
@@ -158,9 +169,7 @@ def plain_activity(x, weights):
 def test_activity_and_its_gradient(build, on_pairs, k):
     tensors, grad_y = quiet((130, 37, 131, k))
     seeds = grad_y, torch.randint(-2, 3, (131,)).float()
-    assert_equal(
-        *(with_activity(f, tensors, seeds) for f in (activations.evaluate, plain_activity))
-    )
+    assert_equal(*(with_activity(f, tensors, seeds) for f in (fused_activity, plain_activity)))
     assert on_pairs == [True]
 
 
@@ -194,7 +203,7 @@ def test_dropout_keeps_its_distribution_and_its_gradient(on_pairs):
         Weights(torch.ones(300, 1), None, torch.eye(300), None),
     )
     torch.manual_seed(1)
-    y, again = (activations.evaluate(x, weights, 0.25)[0] for _ in "ab")
+    y, again = (functional.evaluate(x, weights, 0, 0.25)[0] for _ in "ab")
     assert y.unique().tolist() == [0, pytest.approx(4 / 3)]
     kept = (y != 0).double()
     assert kept.mean() == pytest.approx(0.75, abs=0.005)
@@ -202,5 +211,5 @@ def test_dropout_keeps_its_distribution_and_its_gradient(on_pairs):
         assert (kept * neighbour).mean() == pytest.approx(0.75**2, abs=0.008)
     assert_close(torch.autograd.grad(y.sum(), x)[0], y.sum(1, keepdim=True))
     torch.manual_seed(1)
-    assert_equal(activations.evaluate(x, weights, 0.25)[:1], [y])
+    assert_equal(functional.evaluate(x, weights, 0, 0.25)[:1], [y])
     assert all(on_pairs)

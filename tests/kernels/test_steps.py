@@ -69,6 +69,41 @@ def test_each_rule_with_decay_and_a_rate_for_each_parameter(device, momentum, k,
         )
 
 
+def centred_steps(layer, x, target, centre):
+    """Plain Adam on the layer that reads x − centre, and whose bias is c + W·centre."""
+    hidden_weight, hidden_bias, *rest = (w.detach().clone() for w in layer.weights)
+    moved = [hidden_weight, hidden_bias + hidden_weight @ centre, *rest]
+    optimizer = torch.optim.Adam([w.requires_grad_() for w in moved], eps=1e-3)
+
+    def own():
+        return moved[0], moved[1] - moved[0] @ centre, *moved[2:]
+
+    for _ in range(3):
+        optimizer.zero_grad()
+        y, norm = eager(x, *own(), norm=layer.norm)
+        (F.mse_loss(y, target) + 0.01 * norm).backward()
+        optimizer.step()
+    return [w.detach() for w in own()]
+
+
+def assert_matches_centred_adam(layer, x, target):
+    centre = torch.linspace(-1, 2, x.shape[1], device=x.device)
+    theirs = centred_steps(layer, x, target, centre)
+    wide = (t.double() for t in (copy.deepcopy(layer), x, target, centre))
+    exact, optimizer = centred_steps(*wide), pathnet.FusedAdam(layer, penalty=0.01, eps=1e-3)
+    optimizer.join_run(None, False, centre)
+    for _ in range(3):
+        optimizer.train_step(x, target)
+    for index, results in enumerate(zip(layer.weights, theirs, exact, strict=True)):
+        assert_as_accurate(*results, str(index), scale=1.0)
+
+
+@pytest.mark.parametrize(("k", "norm"), [(1, "l1"), (4, "l2"), (130, "l1")])
+def test_a_centred_step_is_adam_in_other_coordinates(device, k, norm):
+    tensors, target = problem(20, 19, 37, k, device=device)
+    assert_matches_centred_adam(layer_of(tensors, norm), tensors[0], target)
+
+
 @pytest.mark.parametrize("k", [1, 4, 20])
 def test_a_step_can_send_the_gradient_on(device, k):
     tensors, target = problem(20, 19, 37, k, device=device)

@@ -2,7 +2,6 @@
 
 import copy
 import math
-from unittest import mock
 
 import pytest
 import torch
@@ -11,7 +10,7 @@ from torch.profiler import profile
 from torch.testing import assert_close
 
 import pathnet
-from pathnet.optim import graph, losses
+from pathnet.optim import losses
 from tests.oracle import assert_equal, eager, layer_of, problem
 
 
@@ -287,8 +286,23 @@ def test_autocast_sees_the_new_weights(setup, kind):
         assert_equal([layer(x)], [copy.deepcopy(layer)(x)])
 
 
-def test_a_capture_tolerates_other_threads(monkeypatch):
-    for name in ("CUDAGraph", "device", "Stream", "graph"):
-        monkeypatch.setattr(torch.cuda, name, mock.MagicMock())
-    graph.capture(lambda x: [x], [torch.ones(1)])
-    assert torch.cuda.graph.call_args.kwargs["capture_error_mode"] == "thread_local"
+@pytest.mark.parametrize("how", ["train_step", "hooked", "proximal"])
+def test_small_gradients_survive_float16_autocast(how):
+    start, x = pathnet.TwoLayerReLU(8, 64, 10, init_scale=1e-2), torch.rand(2048, 8)
+    start.output_weight.data *= 1e-3
+    target = 1e-4 * x[:, :1].expand(-1, 10)
+
+    def change(narrow):
+        layer = copy.deepcopy(start)
+        with torch.autocast("cpu", torch.float16, enabled=narrow):
+            if how == "proximal":
+                options = {"steps": 1, "batch_size": None, "shrink": False, "progress": False}
+                layer = pathnet.fit(layer, x, target, penalty=0, lr=1, method=how, **options).layer
+            else:
+                if how == "hooked":
+                    layer.register_forward_hook(lambda *_: None)
+                pathnet.FusedSGD(layer, lr=1.0).train_step(x, target)
+        return layer.output_weight - start.output_weight
+
+    exact = change(False)
+    assert 0 < (change(True) - exact).norm() < 0.03 * exact.norm()

@@ -9,7 +9,8 @@ import pathnet
 from pathnet import TwoLayerReLU
 from pathnet.kernels.contract import Request
 from pathnet.kernels.cpu.backend import CpuKernels
-from pathnet.kernels.planning import defaults
+from pathnet.kernels.planning import defaults, plan, tuned
+from pathnet.kernels.planning.overrides import Choice
 
 
 @pytest.mark.parametrize("with_norm", [False, True])
@@ -58,3 +59,73 @@ def test_the_default_follows_the_cards_rates(card, n, options, route):
     request = Request(torch.device("cuda", 0), torch.float32, (), n, 784, 10_000, 1, 1, (True,) * 5)
     with mock.patch.object(torch.cuda, "get_device_capability", return_value=card):
         assert defaults.route(request._replace(**options), CpuKernels().backend())[0] == route
+
+
+@pytest.mark.parametrize("asked", [{"activity": True}, {"dropout": 0.5}])
+@pytest.mark.parametrize(("route", "k"), [("mask", 1), ("dense", 3)])
+def test_a_route_without_dropout_or_activity_is_refused(route, k, asked):
+    weights, x = TwoLayerReLU(3, 4, k).weights, torch.randn(5, 3)
+    with pathnet.use_route(route), pytest.raises(RuntimeError, match=f"with {next(iter(asked))}"):
+        pathnet.functional.evaluate(x, weights, 0, **asked)
+
+
+def request(**options):
+    dtypes, wanted = (torch.float32,) * 4, (False, *[True] * 4)
+    usual = Request(torch.device("cpu"), torch.float32, dtypes, 512, 512, 2048, 64, 1, wanted)
+    return usual._replace(**options)
+
+
+@pytest.mark.parametrize(
+    ("options", "measured", "expected"),
+    [
+        ({}, ("formula", None), ("sparse", "default", "dense")),
+        ({}, ("dense", "small"), ("sparse", "small", "dense")),
+        ({}, ("products", None), ("sparse", "products", "products")),
+        ({"k": 300}, ("products", None), ("sparse", "default", "products")),
+        ({"order": 0, "dropout": 0.1}, ("dense", "small"), ("sparse", "default", "products")),
+    ],
+)
+def test_tuning_chooses_only_what_stands_behind_the_sparse_route(options, measured, expected):
+    tuned.entries_of_this_process[tuned.key(request(**options))] = measured
+    found = plan.make(request(**options), Choice())
+    assert (found.route, found.tiling, found.tiles.behind) == expected
+
+
+@pytest.mark.parametrize(
+    ("options", "forced", "measured", "expected"),
+    [
+        ({}, Choice(), None, ("dense", "default", True)),
+        ({"k": 1, "m": 2}, Choice(), None, ("mask", "default", True)),
+        ({}, Choice(), ("dense", "large"), ("dense", "large", True)),
+        ({}, Choice(), ("products", None), ("dense", "default", True)),
+        ({}, Choice("cpu"), None, ("dense", "default", True)),
+        ({}, Choice(route="products"), None, ("products", None, False)),
+        ({}, Choice("reference"), None, ("products", None, False)),
+        ({"k": 300}, Choice(), None, ("sparse", "default", False)),
+        ({"dtype": torch.bfloat16}, Choice("cpu"), None, ("dense", "default", False)),
+    ],
+)
+def test_the_native_loop_is_planned(options, forced, measured, expected):
+    asked = request(rule="adam", looped=True, **options)
+    if measured:
+        tuned.entries_of_this_process[tuned.key(asked)] = measured
+    found = plan.make(asked, forced)
+    assert (found.route, found.tiling, found.request.looped) == expected
+
+
+def test_the_profiler_names_each_kernel_call():
+    layer, x = TwoLayerReLU(8, 20), torch.randn(16, 8)
+
+    def names(call):
+        with torch.profiler.profile() as profiler:
+            call()
+        return {e.name.removeprefix("pathnet::") for e in profiler.events() if "pathnet" in e.name}
+
+    with pathnet.use_backend("cpu"):
+        assert names(torch.no_grad()(lambda: layer(x))) == {"layer"}
+        assert names(lambda: layer(x).sum().backward()) == {"layer", "layer_backward"}
+        assert names(lambda: layer.path_norm().backward()) == {"path_norm", "path_norm_backward"}
+        assert names(lambda: pathnet.FusedAdam(layer).train_step(x, x[:, 0])) == {"layer", "step"}
+        assert names(lambda: pathnet.prox_(layer, 0.1)) == {"prox"}
+        options = {"penalty": 0.1, "steps": 2, "shrink": False, "progress": False}
+        assert "steps" in names(lambda: pathnet.fit(layer, x, x[:, 0], **options))

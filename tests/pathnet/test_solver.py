@@ -40,7 +40,7 @@ def test_the_native_loop_matches_single_steps(build, task, monkeypatch):
         with monkeypatch.context() as patch:
             patch.setattr(stepping.Stepper, "_step", None)
             native = [fit(**options, **recipe) for recipe in RECIPES]
-        monkeypatch.setattr(stepping.Stepper, "_native_route", lambda *_: None)
+        monkeypatch.setattr(pathnet.optim.fused.FusedOptimizer, "run_natively", lambda *_: None)
         for found, recipe in zip(native, RECIPES, strict=True):
             expected = fit(**options, **recipe)
             assert_close(found.layer(X), expected.layer(X), rtol=1e-4, atol=1e-4)

@@ -73,6 +73,9 @@ class Neurons:
         }
         return Neurons(copies)
 
+    def without_state(self) -> "Neurons":
+        return Neurons({key: t for key, t in self.tensors.items() if key in Weights._fields})
+
     def first(self, count: int) -> "Neurons":
         return self if count == self.width else self.map(lambda t, axis: t.narrow(axis, 0, count))
 

@@ -153,8 +153,7 @@ class Solver(Policy):
             neurons = self._change(neurons, step)
         self.kept.pop("earlier", None)
         if (step + REVIEW_STEPS) % self.every == 0 and step < self.settings.steps:
-            named = neurons.weights._asdict().items()
-            self.kept["earlier"] = Neurons({name: w.clone() for name, w in named if w is not None})
+            self.kept["earlier"] = neurons.without_state().cloned()
         return neurons
 
     def _change(self, neurons: Neurons, step: int) -> Neurons:

@@ -1,0 +1,77 @@
+"""A training step's arguments, their checks, and their gradients by autograd."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from pathnet.dispatch import checks, planning
+from pathnet.layer import TwoLayerReLU
+from pathnet.optim import losses
+from pathnet.optim.losses import LossFunction
+from pathnet.optim.penalty import Penalty
+
+_AS_IT_IS = nullcontext()
+
+
+class Batch(NamedTuple):
+    x: Tensor
+    target: Tensor
+    loss_fn: str | LossFunction
+    sample_weight: Tensor | None
+    backpropagate: bool = False
+
+    def detached(self, warn: Callable[[str], None]) -> "Batch":
+        """Without the graphs that no gradient will reach."""
+        batch, (x, target, _, sample_weight, backpropagate) = self, self
+        for name, tensor in (("x", x), ("target", target), ("sample_weight", sample_weight)):
+            if tensor is None and name == "sample_weight":
+                continue
+            if not isinstance(tensor, Tensor):
+                raise TypeError(f"{name} is a {type(tensor).__name__}; expected a tensor")
+            if tensor.requires_grad and not (backpropagate and name == "x"):
+                if torch.is_grad_enabled():
+                    remedy = "pass backpropagate=True, or detach it" if name == "x" else "detach it"
+                    warn(f"{name} needs a gradient, and train_step sends none; {remedy}")
+                batch = batch._replace(**{name: tensor.detach()})  # type: ignore[arg-type]
+        if backpropagate and not x.requires_grad:
+            warn("backpropagate=True does nothing, since x needs no gradient")
+            batch = batch._replace(backpropagate=False)
+        return batch
+
+    def check(self) -> None:
+        x, target, _, sample_weight, _ = self
+        if not checks.are_plain(x, target, sample_weight) or x.numel() == 0:
+            raise ValueError("train_step needs x and target as dense tensors of one sample or more")
+        if sample_weight is not None and (x.dim() != 2 or sample_weight.shape != x.shape[:1]):
+            raise ValueError(
+                f"sample_weight has shape {tuple(sample_weight.shape)} and x {tuple(x.shape)}; "
+                "expected (n,) and (n, in_features)"
+            )
+
+    def precision(self) -> AbstractContextManager[object]:
+        """The autocast in which a step runs."""
+        dtype = checks.autocast_dtype(self.x)
+        if dtype is None or dtype == (own := planning.step_dtype(self.x)):
+            return _AS_IT_IS
+        return torch.autocast(self.x.device.type, own, cache_enabled=False)
+
+    def backward(
+        self, layer: TwoLayerReLU, penalty: Penalty | None
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Call the layer as it is, and add to its weights' `.grad`.
+
+        Returns the loss, the objective and x's gradient.
+        """
+        function, x = losses.resolve(self.loss_fn), self.x.detach()
+        with torch.enable_grad():
+            y = layer(x.requires_grad_(self.backpropagate)).to(layer.hidden_weight.dtype)
+            target = losses.match_target(self.target, y.shape, y.dtype, function)
+            loss = losses.value(function, y, target, self.sample_weight)
+            objective = loss if penalty is None else loss + penalty.value(layer.path_norm())
+        losses.refuse_other_leaves(objective, [x, *(w for w in layer.weights if w is not None)])
+        if objective.requires_grad:
+            objective.backward()
+        return loss.detach(), objective.detach(), x.grad

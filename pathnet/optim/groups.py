@@ -1,0 +1,168 @@
+"""One layer's parameter groups and state, as `torch.optim` keeps them, read into an `Update`."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from pathnet.dispatch import checks
+from pathnet.kernels.contract import RuleName, Settings, State, Weights
+from pathnet.layer import TwoLayerReLU
+from pathnet.optim.inplace import writable_weights
+from pathnet.optim.penalty import Penalty
+from pathnet.optim.update import DeviceSettings, Update
+
+Rates = float | Mapping[str, float]
+Group = dict[str, Any]
+
+
+class LayerOptimizer(torch.optim.Optimizer):
+    """A subclass says which settings a group has, and which state a parameter has."""
+
+    LACKS: ClassVar[tuple[str, ...]]
+    """The settings of its `torch.optim` twin that it refuses."""
+
+    _centre: Tensor | None = None
+
+    def __init__(self, layer: TwoLayerReLU, lr: Rates, defaults: Group) -> None:
+        self.layer = layer
+        named = {n: w for n, w in self._trainable_weights()._asdict().items() if w is not None}
+        if isinstance(lr, Mapping):
+            if lr.keys() != named.keys():
+                raise ValueError(f"lr has rates for {list(lr)}; expected {list(named)}")
+            groups = [{"params": [weight], "lr": lr[name]} for name, weight in named.items()]
+        else:
+            groups = [{"params": list(named.values()), "lr": lr}]
+        self._complete = False
+        super().__init__(groups, {"lr": groups[0]["lr"], **defaults})
+        self._forget(0)
+        self._read_groups()
+
+    def _settings(self, group: Group) -> Settings:
+        raise NotImplementedError
+
+    def _check(self, settings: Settings) -> None:
+        raise NotImplementedError
+
+    def _rule(self) -> RuleName:
+        raise NotImplementedError
+
+    def _state(self, parameter: Tensor) -> State:
+        """It is created on first use."""
+        raise NotImplementedError
+
+    @property
+    def skipped_steps(self) -> int:
+        """The steps that changed nothing, as they were not finite. On a GPU, reading it waits."""
+        return self._skipped if self._device is None else int(self._device.skipped)
+
+    def _forget(self, skipped: int) -> None:
+        self._complete, self._skipped = True, skipped
+        self._device: DeviceSettings | None = None
+        self._read: list[Any] = []
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "layer": self.layer, "_skipped": self.skipped_steps}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Also the last part of `load_state_dict`, perhaps with a state of its twin's."""
+        for group in state["param_groups"]:
+            self._refuse_lacking(group)
+        skipped = self.skipped_steps if hasattr(self, "_device") else state.get("_skipped", 0)
+        super().__setstate__(state)
+        for group in self.param_groups:
+            for name, default in self.defaults.items():
+                group.setdefault(name, default)
+        for parameter, entry in self.state.items():
+            for name, value in entry.items():
+                if value is not None:  # old versions of torch kept the count as a number
+                    dtype = torch.float32 if name == "step" else parameter.dtype
+                    tensor = torch.as_tensor(value, dtype=dtype, device=parameter.device).detach()
+                    tensor = tensor.reshape(()) if name == "step" else tensor
+                    entry[name] = tensor.clone(memory_format=torch.contiguous_format)
+        self._forget(skipped)
+
+    def add_param_group(self, param_group: Group) -> None:
+        if self._complete:
+            name = type(self).__name__
+            raise ValueError(f"{name} trains one layer; give other parameters another optimiser")
+        # Without its decorator, which takes over a second to import Dynamo.
+        inspect.unwrap(torch.optim.Optimizer.add_param_group)(self, param_group)
+
+    def _trainable_weights(self) -> Weights:
+        weights = writable_weights(self.layer, type(self).__name__)
+        if weights.hidden_weight.element_size() == 2:
+            raise TypeError(
+                f"{type(self).__name__}'s updates would vanish in {weights.hidden_weight.dtype} "
+                "weights; keep the layer in float32 and call train_step under torch.autocast"
+            )
+        return weights
+
+    def _refuse_lacking(self, group: Group) -> None:
+        for name in self.LACKS:
+            if group.get(name):
+                raise ValueError(
+                    f"a parameter group sets {name}, which {type(self).__name__} lacks"
+                )
+
+    def _read_groups(self) -> None:
+        """Check the groups' settings, if they have changed."""
+        read: list[Any] = []
+        for group in self.param_groups:
+            self._refuse_lacking(group)
+            penalty = Penalty(float(group["penalty"]), float(group["allowance"]))
+            read.append((self._settings(group), penalty, *map(id, group["params"])))
+        if read == self._read:
+            return
+        for settings, penalty, *_ in read:
+            checks.check_nonnegative("lr", settings.lr)
+            checks.check_nonnegative("weight_decay", min(settings[4:]) or max(settings[4:]))
+            checks.check_nonnegative("penalty", float(penalty.strength))
+            checks.check_nonnegative("allowance", penalty.allowance)
+            self._check(settings)
+            if penalty != read[0][1]:
+                raise ValueError("the penalty and the allowance must be the same in every group")
+        self._read, self._penalty, self._stale = read, read[0][1], True
+        self._by_parameter = {key: settings for settings, _, *keys in read for key in keys}
+
+    def _device_settings(self, weights: Weights) -> DeviceSettings:
+        first, device = weights.hidden_weight, self._device
+        if device is None or device.place != (first.device, first.dtype):
+            device = self._device = DeviceSettings(first, self.skipped_steps)
+            self._stale = True
+        if self._stale:
+            usual = self._read[0][0]
+            device.set([self._by_parameter.get(id(w), usual) for w in weights], self._penalty)
+            self._stale = False
+        return device
+
+    def _update(self, updated: Sequence[bool]) -> Update:
+        """Of these weights, on dense copies where they are not dense themselves."""
+        weights = self._trainable_weights()
+        if self._by_parameter.keys() != {id(w) for w in weights if w is not None}:
+            raise RuntimeError(
+                f"the layer's parameters were replaced; build a new {type(self).__name__}"
+            )
+        pairs = zip(weights, updated, strict=True)
+        states = [self._fitting_state(w) if want and w is not None else None for w, want in pairs]
+        # Aliases keep the shapes that were checked, whatever is assigned to a tensor's `.data`.
+        written = checks.dense_weights(weights).map(torch.detach)
+        order, settings = checks.order_of(self.layer.norm), self._device_settings(weights)
+        return Update(written, order, self._rule(), states, settings, self._centre)
+
+    def _fitting_state(self, parameter: Tensor) -> State:
+        state, own = self._state(parameter), (parameter.shape, parameter.dtype)
+        for tensor, expected in zip(state, (((), torch.float32), own, own), strict=True):
+            if tensor is not None and (
+                (tensor.shape, tensor.dtype) != expected
+                or tensor.device != parameter.device
+                or not tensor.is_contiguous()
+            ):
+                raise ValueError(
+                    f"the optimiser's state, {tuple(tensor.shape)} of {tensor.dtype} on "
+                    f"{tensor.device}, does not fit {tuple(own[0])} of {own[1]} on "
+                    f"{parameter.device}"
+                )
+        return State._make(t if t is None else t.detach() for t in state)
