@@ -1,109 +1,36 @@
 """Fused kernels for wide two-layer ReLU networks with path-norm regularisation."""
 
-import importlib
-from types import ModuleType
+# __init__.pyi lists the public names, for type checkers and for this file. The layer loads now,
+# with its operators, and each other name on first use.
 
-from pathnet import data, functional, moved
-from pathnet.analysis.masses import feature_masses, neuron_masses, plot_masses, plot_neurons
-from pathnet.analysis.pruning import prune, subsample
-from pathnet.analysis.robustness import certified_radius
-from pathnet.kernels.planning.overrides import use_backend, use_route
-from pathnet.kernels.planning.plan import Plan
-from pathnet.layer import TwoLayerReLU, backend_for, plan_for
-from pathnet.modules import (
-    FuseReport,
-    convert,
-    fuse,
-    network_path_norm,
-    prune_on_data,
-    total_path_norm,
-    unfuse,
-)
-from pathnet.optim.adam import FusedAdam
-from pathnet.optim.losses import Hinge, TruncatedSquared, experiment_penalty, theorem_penalty
-from pathnet.optim.proximal import ProximalSGD, prox_
-from pathnet.optim.sgd import FusedSGD
-from pathnet.sharding.ranks import shard
-from pathnet.theory.bounds import paper_gap, rademacher_bound, truncation_level
-from pathnet.theory.certificates import (
-    certify_classifier,
-    certify_regressor,
-    truncated_risk,
-)
-from pathnet.theory.certified_fit import fit_for_certificate
-from pathnet.theory.codes.certify import certify_code
-from pathnet.theory.codes.network import decode
-from pathnet.theory.codes.search import ShortCode, fit_short_code
-from pathnet.theory.fourier import FourierTarget
-from pathnet.theory.held_out import certify_held_out, certify_held_out_regressor
-from pathnet.theory.statement import Certificate
-from pathnet.training.checkpoints.storage import load_layer
-from pathnet.training.fit import FitResult, fit
-from pathnet.training.history import History
-from pathnet.tuning.tuner import Tuning, tune
+import ast
+import importlib
+from pathlib import Path
+from typing import Any
+
+from pathnet import kernels, layer, moved  # noqa: F401
 
 __version__ = "0.2.0.dev0"
 
+_HOMES = {
+    name.name: str(statement.module)
+    for statement in ast.parse(Path(__file__).with_suffix(".pyi").read_bytes()).body
+    if isinstance(statement, ast.ImportFrom)
+    for name in statement.names
+    if not name.asname
+}
+__all__ = sorted(_HOMES)
+
 moved.register()
-
-__all__ = [
-    "Certificate",
-    "FitResult",
-    "FourierTarget",
-    "FuseReport",
-    "FusedAdam",
-    "FusedSGD",
-    "Hinge",
-    "History",
-    "Plan",
-    "ProximalSGD",
-    "ShortCode",
-    "TruncatedSquared",
-    "Tuning",
-    "TwoLayerReLU",
-    "backend_for",
-    "certified_radius",
-    "certify_classifier",
-    "certify_code",
-    "certify_held_out",
-    "certify_held_out_regressor",
-    "certify_regressor",
-    "convert",
-    "data",
-    "decode",
-    "experiment_penalty",
-    "feature_masses",
-    "fit",
-    "fit_for_certificate",
-    "fit_short_code",
-    "functional",
-    "fuse",
-    "load_layer",
-    "network_path_norm",
-    "neuron_masses",
-    "paper_gap",
-    "plan_for",
-    "plot_masses",
-    "plot_neurons",
-    "prox_",
-    "prune",
-    "prune_on_data",
-    "rademacher_bound",
-    "shard",
-    "subsample",
-    "theorem_penalty",
-    "total_path_norm",
-    "truncated_risk",
-    "truncation_level",
-    "tune",
-    "unfuse",
-    "use_backend",
-    "use_route",
-]
+kernels.__getattr__ = moved.submodules(kernels.__name__)  # it has no __init__.py to say so
 
 
-def __getattr__(name: str) -> ModuleType:
-    """`pathnet.sklearn` loads on first use."""
-    if name == "sklearn":
-        return importlib.import_module("pathnet.sklearn")
-    raise AttributeError(f"module 'pathnet' has no attribute {name!r}")
+def __getattr__(name: str) -> Any:
+    if _HOMES.get(name, __name__) == __name__:
+        return moved.submodules(__name__)(name)
+    value = globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

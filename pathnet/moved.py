@@ -1,12 +1,13 @@
 """The old names of modules that have moved. Programs import them, and pickles name them."""
 
 import importlib
+import importlib.util
 import sys
+from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 OLD_NAMES = {
-    "activations": "dispatch.activations",
     "autograd": "dispatch.autograd",
     "checks": "dispatch.checks",
     "codes": "theory.codes",
@@ -66,6 +67,17 @@ class Finder:
     def exec_module(self, module: ModuleType) -> None:
         assert module.__spec__ is not None
         sys.modules[module.__name__] = importlib.import_module(module.__spec__.loader_state)
+
+
+def submodules(package: str) -> Callable[[str], ModuleType]:
+    """A package's `__getattr__`, which loads its modules on first use, by an old name or a new."""
+
+    def load(name: str) -> ModuleType:
+        if name.startswith("_") or not importlib.util.find_spec(f"{package}.{name}"):
+            raise AttributeError(f"module {package!r} has no attribute {name!r}")
+        return importlib.import_module(f"{package}.{name}")
+
+    return load
 
 
 def register() -> None:

@@ -1,1 +1,5 @@
 """What a trained layer holds: masses, radii and narrower copies."""
+
+from pathnet import moved
+
+__getattr__ = moved.submodules(__name__)

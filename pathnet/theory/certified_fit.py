@@ -19,6 +19,7 @@ from torch import Tensor
 from pathnet import functional
 from pathnet.dispatch import checks
 from pathnet.dispatch.checks import as_finite_tensor
+from pathnet.kernels import internals
 from pathnet.layer import TwoLayerReLU
 from pathnet.optim.losses import negative_label
 from pathnet.theory import bounds, exact
@@ -80,7 +81,7 @@ def fit_for_certificate(
     )
     short = math.ceil(steps / 4)
     bar = tqdm(total=short * len(levels) + steps, unit="step", disable=not progress)
-    with bar, torch._C._DisableAutocast():  # its casts of the weights would go stale
+    with bar, internals.no_autocast():  # its casts of the weights would go stale
 
         def attempt(level: int, steps: int) -> tuple[float, int, FitResult]:
             result = _train(

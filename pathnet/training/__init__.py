@@ -1,1 +1,5 @@
 """`fit`, and the run that it drives."""
+
+from pathnet import moved
+
+__getattr__ = moved.submodules(__name__)

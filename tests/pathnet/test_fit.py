@@ -16,11 +16,12 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader, TensorDataset
 
 import pathnet
+from pathnet.kernels.contract import Weights
 from pathnet.optim.losses import Squared
 from pathnet.optim.penalty import Penalty
 from pathnet.training.checkpoints import checkpoint
 from pathnet.training.data.batches import Samples
-from pathnet.training.width import shrink
+from pathnet.training.width import growth, shrink
 from pathnet.training.width.neurons import Neurons
 from pathnet.training.width.objective import Objective
 from pathnet.training.width.pace import Pace
@@ -130,15 +131,24 @@ def test_with_no_penalty_nothing_is_dropped(lr):
     assert fit(penalty=0.0, lr=lr).layer.width == 60
 
 
-def test_a_light_neuron_that_the_data_needs_stays():
-    """Both are within the jitter, but the first one is the whole model."""
-    weights = pathnet.TwoLayerReLU.from_weights(
-        torch.tensor([[1e-4], [1e-4], [-1e-4]]), None, torch.tensor([[2e-4, 0, 1e-4]])
-    ).weights
-    x = 1e8 * torch.rand(50, 1)
-    goal = Objective(Samples(x, 2e-8 * x), Squared(), Penalty(1.0))
-    with torch.no_grad():
-        assert 0 not in shrink.dead_neurons(weights, goal, lr=1.0).tolist()
+@pytest.mark.parametrize("output", [2.0, 0.0], ids=["it is the model", "the data pull on it"])
+def test_a_light_neuron_that_the_data_needs_stays(output):
+    """All are within the jitter. Only the second is ever active, and the heaviest always stays."""
+    unit = 2.0**-13
+    rows, outputs = torch.tensor([[-1.0], [1], [-1]]), torch.tensor([[1, output, 9]])
+    weights, x = Weights(unit * rows, None, unit * outputs, None), torch.rand(50, 1) / unit**2
+    goal = Objective(Samples(x, 2 * unit**2 * x), Squared(), Penalty(1.0))
+    assert shrink.dead_neurons(weights, goal, lr=1.0).tolist() == [0]
+
+
+def test_growth_adds_neurons_where_the_data_pull():
+    """The one neuron is never active, so its halves cannot help: only new ones can."""
+    x = torch.rand(200, 2)
+    old = {"hidden_weight": -x[:1], "hidden_bias": -x[0, :1], "output_weight": x[:1, :1]}
+    goal = Objective(Samples(x, x[:, :1]), Squared(), Penalty(1e-4))
+    wider = growth.grown(Neurons(old), 9, goal, torch.Generator().manual_seed(0)).weights
+    assert F.linear(x, *wider[:2]).relu().any(0).sum() >= 4
+    assert goal.of(wider) < goal.of(Neurons(old).weights)
 
 
 def test_rebalancing_keeps_the_function_and_the_norm():

@@ -1,4 +1,4 @@
-"""What users stored with release 0.1 opens whole, and goes on working."""
+"""What users stored with a release opens whole, and goes on working."""
 
 import pytest
 import torch
@@ -39,3 +39,19 @@ def test_an_optimiser_goes_on(stored, form):
         optimizer.load_state_dict(stored["adam_state"])
     optimizer.train_step(stored["x"], stored["y"])
     assert_close(stored["layer"](stored["x"]), stored["outputs"]["stepped"])
+
+
+@pytest.mark.filterwarnings("ignore:Trying to unpickle estimator")
+def test_what_0_2_dev0_pickled():
+    stored = torch.load(FIXTURES / "objects_0.2.dev0.pt", weights_only=False)
+    x, outputs = stored["x"], stored["outputs"]
+    assert_close(stored["layer"](x, return_path_norm=True), outputs["layer"])
+    for name in ("adam", "sgd"):
+        stored[name].train_step(x, stored["y"])
+        assert stored[name].skipped_steps == 1
+    for name in ("adam", "sgd", "result", "code"):
+        assert_close(stored[name].layer(x), outputs[name])
+    assert_close(torch.tensor(stored["classifier"].predict_proba(x.numpy())), outputs["classifier"])
+    assert_close(torch.tensor(stored["regressor"].predict(x.numpy())), outputs["regressor"])
+    assert all(function is getattr(pathnet, function.__name__) for function in stored["functions"])
+    assert str(stored["tuning"]).count("kept") == 1

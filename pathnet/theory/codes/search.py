@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from pathnet.dispatch import checks
+from pathnet.kernels import internals
 from pathnet.layer import TwoLayerReLU
 from pathnet.theory import binomial, bounds, exact, targets
 from pathnet.theory.codes import network, training
@@ -222,7 +223,7 @@ def fit_short_code(
         recipes = recipes[:1]
     total = short * (len(maps) + len(recipes) - 1) + steps
     bar = tqdm(total=total, unit="step", disable=not progress)
-    with bar, torch._C._DisableAutocast(), torch.inference_mode(False):
+    with bar, internals.no_autocast(), torch.inference_mode(False):
         search = _Search(classes, outputs, delta, seed, bar.update)
         code = search.run((_view(inputs, *each) for each in maps), recipes, short, steps)
     certificate = certify_code(code, x, y, input_bound=input_bound, delta=delta)
