@@ -2,12 +2,14 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-OUT ?= results
+# The shell reads OUT, so that it may be empty or hold any character.
+RESULTS := "$${OUT:-results}"
 LIBRARY := kernels/libpathnet_portable.so
 NATIVE := $(shell find csrc tests -name "*.h" -o -name "*.cpp" -o -name "*.cu")
 PER_BACKEND := tests/kernels/test_layer.py tests/kernels/test_steps.py
 
-.PHONY: train setup test lint test-full test-sanitized test-old-torch benchmark gpu-check
+.PHONY: train setup test test-compiled test-interpreted lint test-full test-sanitized
+.PHONY: test-old-torch emulate benchmark gpu-check
 
 train: setup
 	$(BIN)/pathnet train $(ARGS)
@@ -25,8 +27,12 @@ $(LIBRARY): $(shell find csrc -name "*.h" -o -name "*.c*" -o -name "*.py") | $(V
 # Triton's interpreter needs a process of its own. SLOW=1 adds the slow tests, as CI does.
 PYTEST = OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2 --dist worksteal
 MARKS = not full$(if $(SLOW),, and not slow)
-test: setup
+test: test-compiled test-interpreted
+
+test-compiled: setup
 	$(PYTEST) -m '$(MARKS)'
+
+test-interpreted: setup
 	TRITON_INTERPRET=1 $(PYTEST) -m '$(MARKS)' $(PER_BACKEND) tests/kernels/test_triton.py
 
 lint: setup
@@ -40,12 +46,13 @@ test-full: test test-sanitized test-old-torch
 	$(PYTEST) -m full
 	TRITON_INTERPRET=1 $(PYTEST) -m full tests/kernels/test_triton.py
 
-test-sanitized: export SANITIZE := -O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all
+SANITIZE := -O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all
 test-sanitized: setup
 	$(BIN)/python csrc/build.py --out build/sanitized --flags='$(SANITIZE)'
 	LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0 PATHNET_LIBRARY_DIR=build/sanitized \
 	$(BIN)/pytest -q $(PER_BACKEND) tests/kernels/test_prox.py tests/kernels/test_cpu.py \
+		tests/kernels/test_sparse.py tests/pathnet/test_solver.py \
 		-k 'not reference and not checked and not two_to_the_31'
 
 # Triton 3.6's interpreter needs numpy under 2.4.
@@ -55,11 +62,15 @@ test-old-torch: setup
 	.venv-old/bin/pip install --quiet torch==$(OLD_TORCH) 'numpy<2.4' -e '.[dev]'
 	$(MAKE) --old-file=setup test BIN=.venv-old/bin
 
+# Trains through the code compiled for an H100, on the emulator in tests/.
+emulate: setup
+	$(BIN)/python -m tests.emulator.main_job
+
 benchmark: setup
 	for name in layer step outputs sweep; do \
-		$(BIN)/python -m benchmarks.$$name --out $(OUT) || exit; done
+		$(BIN)/python -m benchmarks.$$name --out $(RESULTS) || exit; done
 
-# Installs nothing and needs no network. DEVICE=cpu rehearses it without a GPU.
+# Installs nothing and needs no network. STAGES="tests tune" picks stages, and DEVICE=cpu rehearses.
 DEVICE ?= cuda
 gpu-check:
-	$(PYTHON) -m benchmarks.gpu_check --device $(DEVICE) --out $(OUT)
+	$(PYTHON) -m benchmarks.gpu_check --device $(DEVICE) --out=$(RESULTS) --only $(STAGES)

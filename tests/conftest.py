@@ -2,8 +2,6 @@ import dataclasses
 import gc
 import os
 import signal
-import subprocess
-import sys
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
@@ -16,6 +14,8 @@ import pathnet
 from pathnet.kernels import backends
 from pathnet.kernels.cpu import backend as cpu
 from pathnet.kernels.planning import plan, tuned
+from tests import builds
+from tests.builds import LANES
 
 ROOT = Path(__file__).parents[1]
 INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
@@ -76,30 +76,16 @@ def untuned(tmp_path_factory, monkeypatch):
     plan.forget()
 
 
-LANES = {"portable": 4, "avx2": 8, "avx512": 16}
-
-
-def compile_library(folder, name, flags):
-    command = [sys.executable, ROOT / "csrc/build.py", "--out", folder, "--only", name]
-    subprocess.run([*command, f"--flags={flags}"], check=True)
-
-
 @pytest.fixture(scope="module", params=[*LANES, *(f"{name}-checked" for name in LANES)])
 def build(request):
-    """Puts one build in the CPU back end's place.
-
-    A checked one traps any access past an array. Where the CPU lacks its instructions, the portable
-    code runs in its tiling.
-    """
-    name, _, checked = request.param.partition("-")
-    flags, environment = f"-O2 -DPATHNET_CHECKED {os.environ.get('SANITIZE', '')}", {}
-    if LANES[name] > LANES[cpu.best_instruction_set()]:
-        if not checked:
-            pytest.skip(f"this CPU lacks {name}")
-        name, flags = "portable", f"{flags} -DPATHNET_LANES={LANES[name]}"
-    if checked:
-        environment["PATHNET_LIBRARY_DIR"] = str(ROOT / "build" / request.param)
-        compile_library(environment["PATHNET_LIBRARY_DIR"], name, flags)
+    """Puts one build in the CPU back end's place."""
+    name, _, is_checked = request.param.partition("-")
+    environment = {}
+    if is_checked:
+        folder, name = builds.checked(name)
+        environment["PATHNET_LIBRARY_DIR"] = str(folder)
+    elif not builds.runs_here(name):
+        pytest.skip(f"this CPU lacks {name}")
     with (
         mock.patch.dict(os.environ, environment),
         mock.patch.object(cpu, "best_instruction_set", return_value=name),

@@ -10,7 +10,7 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 USE = """
-import sys, torch, pathnet
+import runpy, sys, torch, pathnet
 assert sys.argv[1] in pathnet.__file__
 layer, (x, *_) = pathnet.TwoLayerReLU(64, 9), pathnet.data.load("digits")
 for _ in range(2):
@@ -18,6 +18,10 @@ for _ in range(2):
     layer.path_norm()
 assert not {"triton", "matplotlib", "pooch", "sklearn", "kernels"} & set(sys.modules)
 print(pathnet.backend_for(x))
+for script in sys.argv[2:]:
+    runpy.run_path(script)
+    sys.argv[1:] = ["--version"]
+    runpy.run_module("pathnet", run_name="__main__")
 """
 
 
@@ -33,12 +37,13 @@ def checkout(tmp_path):
     return shutil.copytree(ROOT, tmp_path / "checkout", symlinks=True, ignore=ignore)
 
 
-def install_and_use(source, tmp_path, **environment):
+def install_and_use(source, tmp_path, *scripts, **environment):
     site = tmp_path / "site"
     install = [sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, source]
     call(*install, env={**os.environ, **environment})
     environment = {**os.environ, "PYTHONPATH": str(site)}
-    return call(sys.executable, "-W", "always", "-c", USE, site, cwd=tmp_path, env=environment)
+    use = sys.executable, "-W", "always", "-c", USE, site, *scripts
+    return call(*use, cwd=tmp_path, env=environment)
 
 
 def built(checkout, *flags):
@@ -50,13 +55,10 @@ def built(checkout, *flags):
 def test_a_wheel_built_from_the_sdist(checkout, tmp_path, monkeypatch):
     # Packaging is under test, and optimising would take most of the time.
     monkeypatch.setenv("CXX", f"""sh -c '"$@" -O0' - {os.environ.get("CXX", "c++")}""")
-    wheel = built(checkout)
+    wheel = built(checkout, "--no-isolation")  # the other installations are isolated
     assert "-py3-none-" in wheel.name
-    assert install_and_use(wheel, tmp_path).stdout == "cpu\n"
-    installed = {"cwd": tmp_path, "env": {**os.environ, "PYTHONPATH": str(tmp_path / "site")}}
-    call(sys.executable, ROOT / ".ci/check_wheel.py", **installed)
-    _, version = call(sys.executable, "-m", "pathnet", "--version", **installed).stdout.split()
-    assert wheel.name.startswith(f"pathnet-{version}-")
+    printed = install_and_use(wheel, tmp_path, ROOT / ".ci/check_wheel.py").stdout
+    assert printed == f"cpu\npathnet {wheel.name.split('-')[1]}\n"
 
 
 @pytest.mark.full

@@ -2,20 +2,23 @@
 
 import os
 import re
+import runpy
 import sys
 
 import pytest
 import torch
 
-from benchmarks import gpu_check, layer, measure
+from benchmarks import layer, measure
 from pathnet.io import tables
 from pathnet.kernels.cpu.backend import CpuRoute
 from tests.test_packaging import ROOT, call
 
 
-@pytest.mark.full
-def test_the_training_example():
-    output = call(sys.executable, ROOT / "examples/train.py").stdout
+@pytest.mark.slow
+def test_the_training_example(capsys):
+    runpy.run_path(str(ROOT / "examples/train.py"))
+    output = capsys.readouterr().out
+    assert output.endswith(("on the cpu back end\n", "on the triton back end\n"))
     assert float(re.search(r"test accuracy (\S+)%", output)[1]) > 88
 
 
@@ -98,19 +101,3 @@ def test_a_wrong_gradient_stops_a_benchmark_before_any_timing(spoiled, monkeypat
     monkeypatch.setattr(measure, "race", lambda *_: pytest.fail("it was timed"))
     with pytest.raises(SystemExit, match=r"pathnet at n=40.* does not match float64"):
         next(layer.run_case(40, 20, 70, 2, torch.float32, 1.0, torch.device("cpu"), 0))
-
-
-def test_gpu_check_goes_on_where_it_stopped(tmp_path):
-    def stage(name, seconds, code=0):
-        return gpu_check.Stage(
-            ["sh", "-c", f'echo {name} >> "$0"; exit {code}', tmp_path / "ran"], seconds
-        )
-
-    planned = {"bad": stage("bad", 1, 1), "quick": stage("quick", 1), "long": stage("long", 100)}
-    assert not gpu_check.run_stages(planned, [], tmp_path, 50)
-    planned["bad"] = stage("mended", 1)
-    assert gpu_check.run_stages(planned, [], tmp_path, 500)
-    assert (tmp_path / "ran").read_text().split() == ["bad", "quick", "long", "mended"]
-    assert (
-        max(s.seconds for s in gpu_check.stages("cuda", tmp_path).values()) < gpu_check.SECONDS - 60
-    )

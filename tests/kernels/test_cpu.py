@@ -13,9 +13,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pathnet
+from csrc import build as builder
 from pathnet.kernels import backends, cuda, native
 from pathnet.kernels.cpu import backend as cpu
-from tests.conftest import compile_library
 from tests.kernels.test_layer import offset, sliced, transposed
 from tests.kernels.test_prox import assert_optimal
 from tests.kernels.test_steps import assert_matches_adam
@@ -126,7 +126,7 @@ def test_adam_on_mostly_zeros(build, k):
 
 @pytest.mark.full
 def test_it_compiles_at_the_sanitizers_optimisation_level(tmp_path):
-    compile_library(tmp_path, "portable", "-O1")
+    assert builder.build(tmp_path, ["portable"], ["-O1"])
     assert (tmp_path / "libpathnet_portable.so").exists()
 
 

@@ -29,10 +29,21 @@ def soft(values, cut):
     return values.sign() * (values.abs() - cut).relu()
 
 
+SCANNED = {}
+
+
 def best_by_scan(x, y, t):
-    """v is some soft threshold of x, and the best w follows from it. Try 2001 thresholds."""
-    v = soft(x, torch.linspace(0, 1, 2001).double()[:, None, None] * x.abs().amax(1, keepdim=True))
-    return cost(v, soft(y, t * v.abs().sum(-1, keepdim=True)), x, y, t).amin(0)
+    """v is some soft threshold of x, and the best w follows from it. Try 2001 thresholds.
+
+    Each back end and build asks about the same neurons, so the answer is kept.
+    """
+    if (key := (x.shape, x.numpy().tobytes(), y.numpy().tobytes(), t)) not in SCANNED:
+        costs = []
+        for cuts in torch.linspace(0, 1, 2001).double().split(2**17 // y.numel() + 1):
+            v = soft(x, cuts[:, None, None] * x.abs().amax(1, keepdim=True))
+            costs.append(cost(v, soft(y, t * v.abs().sum(-1, keepdim=True)), x, y, t))
+        SCANNED[key] = torch.cat(costs).amin(0)
+    return SCANNED[key]
 
 
 def assert_optimal(layer, t, search=best_by_scan):

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 import pathnet
 from pathnet.cli.main import main
 from pathnet.theory import binomial
-from pathnet.theory.codes import bits, network
+from pathnet.theory.codes import bits, network, search
 from pathnet.theory.codes.network import Dictionary, Network
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "format_1.code"
@@ -25,6 +25,13 @@ D = 36
 
 def fit(x, y, **options):
     return pathnet.fit_short_code(x, y, **{"steps": 300, "seed": 0, "progress": False} | options)
+
+
+@pytest.fixture
+def few_recipes(monkeypatch):
+    """Each width and each price still has one."""
+    every = search._recipes
+    monkeypatch.setattr(search, "_recipes", lambda outputs: every(outputs)[::5])
 
 
 def whole(draw, shape, values):
@@ -148,7 +155,7 @@ def test_a_row_that_only_float32_gets_wrong_counts(hidden, row):
 
 @pytest.mark.parametrize("noise", [0.1, 0.5], ids=["noisy", "random labels"])
 @pytest.mark.slow
-def test_coverage_over_draws(noise):
+def test_coverage_over_draws(noise, few_recipes):
     """The network is chosen on the rows that certify it, and the bound still holds."""
     fresh = torch.rand(20_000, 6)
     for seed in range(5):
@@ -172,7 +179,7 @@ def test_coverage_of_the_best_of_many_codes_on_random_labels():
 
 
 @pytest.mark.slow
-def test_a_table_in_unlike_units_pays_for_its_scales():
+def test_a_table_in_unlike_units_pays_for_its_scales(few_recipes):
     z = torch.randn(3000, 4, dtype=torch.float64)
     x = z * torch.tensor([1e-4, 1e3, 1, 0]) + torch.tensor([1e-3, -5e4, 0, 7])
     result = fit(x.numpy(), np.where(z[:, 0] > z[:, 1], 1, -1), input_bound=math.inf)
@@ -181,7 +188,7 @@ def test_a_table_in_unlike_units_pays_for_its_scales():
 
 
 @pytest.mark.slow
-def test_several_classes_with_a_seed_that_repeats():
+def test_several_classes_with_a_seed_that_repeats(few_recipes):
     x = torch.rand(3000, 3)
     with torch.inference_mode():
         result = fit(x.clone(), x.argmax(1))

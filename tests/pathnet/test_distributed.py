@@ -1,11 +1,9 @@
 """Two gloo ranks on loopback give the single-process result, with the penalty counted once."""
 
 import copy
-import os
 
 import pytest
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -14,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 import pathnet
 from tests.oracle import eager, layer_of, problem
 from tests.pathnet.test_layer import block
+from tests.processes import spawn
 
 PENALTY = 0.01
 
@@ -69,17 +68,14 @@ def check_fused(rank, wrapper):
     torch.testing.assert_close(wrapped(x), expected(x))
 
 
-def worker(rank, store):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
+def every_wrapper(rank, group, folder):
     for wrapper in ("ddp", "fsdp", "fsdp-reshard"):
         check_fused(rank, wrapper)
         for k in (1, 3):
             for separate_norm in (False, True):
                 check(rank, wrapper, k, separate_norm)
-    dist.destroy_process_group()
 
 
 @pytest.mark.slow
 def test_ddp_and_fsdp(tmp_path):
-    torch.multiprocessing.spawn(worker, (tmp_path / "store",), nprocs=2)
+    spawn(every_wrapper, 2, tmp_path)

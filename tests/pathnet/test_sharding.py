@@ -14,31 +14,8 @@ from torch.testing import assert_close
 import pathnet
 from pathnet import TwoLayerReLU
 from tests.pathnet.test_fit import FIXTURES, X, Y, fit, objective
+from tests.processes import spawn, start
 from tests.test_packaging import call
-
-
-def start(function, ranks, folder, *arguments):
-    store = folder / f"store-{function.__name__}"
-    context = torch.multiprocessing.spawn(
-        _worker, (function, ranks, store, folder, *arguments), ranks, join=False
-    )
-    for process in context.processes:
-        process.join(120)
-    return [process.exitcode for process in context.processes], context
-
-
-def spawn(*arguments):
-    while not start(*arguments)[1].join():
-        pass
-
-
-def _worker(rank, function, ranks, store, *arguments):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    torch.set_num_threads(1)
-    warnings.filterwarnings("ignore", ".*drift apart")
-    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=ranks)
-    function(rank, dist.group.WORLD, *arguments)
-    dist.destroy_process_group()
 
 
 def seeded(width=41, k=1, **options):
@@ -103,6 +80,7 @@ def fits_match(rank, group, folder):
 
 
 def everything(rank, group, folder):
+    warnings.filterwarnings("ignore", ".*drift apart")
     steps_match(rank, group)
     fits_match(rank, group, folder)
 

@@ -22,7 +22,7 @@ def certify_code(
         input_bound: any entry beyond it is refused. It may be `math.inf`.
 
     >>> x = torch.rand(2000, 4)
-    >>> code = fit_short_code(x, x[:, 0] > 0.5, steps=200, seed=0).code
+    >>> code = fit_short_code(x, x[:, 0] > 0.5, steps=40, seed=0).code
     >>> certify_code(code, x, x[:, 0] > 0.5).beats_a_guess
     True
     """

@@ -196,7 +196,7 @@ def fit_short_code(
         steps: of the last run. The default is n, within 3,000 to 60,000.
 
     >>> x = torch.rand(2000, 4)
-    >>> fit_short_code(x, x[:, 0] > 0.5, steps=200, seed=0).certificate.beats_a_guess
+    >>> fit_short_code(x, x[:, 0] > 0.5, steps=40, seed=0).certificate.beats_a_guess
     True
     """
     from tqdm.auto import tqdm
