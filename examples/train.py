@@ -5,7 +5,7 @@ import torch.nn.functional as F
 
 import pathnet
 
-STEPS, BATCH = 2000, 100
+STEPS, BATCH = 1000, 100
 device = "cuda" if torch.cuda.is_available() else "cpu"
 torch.manual_seed(0)
 

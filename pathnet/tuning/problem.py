@@ -41,6 +41,12 @@ class Problem:
         generator = torch.Generator(x.device).manual_seed(0)
         self.grad_y = self.x.new_empty(len(rows), k).normal_(0.5, generator=generator)
 
+    def activate_half(self) -> None:
+        """Negate every other neuron's input, which makes about half of all pairs active."""
+        for weight in self.weights[:2]:
+            if weight is not None:
+                weight[::2].neg_()
+
     def request(self, mode: Mode) -> Request:
         wanted = [self.original.requires_grad and mode != "step", *self.trainable]
         order = checks.order_of(self.norm) if mode in ("penalised", "step") else 0

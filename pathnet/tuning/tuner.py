@@ -15,6 +15,7 @@ from torch import Tensor
 from pathnet.dispatch import checks, planning
 from pathnet.io.files import write_atomically
 from pathnet.kernels import backends, oracle
+from pathnet.kernels.contract import Backend, Request
 from pathnet.kernels.planning import plan, tuned
 from pathnet.kernels.planning.overrides import Choice, forced, use_route
 from pathnet.layer import TwoLayerReLU
@@ -92,6 +93,9 @@ def tune(
     trials, clock = [], _Clock(seconds)
     with torch.inference_mode(False):
         problem = Problem(layer, x)
+        request = problem.request("inference")
+        if plan.default_entry(request, _backend(request))[0] == "sparse":
+            problem.activate_half()  # the candidates differ only in calls with many active pairs
         possible = [
             mode for mode in modes if mode != "step" or layer.hidden_weight.element_size() > 2
         ]
@@ -101,6 +105,10 @@ def tune(
             spare = max(0.0, clock.left()) * (1 - 1 / (len(possible) - index))
             trials += _tune_mode(problem, mode, clock, spare, min(0.25, seconds / 40))
     return Tuning(trials)
+
+
+def _backend(request: Request) -> Backend:
+    return backends.select(None, request.device, request.dtype)
 
 
 class _Candidate(NamedTuple):
@@ -157,7 +165,7 @@ def _tune_mode(
 ) -> list[Trial]:
     """It leaves `spare` seconds on the clock for later modes. A race takes about `lap` seconds."""
     request = problem.request(mode)
-    backend, device = backends.select(None, request.device, request.dtype), request.device
+    backend, device = _backend(request), request.device
     default = plan.default_entry(request, backend)
     holders = {default, tuned.look_up(request)}  # which only a measurement may replace
     entries = sorted(plan.distinct_candidates(request, backend), key=lambda e: e not in holders)

@@ -20,8 +20,9 @@ import pathnet
 from pathnet import TwoLayerReLU
 from pathnet.cli.main import main
 from pathnet.kernels.contract import Request
+from pathnet.kernels.cpu import sparse
 from pathnet.kernels.cpu.backend import CpuRoute
-from pathnet.kernels.planning import plan, tuned
+from pathnet.kernels.planning import defaults, plan, tuned
 from pathnet.kernels.planning.overrides import forced
 from pathnet.tuning import problem, tuner
 from tests.oracle import assert_equal
@@ -61,6 +62,23 @@ def test_a_wrong_candidate_is_never_kept(monkeypatch):
     trials = tune(TwoLayerReLU(64, 300), torch.randn(50, 64))
     assert {t.verdict for t in trials if t.tiling} - {"no time left"} == {"wrong"}
     assert [t.tiling for t in trials if t.verdict == "kept"] == [None]
+
+
+@pytest.mark.parametrize("bias", [0, -4], ids=["fresh", "sparse"])
+def test_tuning_times_what_stands_behind_the_sparse_route_and_leaves_that_on(monkeypatch, bias):
+    monkeypatch.setattr(defaults, "may_be_sparse", lambda _: True)  # at any size
+    on_pairs, real = [], sparse.Pairs.forward
+    monkeypatch.setattr(sparse.Pairs, "forward", lambda *a: on_pairs.append(True) or real(*a))
+    layer, x = TwoLayerReLU(16, 200, 20), torch.randn(50, 16)
+    layer.hidden_bias.data.fill_(bias)
+    trials = tune(layer, x, "inference", "training", "step")
+    assert {trial.route for trial in trials} == {"sparse"}
+    assert {trial.verdict for trial in trials} <= {"kept", "slower", "no time left"}
+    assert not on_pairs
+    layer.hidden_bias.data.fill_(-4)
+    layer(x)
+    assert on_pairs
+    assert "tune" in pathnet.plan_for(layer, x).reason
 
 
 def test_tuning_under_autocast():
