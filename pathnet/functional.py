@@ -103,12 +103,12 @@ def evaluate(
         chosen = planning.eager_plan(x, weights, order, dropout, activity)
         if chosen.kernels is None or chosen.request is None:
             return _formula(x, weights, order, dropout, activity)
-        rows, weights = checks.dense(as_rows(x)), checks.dense_weights(weights)
+        tensors = checks.dense_each(as_rows(x), *weights)
         with internals.labelled("pathnet::layer"):
             if chosen.request.training:
-                y, total = autograd.Layer.apply(chosen, rows, *weights)
+                y, total = autograd.Layer.apply(chosen, *tensors)
             else:
-                y, total = chosen.kernels.forward(rows, weights, None)
+                y, total = chosen.kernels.forward(tensors[0], Weights(*tensors[1:]), None)
     return y if x.dim() == 2 else y.view(*x.shape[:-1], -1), total
 
 

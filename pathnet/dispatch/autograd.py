@@ -6,48 +6,45 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pathnet.dispatch.checks import are_plain, dense, dense_weights
+from pathnet.dispatch.checks import PLAIN, dense, dense_each, dense_weights
 from pathnet.kernels import internals, passes, reference
-from pathnet.kernels.contract import NeuronKernels, Plan, Weights, cast
+from pathnet.kernels.contract import NeuronKernels, Weights, cast
 
 
 class Layer(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, plan: Plan, x: Tensor, *tensors: Tensor | None
+        ctx: Any, plan: Any, x: Tensor, *tensors: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
-        assert plan.kernels is not None
-        y, total, kept = passes.forward(plan.kernels, plan.most_kept, x, Weights._make(tensors))
+        y, total, kept = passes.forward(plan.kernels, plan.most_kept, x, Weights(*tensors))
         ctx.plan = plan  # the backward may run on another thread, outside use_backend
         _save(ctx, kept, x, *tensors)
         ctx.set_materialize_grads(False)
         # The activity depends on x, W and c, and the norm on W, c and A.
-        sources = slice(1, 4) if ctx.plan.request.activity else slice(2, 5)
-        if total is not None and not any(ctx.needs_input_grad[sources]):
+        wanted = plan.request.wanted
+        if total is not None and not any(wanted[:3] if plan.request.activity else wanted[1:4]):
             ctx.mark_non_differentiable(total)
         return y, total
 
     @staticmethod
-    def backward(
-        ctx: Any, grad_y: Tensor | None, grad_total: Tensor | None
-    ) -> tuple[Tensor | None, ...]:
-        kept, x, *tensors = _saved(ctx)
-        weights, wanted, plan = Weights._make(tensors), ctx.needs_input_grad[1:], ctx.plan
+    def backward(ctx: Any, grad_y: Any, grad_total: Any) -> tuple[Tensor | None, ...]:
+        saved, plan = _saved(ctx), ctx.plan
         if grad_y is None and grad_total is None:
             return (None,) * 6
+        wanted, order = plan.request.wanted, plan.request.order
         if _needs_formula(grad_y, grad_total):
-            x, weights = _alias(x), weights.map(_alias)
-            results = _formula(plan, x, weights, kept)
-            return None, *_by_autograd(results, (grad_y, grad_total), (x, *weights), wanted)
+            kept, x, *tensors = saved[0], *map(_alias, saved[1:])
+            results = _formula(plan, x, Weights(*tensors), kept)
+            return None, *_by_autograd(results, (grad_y, grad_total), (x, *tensors), wanted)
         # A saved-tensor hook may hand back another layout than the forward saw.
-        weights = dense_weights(weights)
-        grad_total = None if grad_total is None else dense(grad_total)
+        grad_y, grad_total, kept, x, *tensors = dense_each(grad_y, grad_total, *saved)
+        weights = Weights(*tensors)
         with internals.labelled("pathnet::layer_backward"):
-            if grad_y is None and grad_total is not None and (order := plan.request.order):
+            if grad_y is None and order:
                 found = passes.norm_backward(plan.neurons, weights, order, grad_total, wanted[1:])
                 return None, None, *found
-            grad_y = x.new_zeros(len(x), plan.request.k) if grad_y is None else dense(grad_y)
-            batch = dense(x), weights, dense(kept), grad_y, grad_total
+            grad_y = x.new_zeros(len(x), plan.request.k) if grad_y is None else grad_y
+            batch = x, weights, kept, grad_y, grad_total
             return None, *passes.backward(plan.kernels, plan.most_kept, *batch, wanted)
 
 
@@ -71,19 +68,15 @@ class PathNorm(torch.autograd.Function):
         return None, None, *found
 
 
-def _kinds(tensors: Sequence[Tensor | None]) -> list[object]:
-    return [t if t is None else (t.shape, t.dtype, t.device) for t in tensors]
-
-
 def _save(ctx: Any, *tensors: Tensor | None) -> None:
     ctx.save_for_backward(*tensors)
-    ctx.kinds = _kinds(tensors)
+    ctx.kinds = [(t.shape, t.dtype, t.device) for t in tensors if t is not None]
 
 
 def _saved(ctx: Any) -> Any:
     """Assigning to `.data`, as `Module.to` does, gets past autograd's version check."""
     tensors = ctx.saved_tensors
-    if _kinds(tensors) != ctx.kinds:
+    if ctx.kinds != [(t.shape, t.dtype, t.device) for t in tensors if t is not None]:
         raise RuntimeError(
             "a weight or the input changed its shape, dtype or device since the forward"
         )
@@ -92,18 +85,18 @@ def _saved(ctx: Any) -> Any:
 
 def _needs_formula(*gradients: Tensor | None) -> bool:
     """Whether this backward is itself differentiated, batched or traced."""
-    return (
-        torch.is_grad_enabled()
-        or internals.is_transformed()
-        or not are_plain(*gradients)
-        or not all(g is None or (internals.has_storage(g) and g.data_ptr()) for g in gradients)
-    )
+    if torch.is_grad_enabled() or internals.is_transformed():
+        return True
+    for g in gradients:  # a sparse or a batched one has no storage, and a lazy zero no address
+        if g is not None and not (type(g) in PLAIN and internals.has_storage(g) and g.data_ptr()):
+            return True
+    return False
 
 
 @torch.enable_grad()
-def _alias(tensor: Tensor) -> Tensor:
+def _alias(tensor: Any) -> Any:
     """It keeps the derivatives partial when one argument depends on, or is, another."""
-    return tensor.view_as(tensor)
+    return None if tensor is None else tensor.view_as(tensor)
 
 
 @torch.enable_grad()

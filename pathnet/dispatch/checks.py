@@ -15,6 +15,7 @@ from pathnet.kernels.contract import ORDERS, Weights
 MAX_SIZE = 2**30
 """The most samples, inputs, neurons or outputs. Their products are not limited."""
 
+PLAIN = (Tensor, nn.Parameter)
 FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 
 
@@ -104,7 +105,7 @@ def are_plain(*tensors: Tensor | None) -> bool:
     for tensor in tensors:
         if tensor is None:
             continue
-        if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided:
+        if type(tensor) not in PLAIN or tensor.layout != torch.strided:
             return False
     return True
 
@@ -113,18 +114,26 @@ def has_other_ranks() -> bool:
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
-def dense(tensor: Tensor) -> Tensor:
-    """The same values, lying in memory in row-major order.
+def dense_each(*tensors: Tensor | None) -> list[Any]:
+    """The same values, lying in memory in row-major order. One that does is not copied.
 
     On a GPU they are also aligned, or Triton would compile other code than was checked.
     """
-    if tensor.is_neg() or (tensor.is_cuda and tensor.data_ptr() % 16):
-        return tensor.clone(memory_format=torch.contiguous_format)
-    return tensor.contiguous()
+    return [
+        t.clone(memory_format=torch.contiguous_format)
+        if t is not None
+        and (not t.is_contiguous() or t.is_neg() or (t.is_cuda and t.data_ptr() % 16))
+        else t
+        for t in tensors
+    ]
+
+
+def dense(tensor: Tensor) -> Tensor:
+    return dense_each(tensor)[0]
 
 
 def dense_weights(weights: Weights) -> Weights:
-    return weights.map(dense)
+    return Weights(*dense_each(*weights))
 
 
 def as_numbers(name: str, values: Any) -> np.ndarray:

@@ -7,12 +7,11 @@ import torch
 from torch import Tensor
 
 from pathnet.dispatch import checks
+from pathnet.dispatch.checks import PLAIN
 from pathnet.kernels import internals, reference
 from pathnet.kernels.contract import Plan, Request, RuleName, Weights
 from pathnet.kernels.planning import plan
 from pathnet.kernels.planning.overrides import Choice, forced
-
-_PLAIN = (Tensor, torch.nn.Parameter)
 
 
 def wanted_gradients(x: Tensor, weights: Weights) -> tuple[bool, ...]:
@@ -74,7 +73,7 @@ def _signature(x: Tensor, weights: Weights, *asked: object) -> tuple[Any, ...] |
     for tensor in (x, *weights):
         if tensor is None:
             key.append(None)
-        elif type(tensor) in _PLAIN and tensor.layout is torch.strided and not tensor.is_nested:
+        elif type(tensor) in PLAIN and tensor.layout is torch.strided and not tensor.is_nested:
             key += tensor.shape, tensor.dtype, tensor.device, tensor.requires_grad
         else:
             return None

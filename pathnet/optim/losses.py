@@ -184,6 +184,9 @@ def value(loss: LossFunction, y: Tensor, target: Tensor, sample_weight: Tensor |
 def value_and_gradient(
     loss: LossFunction, y: Tensor, target: Tensor, sample_weight: Tensor | None
 ) -> tuple[Tensor, Tensor]:
+    if type(loss) is Squared and sample_weight is None:  # the usual step, in one kernel less
+        error = y - target
+        return (error * error).mean(), error.div_(error.numel() / 2)
     if knows_its_slope(loss):
         terms, slopes = loss.terms(y, target)
         if sample_weight is not None:
