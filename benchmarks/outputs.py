@@ -1,4 +1,4 @@
-"""Layers with many outputs, by their share of active pairs, and T5-small. Writes outputs.csv.
+"""Layers with many outputs, by their fraction of active pairs, and T5-small. Writes outputs.csv.
 
 T5 needs transformers, and loads google-t5/t5-small by name. Its text is Python's documentation.
 """
@@ -17,8 +17,8 @@ import pathnet
 from benchmarks import measure, peers
 from pathnet.kernels import oracle
 
-# n, d, m, k, the share of active pairs, and whether with the norm
-CASES = [(4096, 768, 8192, 768, share, False) for share in (0.01, 0.05, 0.5)]
+# n, d, m, k, the fraction of active pairs, and whether with the norm
+CASES = [(4096, 768, 8192, 768, fraction, False) for fraction in (0.01, 0.05, 0.5)]
 CASES += [(100, 784, 10_000, 100, 0.5, True)]
 Call = Callable[[], Sequence[Tensor]]
 
@@ -67,14 +67,16 @@ def run_layer(
     d: int,
     m: int,
     k: int,
-    share: float,
+    fraction: float,
     with_norm: bool,
     device: torch.device,
     budget: float,
 ) -> Iterator[measure.Row]:
     torch.manual_seed(0)
     layer = pathnet.TwoLayerReLU(d, m, k, output_bias=True, device=device)
-    nn.init.constant_(list(layer.parameters())[1], 2**0.5 * statistics.NormalDist().inv_cdf(share))
+    nn.init.constant_(
+        list(layer.parameters())[1], 2**0.5 * statistics.NormalDist().inv_cdf(fraction)
+    )
     x, grad_y = torch.randn(n, d, device=device), torch.randn(n, k, device=device) + 0.1
     oracle.clear_of_kink_(x, layer.weights, x.dtype)
     model = layer.to_sequential()
@@ -106,7 +108,7 @@ def run_layer(
     contenders: dict[str, Call] = {
         name: functools.partial(both_passes, f, model) for name, f in forwards.items()
     }
-    wide, case = copy.deepcopy(model).double(), f"n={n}, d={d}, m={m}, k={k}, {share:.0%} active"
+    wide, case = copy.deepcopy(model).double(), f"n={n}, d={d}, m={m}, k={k}, {fraction:.0%} active"
     for row in compared(case, contenders, both_passes(plain(wide), wide), device, budget):
         forward = functools.partial(
             forwards[row["contender"]], x.detach().requires_grad_(not with_norm)

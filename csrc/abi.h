@@ -61,7 +61,7 @@ struct Step {
 
 // On the sparse route's activations.
 struct Dropout {
-  double share;
+  double probability;
   std::uint64_t seed;
 };
 
@@ -80,7 +80,7 @@ struct Stretch {
   Index element_size, table_rows, steps, n;
   LossKind loss;
   double loss_parameter, penalty, allowance;
-  double density;  // the share of x that is not zero
+  double density;  // the fraction of x that is not zero
 };
 
 // What a CPU kernel returns.

@@ -8,7 +8,7 @@ from torch import Tensor
 from pathnet.kernels.contract import Weights
 
 KINK = 5e-7
-"""A pre-activation under this share of its terms' size could get the wrong sign in float32."""
+"""A pre-activation under this fraction of its terms' size could get the wrong sign in float32."""
 
 
 def clear_of_kink_(x: Tensor, weights: Weights, dtype: torch.dtype) -> None:

@@ -65,7 +65,7 @@ struct Call {
   void* saved;  // the rest, in the route's layout
   Tiles tiles;
   int threads;
-  double density;  // the share of x that is not zero, or negative if it has to be estimated
+  double density;  // the fraction of x that is not zero, or negative if it has to be estimated
 };
 
 }  // namespace pathnet

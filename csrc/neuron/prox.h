@@ -43,7 +43,7 @@ PATHNET_BODY double last_root(const Warp& warp, const Neuron& neuron, double t, 
   }
 }
 
-// F(V) - F(0), less the outputs' share.
+// F(V) - F(0), less the outputs' part.
 template <class Warp>
 PATHNET_BODY double incoming_cost(const Warp& warp, const Neuron& neuron, double cut) {
   const auto huber = [=](double size) {

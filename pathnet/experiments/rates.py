@@ -66,7 +66,7 @@ def _measure(run: Row, context: Context) -> Row:
 def _table(rows: "DataFrame") -> str:
     lines = []
     for (varied, lam, noise), group in rows.groupby(["varied", "lam", "noise"]):
-        sizes, share = group[varied], (group["norm"] / group["norm_bound"]).max()
+        sizes, fraction = group[varied], (group["norm"] / group["norm_bound"]).max()
         found, paper = slope(group, varied, "error"), -0.5 if varied == "n" else -1
         lines.append(
             [
@@ -75,7 +75,7 @@ def _table(rows: "DataFrame") -> str:
                 noise,
                 f"{found:.2f}",
                 paper,
-                f"{share:.2f}",
+                f"{fraction:.2f}",
             ]
         )
     header = [

@@ -240,7 +240,7 @@ class PathNormClassifier(ClassifierMixin, _PathNormEstimator):
         width: the most neurons. Those that die are dropped.
         steps: of Adam for each penalty; the last run takes eight times as many. The default is
             2 √n, and at least 200.
-        validation_fraction: the share of rows held out to choose the penalty. The last run
+        validation_fraction: the fraction of rows held out to choose the penalty. The last run
             trains on all rows.
         device: where training runs. The fitted layer is on the CPU.
         class_weight: None, "balanced", or a weight for each label. It multiplies `sample_weight`.
@@ -249,7 +249,7 @@ class PathNormClassifier(ClassifierMixin, _PathNormEstimator):
         layer_: a float64 `TwoLayerReLU` of the raw features.
         path_norm_, width_: that layer's.
         penalty_, path_: the chosen penalty, and the `PenaltyPath` that led to it.
-        feature_importances_: the standardised features' masses, as shares of their sum.
+        feature_importances_: the standardised features' masses, as fractions of their sum.
         classes_: the sorted labels.
 
     >>> X = np.random.default_rng(0).uniform(0, 100, (200, 3))

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 PATIENCE, GAIN, CLOSER = 2, 0.02, 0.05
-"""The path ends after so many penalties that do not lower the held-out loss by the first share,
+"""The path ends after so many penalties that do not lower the held-out loss by the first fraction,
 once they have lowered the training loss by the second."""
 
 FRESH_LENGTH = 0.3

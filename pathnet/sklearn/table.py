@@ -68,16 +68,16 @@ class Scaling(NamedTuple):
 
     @classmethod
     def standard(cls, rows: Rows, weight: Array) -> "Scaling":
-        shares, centre = weight / weight.sum(), np.zeros(rows.table.shape[1])
+        fractions, centre = weight / weight.sum(), np.zeros(rows.table.shape[1])
         low, high, variance = centre + np.inf, centre - np.inf, np.zeros_like(centre)
         for part, chunk in rows.chunks():
             low, high = np.minimum(low, chunk.min(0)), np.maximum(high, chunk.max(0))
-            centre += np.einsum("i,ij->j", shares[part], chunk)
+            centre += np.einsum("i,ij->j", fractions[part], chunk)
         centre = centre.clip(low, high)
         bounded = cls(centre, np.maximum(high - centre, centre - low))
         for part, chunk in rows.chunks():
             scaled = bounded.apply(chunk)
-            variance += np.einsum("i,ij->j", shares[part], np.square(scaled, out=scaled))
+            variance += np.einsum("i,ij->j", fractions[part], np.square(scaled, out=scaled))
         return cls(centre, bounded.unit * np.maximum(np.sqrt(variance), 1 / MOST_DEVIATIONS))
 
     @classmethod

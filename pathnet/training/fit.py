@@ -25,7 +25,7 @@ from pathnet.training.checkpoints import saving, storage
 from pathnet.training.data import batches, loaders
 from pathnet.training.history import History
 from pathnet.training.run import Run
-from pathnet.training.settings import REVIEW_STEPS, Method, Schedule, Settings, Shrink
+from pathnet.training.settings import REVIEW_STEPS, Method, RunSettings, Schedule, Shrink
 from pathnet.training.sharded import ShardedRun
 
 CHECKPOINT_SECONDS = 10
@@ -121,7 +121,7 @@ def fit(
             )
             seed = ranks.from_each(seed)[0] if ranks else seed
         function = losses.resolve(loss)
-        settings = Settings(
+        settings = RunSettings(
             penalty=float(penalty),
             allowance=float(allowance),
             steps=operator.index(steps),
@@ -279,7 +279,7 @@ def _source(
     layer: TwoLayerReLU,
     loss: LossFunction,
     columns: tuple[Any, Any, Any],
-    settings: Settings,
+    settings: RunSettings,
     keeps_record: bool,
 ) -> batches.Source:
     x, y, sample_weight = columns

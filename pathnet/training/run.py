@@ -26,7 +26,7 @@ from pathnet.training.data.batches import (
     TableSource,
 )
 from pathnet.training.history import History
-from pathnet.training.settings import REVIEW_STEPS, Settings
+from pathnet.training.settings import REVIEW_STEPS, RunSettings
 from pathnet.training.stepping import Stepper
 from pathnet.training.width.neurons import Neurons
 from pathnet.training.width.objective import Objective
@@ -37,7 +37,7 @@ class Run:
     def __init__(
         self,
         layer: TwoLayerReLU,
-        settings: Settings,
+        settings: RunSettings,
         source: Source,
         loss: LossFunction,
         ranks: Ranks | None = None,
@@ -209,7 +209,7 @@ class Run:
 
     def restore(self, tensors: dict[str, Tensor], record: dict[str, Any]) -> None:
         """Raises Mismatch if the checkpoint is another run's."""
-        theirs = Settings.defaults() | record["settings"]
+        theirs = RunSettings.defaults() | record["settings"]
         for name, value in self.settings.as_record().items():
             if theirs[name] != value:
                 raise Mismatch(name, theirs[name], value)

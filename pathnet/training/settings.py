@@ -17,7 +17,7 @@ Schedule = Literal["steps", "linear", "constant"] | Callable[[int], float] | Non
 
 
 @dataclass(frozen=True)
-class Settings:
+class RunSettings:
     """Those with a default may be absent from a checkpoint."""
 
     penalty: float

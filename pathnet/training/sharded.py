@@ -12,7 +12,7 @@ from pathnet.optim.losses import LossFunction
 from pathnet.sharding.ranks import Ranks, ranges_of
 from pathnet.training.data.batches import Source, checksum
 from pathnet.training.run import Run
-from pathnet.training.settings import Settings
+from pathnet.training.settings import RunSettings
 from pathnet.training.width import shrink
 from pathnet.training.width.neurons import Neurons
 from pathnet.training.width.objective import Objective
@@ -28,7 +28,7 @@ class ShardedRun(Run):
     def __init__(
         self,
         layer: TwoLayerReLU,
-        settings: Settings,
+        settings: RunSettings,
         source: Source,
         loss: LossFunction,
         ranks: Ranks,

@@ -19,7 +19,7 @@ from pathnet.optim.proximal import ProximalSGD
 from pathnet.optim.sgd import FusedSGD
 from pathnet.sharding.ranks import Ranks
 from pathnet.training.data.batches import Batches, Samples
-from pathnet.training.settings import REVIEW_STEPS, Settings
+from pathnet.training.settings import REVIEW_STEPS, RunSettings
 from pathnet.training.width.neurons import Neurons
 
 NATIVE_SECONDS = 0.25
@@ -39,7 +39,7 @@ def capacity(width: int, most: int) -> int:
 class Stepper:
     def __init__(
         self,
-        settings: Settings,
+        settings: RunSettings,
         loss: LossFunction,
         trainable: Sequence[bool],
         centre: Tensor | None,

@@ -95,7 +95,7 @@ class WeightBackward {
   const In grad_y_;
   const Epilogue<Rule> end_;
   Buffer<MaskedSum> masked_;  // for each thread
-  Buffer<float> dots_;        // (column blocks, m): shares of W.G
+  Buffer<float> dots_;        // (column blocks, m): parts of W.G
 };
 
 }  // namespace pathnet::mask

@@ -14,7 +14,7 @@ constexpr int kSkipVecs = 8;  // eight sums in flight hide the latency of a mult
 constexpr int kSkipRows = kSkipVecs * kLanes;
 constexpr int kSkipDepth = 24 * 1024 / (kSkipRows * sizeof(float));
 
-// The share of x that is not zero, estimated from a few evenly spaced rows unless it is known.
+// The fraction of x that is not zero, estimated from a few evenly spaced rows unless it is known.
 inline double density(In x, Index n, Index d, double known) {
   if (known >= 0) return known;
   const Index rows = std::min<Index>(ceil_div(n, 8), 16);
@@ -28,8 +28,8 @@ inline double density(In x, Index n, Index d, double known) {
   return 1.0 * found / (rows * d);
 }
 
-// The terms are shares of a dense product's time, measured with AVX2: the multiply-adds, the loops
-// around them, listing the nonzeros, and transposing the left operand and the result. AVX-512
+// The terms are fractions of a dense product's time, measured with AVX2: the multiply-adds, the
+// loops around them, listing the nonzeros, and transposing the left operand and the result. AVX-512
 // speeds up the dense product more than this one, which then breaks even at about 0.75.
 inline bool skipping_zeros_pays(double density, Index rows, Index columns, Index depth) {
   const double time = 1.2 * density + 0.12 + 32.0 / rows + 8.0 / columns + 8.0 / depth;

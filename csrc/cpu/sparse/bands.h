@@ -46,8 +46,8 @@ class Bands {
   static constexpr Index kMostFetched = 128;
 
   static Index most_rows(const Lists& lists, Index indices) {
-    const double share = (lists.total() + 1.0) / lists.count / indices;
-    return std::max<Index>(kBandRows, std::min<double>(kLeastStretch / share, indices));
+    const double fraction = (lists.total() + 1.0) / lists.count / indices;
+    return std::max<Index>(kBandRows, std::min<double>(kLeastStretch / fraction, indices));
   }
 
   void cut(Index list) const {

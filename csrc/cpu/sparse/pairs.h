@@ -63,12 +63,12 @@ class Finder {
     const Index first = used_.fetch_add(count);
     if (first + count > capacity_ || sum_lanes(zeros) != 0) return failed_.store(true);
     Index at = first;
-    const float scale = static_cast<float>(1 / (1 - dropout_.share));
+    const float scale = static_cast<float>(1 / (1 - dropout_.probability));
     for_each_vector(
         layer, neurons, samples, z, [&](Index neuron, Index i, Vec value, unsigned bits) {
           for (; bits; bits &= bits - 1) {
             const int lane = __builtin_ctz(bits);
-            if (dropout_.share == 0 || survives((i + lane) * layer.m + neuron))
+            if (dropout_.probability == 0 || survives((i + lane) * layer.m + neuron))
               found_[at++] = {static_cast<std::int32_t>(neuron),
                               {static_cast<std::int32_t>(i + lane), scale * value[lane]}};
           }
@@ -116,7 +116,7 @@ class Finder {
     std::uint64_t bits = dropout_.seed + (place + 1) * 0x9e3779b97f4a7c15;
     bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9;
     bits = (bits ^ bits >> 27) * 0x94d049bb133111eb;
-    return ((bits ^ bits >> 31) >> 11) * 0x1p-53 >= dropout_.share;
+    return ((bits ^ bits >> 31) >> 11) * 0x1p-53 >= dropout_.probability;
   }
 
   Buffer<Found> found_;

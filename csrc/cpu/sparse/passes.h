@@ -51,8 +51,9 @@ inline Status backward(const Weights& layer, In x, Index n, const Dropout& dropo
   }
 
   const Buffer<Entry> entries(saved.total());
-  output_backward(active, layer, g, grad_activity, static_cast<float>(1 / (1 - dropout.share)),
-                  grad_output_weight, entries.get(), threads);
+  output_backward(active, layer, g, grad_activity,
+                  static_cast<float>(1 / (1 - dropout.probability)), grad_output_weight,
+                  entries.get(), threads);
   const Bands hidden({m, saved.starts, entries.get()}, n, threads);
   sum_lists(hidden.lists, bounded(out.hidden_bias, m));
   if (out.hidden_weight)

@@ -31,14 +31,14 @@ inline float sample_loss(const Stretch& stretch, Out y, Index k, In target, Inde
     }
     return total / k;
   }
-  const auto share = [&](Index j) { return target ? target[j] : j == label; };
+  const auto probability = [&](Index j) { return target ? target[j] : j == label; };
   float top = y[0], sum = 0, mass = 0;
   for (Index j = 1; j < k; ++j) top = std::max(top, y[j]);
   for (Index j = 0; j < k; ++j) {
-    total -= share(j) * (y[j] - top), mass += share(j);
+    total -= probability(j) * (y[j] - top), mass += probability(j);
     sum += y[j] = std::exp(y[j] - top);
   }
-  for (Index j = 0; j < k; ++j) y[j] = y[j] / sum * mass - share(j);
+  for (Index j = 0; j < k; ++j) y[j] = y[j] / sum * mass - probability(j);
   return total + mass * std::log(sum);
 }
 

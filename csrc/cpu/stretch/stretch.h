@@ -7,7 +7,7 @@
 #include <memory>
 #include <vector>
 
-#include "share.h"
+#include "worker.h"
 
 namespace pathnet {
 
@@ -17,10 +17,10 @@ void run_stretch(const Layer& layer, const Step& step, const Stretch& stretch, c
   threads = threads_for(0.5 * stretch.n * layer.m * (layer.d + 8), threads);
   const Blocks ranges = Blocks(layer.m, round_up(layer.m, kLine), kLine).at_least(threads);
   const Index count = ranges.count(), stride = round_up(stretch.n * layer.k + 1, kLine);
-  std::vector<std::unique_ptr<Share<Route, Rule>>> shares;
+  std::vector<std::unique_ptr<Worker<Route, Rule>>> workers;
   for (Index index = 0; index < count; ++index)
-    shares.push_back(
-        std::make_unique<Share<Route, Rule>>(layer, step, stretch, tiles, ranges[index]));
+    workers.push_back(
+        std::make_unique<Worker<Route, Rule>>(layer, step, stretch, tiles, ranges[index]));
   // Steps alternate between two halves, so a thread may begin the next while another still reads.
   const Buffer<float> parts(2 * count * stride);
 
@@ -30,12 +30,12 @@ void run_stretch(const Layer& layer, const Step& step, const Stretch& stretch, c
     const int first = omp_get_thread_num(), team = omp_get_num_threads();
     for (Index at = 0; at < stretch.steps; ++at) {
       const Out half = parts.get() + at % 2 * count * stride;
-      for (Index i = first; i < count; i += team) shares[i]->forward(at, half + i * stride);
+      for (Index i = first; i < count; i += team) workers[i]->forward(at, half + i * stride);
 #pragma omp barrier
-      for (Index i = first; i < count; i += team) shares[i]->finish(at, half, count, stride);
+      for (Index i = first; i < count; i += team) workers[i]->finish(at, half, count, stride);
     }
   }
-  for (const auto& share : shares) share->write_back();
+  for (const auto& worker : workers) worker->write_back();
 }
 
 }  // namespace pathnet

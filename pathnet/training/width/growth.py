@@ -13,13 +13,13 @@ CANDIDATES = 8
 """Random neurons that are screened for each vacancy."""
 
 NEWBORN = 0.01
-"""A new neuron's mass, as a share of an old one's."""
+"""A new neuron's mass, as a fraction of an old one's."""
 
 SPREADS = (0.3, 0.075, 0.02, 0.005, 0.001)
 """How far the halves of a neuron move apart. The first that costs little enough is taken."""
 
 SLACK = 0.05
-"""The share by which growth may raise the objective, for the steps that follow to win back."""
+"""The fraction by which growth may raise the objective, for the steps that follow to win back."""
 
 
 def grown(neurons: Neurons, width: int, objective: Objective, generator: Generator) -> Neurons:

@@ -7,17 +7,17 @@ from pathnet.training.width.neurons import Neurons
 from pathnet.training.width.objective import Objective
 
 NOISE = 0.2
-"""The share of the objective that the steps' own noise should make, at the full rate."""
+"""The fraction of the objective that the steps' own noise should make, at the full rate."""
 
 LONGEST_STEP = 0.3
-"""The gain takes no step past this share of a typical input weight."""
+"""The gain takes no step past this fraction of a typical input weight."""
 
 RISE, FALL = 3.0, 0.5
 """The most that one review changes the gain."""
 
 
 def _balance(inputs: int) -> float:
-    """A balanced neuron's mean input weight, as a share of its ‖a‖₁."""
+    """A balanced neuron's mean input weight, as a fraction of its ‖a‖₁."""
     return 0.22 / (inputs + 1) ** 0.3
 
 

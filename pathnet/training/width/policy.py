@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pathnet.kernels.contract import Weights
 from pathnet.training.data.batches import generator_for
-from pathnet.training.settings import REVIEW_STEPS, Settings
+from pathnet.training.settings import REVIEW_STEPS, RunSettings
 from pathnet.training.width import growth, shrink
 from pathnet.training.width.neurons import Neurons
 from pathnet.training.width.objective import Objective
@@ -23,18 +23,18 @@ CHANGES = 50
 """About how many of a run's reviews change anything."""
 
 STALLED, CROWDED = 0.7, 0.1
-"""The width doubles if a tenth of the run leaves this share of the objective, its neurons stay
-alive, and the penalty is under that share."""
+"""The width doubles if a tenth of the run leaves this fraction of the objective, its neurons stay
+alive, and the penalty is under that fraction."""
 
 LIGHT = 0.03
-"""Neurons under this share of the mean mass are tried for dropping."""
+"""Neurons under this fraction of the mean mass are tried for dropping."""
 
 RELAPSE = 3.0
 """An objective this many times its best takes the run back there."""
 
 WIDEST_MERGE = 4096
 
-# The shares of the run at which each kind of change ends.
+# The fractions of the run at which each kind of change ends.
 LAST_RISE, LAST_GROWTH, LAST_BALANCE = 0.6, 0.7, 0.85
 
 
@@ -44,10 +44,10 @@ class Policy:
     gain = 1.0
     centre: Tensor | None = None
 
-    def __init__(self, settings: Settings, objective: Objective) -> None:
+    def __init__(self, settings: RunSettings, objective: Objective) -> None:
         self.settings, self.objective = settings, objective
 
-    def stepping(self, names: list[str]) -> Settings:
+    def stepping(self, names: list[str]) -> RunSettings:
         """The settings of the optimiser, for parameters of these names."""
         return self.settings
 
@@ -88,7 +88,7 @@ class _Course:
 class Solver(Policy):
     """Lets the width and the step size follow the objective."""
 
-    def __init__(self, settings: Settings, objective: Objective, has_bias: bool) -> None:
+    def __init__(self, settings: RunSettings, objective: Objective, has_bias: bool) -> None:
         super().__init__(settings, objective)
         self.pace, self.widest = Pace(objective), settings.width
         self.centre = self.pace.centre if has_bias else None
@@ -108,7 +108,7 @@ class Solver(Policy):
     def _lr(self) -> float:
         return self.settings.rates[0] * self.gain
 
-    def stepping(self, names: list[str]) -> Settings:
+    def stepping(self, names: list[str]) -> RunSettings:
         lr, unit = self.settings.rates[0], self.pace.bias_unit
         if unit == 1:
             return self.settings
@@ -211,7 +211,7 @@ class Solver(Policy):
             self.kept.setdefault(name, Neurons({})).tensors[own] = tensor
 
 
-def policy_for(settings: Settings, objective: Objective, weights: Weights) -> Policy:
+def policy_for(settings: RunSettings, objective: Objective, weights: Weights) -> Policy:
     if settings.refines and all(w is None or w.requires_grad for w in weights):
         return Solver(settings, objective, weights.hidden_bias is not None)
     return Policy(settings, objective)

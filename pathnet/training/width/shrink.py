@@ -15,7 +15,7 @@ def dead_neurons(
     weights: Weights,
     objective: Objective,
     lr: float,
-    light_share: float = 0.0,
+    light_fraction: float = 0.0,
     whole: tuple[Tensor, Tensor] | None = None,
 ) -> Tensor:
     """The indices of neurons that can go. One always stays.
@@ -23,7 +23,7 @@ def dead_neurons(
     If these are one rank's neurons, `whole` has the output and the norm of all.
 
     A neuron is dead when all three hold:
-    1. Its mass is within Adam's jitter, where every weight is about lr, or under `light_share`
+    1. Its mass is within Adam's jitter, where every weight is about lr, or under `light_fraction`
        of the mean.
     2. The data pull on its outputs less than the penalty does, so zero is their best value.
     3. The objective on the probe is no worse without the dropped neurons.
@@ -37,7 +37,7 @@ def dead_neurons(
         lr**2 * entries ** (1 / objective.order),
     )
     light = masses.argsort(stable=True)[
-        : min(int((masses <= max(jitter, light_share * float(norm) / m)).sum()), m - 1)
+        : min(int((masses <= max(jitter, light_fraction * float(norm) / m)).sum()), m - 1)
     ]
     if not len(light) or not penalty.strength or norm <= penalty.allowance:
         return light[:0]
@@ -92,9 +92,9 @@ def _bundled(neurons: Neurons, leaders: Tensor, sizes: Tensor, importance: Tenso
     kept, place = leaders.unique(return_inverse=True)
     result, old = neurons.select(kept), neurons.weights
     members = (place == torch.arange(len(kept), device=place.device)[:, None]).to(sizes)
-    shares = members * importance.clamp(min=torch.finfo(sizes.dtype).tiny)
+    fractions = members * importance.clamp(min=torch.finfo(sizes.dtype).tiny)
     ratios = sizes / sizes[leaders]
-    mixture = shares / shares.sum(1, keepdim=True) / ratios.clamp(min=1e-20)
+    mixture = fractions / fractions.sum(1, keepdim=True) / ratios.clamp(min=1e-20)
     result.tensors["hidden_weight"] = mixture @ old.hidden_weight
     if old.hidden_bias is not None:
         result.tensors["hidden_bias"] = mixture @ old.hidden_bias

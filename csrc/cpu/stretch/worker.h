@@ -1,7 +1,7 @@
 // One thread's neurons during a stretch of steps, with all the scratch memory that they need.
 //
-// A share is a layer of its own. Its hidden weights stay where they are. Its columns of the output
-// weights, and of their state, are copied in at the start and out at the end.
+// A worker has a layer of its own. Its hidden weights stay where they are. Its columns of the
+// output weights, and of their state, are copied in at the start and out at the end.
 #pragma once
 
 #include "../route.h"
@@ -69,12 +69,12 @@ inline void centred_step(const Weights& layer, In centre, const Gradients& store
 
 // With the rule Store, the update is `centred_step`.
 template <class Route, class Rule>
-class Share {
+class Worker {
   static constexpr bool kCentred = std::is_same_v<Rule, Store>;
 
  public:
-  Share(const Layer& whole, const Step& step, const Stretch& stretch, const Tiles& tiles,
-        Range neurons)
+  Worker(const Layer& whole, const Step& step, const Stretch& stretch, const Tiles& tiles,
+         Range neurons)
       : whole_(whole),
         whole_step_(step),
         stretch_(stretch),
@@ -93,13 +93,13 @@ class Share {
     copy_columns(true);
   }
 
-  // This share's part of the outputs, and then of the norm.
+  // This worker's part of the outputs, and then of the norm.
   void forward(Index step, Out to) {
     Batches(stretch_, whole_.d).gather(step, x_.get());
     to[stretch_.n * whole_.k] = forward_.run(to);
   }
 
-  // Every share sums the parts in the same order, and so comes to the same decisions.
+  // Every worker sums the parts in the same order, and so comes to the same decisions.
   void finish(Index step, In parts, Index count, Index stride) {
     const Index size = stretch_.n * whole_.k;
     float norm = 0;
