@@ -1,6 +1,7 @@
-"""PyTorch's private names. No other module uses one, and each has a test.
+"""PyTorch's private functions and flags, each with a test.
 
-Each is here because PyTorch has no public way to ask, or none that a call can afford.
+Each is here because PyTorch has no public way to ask, or none that a call can afford. Code that
+inspects a user's module reads that module's own tables of hooks and parameters directly.
 """
 
 from collections.abc import Callable

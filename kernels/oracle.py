@@ -1,4 +1,4 @@
-"""Comparing kernels with float64: for `pathnet check`, `tune`, first use and the benchmarks."""
+"""Comparing kernels with float64: for `pathnet check`, `tune` and the benchmarks."""
 
 from collections.abc import Sequence
 

@@ -1,9 +1,10 @@
 // Pointers and scratch memory that know their size.
 //
-// The kernels reach every array, their own and the caller's, through a Ptr. In a release build it
-// is a plain pointer. With PATHNET_CHECKED it carries its array's bounds, any access past them
-// aborts, and fresh scratch memory holds NaN. ASan cannot do this: it sees neither an overrun from
-// one member of a struct into the next, nor one into the next thread's part of a buffer.
+// The routes reach each array, their own and the caller's, through a Ptr. In a release build it is
+// a plain pointer. With PATHNET_CHECKED it carries its array's bounds, any access past them aborts,
+// and fresh scratch memory holds NaN. ASan cannot do this: it sees neither an overrun from one
+// member of a struct into the next, nor one into the next thread's part of a buffer. The norm's
+// subgradient and the proximal step use plain pointers, since they also compile for CUDA.
 #pragma once
 
 #include <cstdio>
