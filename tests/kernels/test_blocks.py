@@ -92,7 +92,7 @@ def test_customary_sizes(build, density):
 
 OVERRUNS = {
     "a buffer": "Buffer<float> room(20); store(room.get() + (21 - kLanes), Vec{});",
-    "a thread's share": "PerThread<float> room(20, 2); room[0][20] = 1;",
+    "a thread's part": "PerThread<float> room(20, 2); room[0][20] = 1;",
     "a member": "struct { Array<float, 16> a, b; } room; room.a[16] = 1;",
     "the start": "Buffer<float> room(20); load(room.get() + -1, 2);",
     "nothing": "Buffer<float> room(20); store(room.get() + 19, Vec{}, 1);",

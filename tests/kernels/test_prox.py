@@ -72,8 +72,8 @@ def test_ties_and_zeros(device, d, k, t):
 @pytest.mark.parametrize("t", [0.1, 0.7, 2.0])
 def test_no_point_of_a_full_grid_does_better(device, t):
     def best_on_grid(x, y, t):
-        shares = torch.tensor(list(itertools.product(torch.linspace(0, 1, 13).tolist(), repeat=4)))
-        return cost(x * shares[:, None, :2], y * shares[:, None, 2:], x, y, t).amin(0)
+        scales = torch.tensor(list(itertools.product(torch.linspace(0, 1, 13).tolist(), repeat=4)))
+        return cost(x * scales[:, None, :2], y * scales[:, None, 2:], x, y, t).amin(0)
 
     tensors, _ = problem(1, 1, 12, 2, device=device)
     tensors[3] *= 4
@@ -123,7 +123,7 @@ def test_under_l2_no_point_does_better(device, d, k, t):
         distance = (v - x).square().sum(-1) + (w - y).square().sum(-1)
         return distance / 2 + t * v.norm(dim=-1) * w.norm(dim=-1)
 
-    shares = torch.cartesian_prod(*[torch.linspace(0, 1, 41).double()] * 2)[:, :, None, None]
+    scales = torch.cartesian_prod(*[torch.linspace(0, 1, 41).double()] * 2)[:, :, None, None]
     nearby = (side + 0.01 * torch.randn(500, *side.shape) for side in (v, w))
-    best = torch.cat([cost(shares[:, 0] * x, shares[:, 1] * y), cost(*nearby)]).amin(0)
+    best = torch.cat([cost(scales[:, 0] * x, scales[:, 1] * y), cost(*nearby)]).amin(0)
     assert (cost(v, w) <= best * (1 + 1e-6) + 1e-12).all()
