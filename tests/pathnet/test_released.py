@@ -5,6 +5,8 @@ import torch
 from torch.testing import assert_close
 
 import pathnet
+from pathnet.dispatch import planning
+from pathnet.kernels.planning import tuned
 from tests.pathnet.test_fit import FIXTURES
 
 
@@ -55,3 +57,20 @@ def test_what_0_2_dev0_pickled():
     assert_close(torch.tensor(stored["regressor"].predict(x.numpy())), outputs["regressor"])
     assert all(function is getattr(pathnet, function.__name__) for function in stored["functions"])
     assert str(stored["tuning"]).count("kept") == 1
+
+
+def test_a_tuning_cache_of_format_1_still_decides(tmp_path, monkeypatch):
+    """As a shipped table of this machine, so that the versions do not count."""
+    layer, x = pathnet.TwoLayerReLU(8, 20), torch.randn(5, 8)
+    device = tuned.key(planning.request_for(x, layer.weights, 0, [False] * 5))[0]
+    entries = tuned.read(FIXTURES / "tuned-1.json")
+    table = tuned.encode({(device, *key[1:]): entry for key, entry in entries.items()})
+    (tmp_path / "table.json").write_bytes(table)
+    monkeypatch.setattr(tuned, "SHIPPED", tmp_path)
+    for asked, route in [
+        ({}, "formula"),
+        ({"return_path_norm": True}, "mask"),
+        ({"step": True}, "mask"),
+    ]:
+        found = pathnet.plan_for(layer, x, **asked)
+        assert (found.route, "`tune`" in found.reason) == (route, True)

@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -79,10 +80,20 @@ def fits_match(rank, group, folder):
     assert fit(seeded(), group=group, callback=lambda _: rank == 1).steps == 50
 
 
+def shares_have_no_spare_neurons(group):
+    """Not on a GPU either, where a layer that is replayed has some."""
+    kind = pathnet.FusedAdam
+    spy = mock.patch.object(kind, "train_step", autospec=True, side_effect=kind.train_step)
+    with mock.patch("pathnet.optim.graph.has_graphs", return_value=True), spy as steps:
+        fit(seeded(600), steps=1, shrink=False, group=group)
+    assert steps.call_args.args[0].layer.width == 600 // group.size()
+
+
 def everything(rank, group, folder):
     warnings.filterwarnings("ignore", ".*drift apart")
     steps_match(rank, group)
     fits_match(rank, group, folder)
+    shares_have_no_spare_neurons(group)
 
 
 @pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.slow)])
