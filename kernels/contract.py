@@ -16,6 +16,9 @@ from torch import Tensor
 ORDERS = {"l1": 1, "l2": 2}
 """Kernels know a path norm by its order. Order 0 means that none is wanted."""
 
+POWERS = (1, 2, 3, 4)
+"""Of ReLU. A neuron's activation is relu(z)ᵖ, and its mass ‖a‖ ‖(b, c)‖ᵖ."""
+
 
 class Weights(NamedTuple):
     hidden_weight: Tensor  # (m, d)
@@ -56,6 +59,7 @@ class Request(NamedTuple):
     dropout: float = 0.0  # the probability, on the activations
     activity: bool = False  # each neuron's summed activations are wanted, in place of the norm
     looped: bool = False  # the caller could hand over a whole `Stretch`
+    power: int = 1
 
     @property
     def training(self) -> bool:
@@ -247,6 +251,7 @@ class FusedRoute(NamedTuple):
     def serves(self, request: Request) -> bool:
         return (
             request.k <= self.most_outputs
+            and request.power == 1
             and (self.has_activations or not request.needs_activations)
             and bool(self.tilings(request))
         )

@@ -25,12 +25,20 @@ def chunk_rows(x: Tensor, width: int) -> int:
 
 
 class LibraryProducts:
+    """It saves relu(z). A power above 1 goes with neither dropout nor activity."""
+
     layout = Matrix()
 
     def __init__(
-        self, neurons: NeuronKernels, order: int, dropout: float = 0.0, activity: bool = False
+        self,
+        neurons: NeuronKernels,
+        order: int,
+        dropout: float = 0.0,
+        activity: bool = False,
+        power: int = 1,
     ) -> None:
         self.neurons, self.order, self.dropout, self.activity = neurons, order, dropout, activity
+        self.power = power
 
     def activations(self, saved: Tensor, n: int, m: int) -> Tensor:
         return saved
@@ -49,11 +57,11 @@ class LibraryProducts:
                 torch.addmm(hidden_bias, x, hidden_weight.T, out=saved)
             F.dropout(saved.relu_(), self.dropout, inplace=True)
             total = reference.activity_of(saved) if self.activity else norm
-            return F.linear(saved, output_weight, output_bias), total
+            return F.linear(reference.raised(saved, self.power), output_weight, output_bias), total
 
         def output(rows: Tensor) -> Tensor:
             hidden = F.linear(rows, hidden_weight, hidden_bias).relu_()
-            return F.linear(hidden, output_weight, output_bias)
+            return F.linear(reference.raised(hidden, self.power), output_weight, output_bias)
 
         most = chunk_rows(x, hidden_weight.shape[0])
         if x.shape[0] <= most:
@@ -73,12 +81,14 @@ class LibraryProducts:
         out = empty_gradients(weights, rule.wanted) if isinstance(rule, Step) else rule.gradients
         grad_hidden_weight, grad_hidden_bias, grad_output_weight, grad_output_bias = out
         if grad_output_weight is not None:
-            _multiply(grad_y.T, saved, grad_output_weight)
+            _multiply(grad_y.T, reference.raised(saved, self.power), grad_output_weight)
         if grad_output_bias is not None:
             torch.sum(grad_y, 0, dtype=grad_output_bias.dtype, out=grad_output_bias)
         if grad_x is not None or grad_hidden_weight is not None or grad_hidden_bias is not None:
             hidden = torch.empty_like(saved)
             torch.mm(grad_y, weights.output_weight.to(x.dtype), out=hidden)
+            if self.power > 1:
+                hidden.mul_(reference.raised(saved, self.power - 1)).mul_(self.power)
             if self.activity and grad_total is not None:
                 hidden += grad_total
             if self.dropout:

@@ -1,5 +1,7 @@
 """The specification: each operation in plain, differentiable PyTorch, for any device and dtype."""
 
+from typing import NamedTuple
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -7,16 +9,20 @@ from torch import Tensor
 from pathnet.kernels.contract import Gradients, Weights, norm_dtype
 
 
-def activations(x: Tensor, weights: Weights) -> Tensor:
-    return F.linear(x, weights.hidden_weight, weights.hidden_bias).relu()
+def raised(tensor: Tensor, power: int) -> Tensor:
+    return tensor if power == 1 else tensor**power
+
+
+def activations(x: Tensor, weights: Weights, power: int = 1) -> Tensor:
+    return raised(F.linear(x, weights.hidden_weight, weights.hidden_bias).relu(), power)
 
 
 def output_of(hidden: Tensor, weights: Weights) -> Tensor:
     return F.linear(hidden, weights.output_weight, weights.output_bias)
 
 
-def output(x: Tensor, weights: Weights) -> Tensor:
-    return output_of(activations(x, weights), weights)
+def output(x: Tensor, weights: Weights, power: int = 1) -> Tensor:
+    return output_of(activations(x, weights, power), weights)
 
 
 def activity_of(hidden: Tensor) -> Tensor:
@@ -25,7 +31,7 @@ def activity_of(hidden: Tensor) -> Tensor:
 
 
 def neuron_norms(weights: Weights, order: int = 1) -> tuple[Tensor, Tensor]:
-    """Each neuron's ‖(b, c)‖ and ‖a‖. Their product is its mass."""
+    """Each neuron's ‖(b, c)‖ and ‖a‖."""
     dtype = norm_dtype(weights.hidden_weight.dtype)
     hidden_weight, hidden_bias, output_weight, _ = weights
     if order == 2:  # unlike a square root, `vector_norm` has the subgradient 0 at 0
@@ -39,16 +45,27 @@ def neuron_norms(weights: Weights, order: int = 1) -> tuple[Tensor, Tensor]:
     return incoming, output_weight.abs().sum(0, dtype=dtype)
 
 
-def path_norm(weights: Weights, order: int = 1) -> Tensor:
+def masses(weights: Weights, order: int = 1, power: int = 1) -> Tensor:
     incoming, outgoing = neuron_norms(weights, order)
-    return (incoming * outgoing).sum()
+    return raised(incoming, power) * outgoing
+
+
+def path_norm(weights: Weights, order: int = 1, power: int = 1) -> Tensor:
+    return masses(weights, order, power).sum()
 
 
 def path_norm_backward(
-    weights: Weights, order: int, grad_norm: Tensor, out: Gradients, accumulate: bool
+    weights: Weights,
+    order: int,
+    grad_norm: Tensor,
+    out: Gradients,
+    accumulate: bool,
+    power: int = 1,
 ) -> None:
     incoming, outgoing = neuron_norms(weights, order)
-    on_inputs, on_outputs = grad_norm * outgoing, grad_norm * incoming
+    on_inputs, on_outputs = grad_norm * outgoing, grad_norm * raised(incoming, power)
+    if power > 1:
+        on_inputs = on_inputs * power * raised(incoming, power - 1)
     if order == 2:
         on_inputs = (on_inputs / incoming).where(incoming != 0, 0)
         on_outputs = (on_outputs / outgoing).where(outgoing != 0, 0)
@@ -57,6 +74,23 @@ def path_norm_backward(
         if weight is not None and gradient is not None:
             direction = weight if order == 2 else weight.sign()
             (gradient if accumulate else gradient.zero_()).addcmul_(direction, pull)
+
+
+class PoweredNeurons(NamedTuple):
+    """This module's `NeuronKernels`, for a power above 1."""
+
+    power: int
+
+    def path_norm(self, weights: Weights, order: int) -> Tensor:
+        return path_norm(weights, order, self.power)
+
+    def path_norm_backward(
+        self, weights: Weights, order: int, grad_norm: Tensor, out: Gradients, accumulate: bool
+    ) -> None:
+        path_norm_backward(weights, order, grad_norm, out, accumulate, self.power)
+
+    def prox_(self, weights: Weights, order: int, step: float) -> None:
+        raise ValueError(f"the proximal step is for power 1, not {self.power}")
 
 
 def prox_(weights: Weights, order: int, step: float) -> None:

@@ -25,6 +25,7 @@ def two_layer_relu(
     output_bias: Tensor | None = None,
     *,
     norm: NormName = "l1",
+    power: int = 1,
 ) -> tuple[Tensor, Tensor]:
     """Linear-ReLU-Linear and its path norm, in one pass over the weights.
 
@@ -35,6 +36,7 @@ def two_layer_relu(
         output_weight: (out_features, width).
         output_bias: (out_features,), or None. It is no part of the norm.
         norm: "l1" or "l2".
+        power: of the ReLU, from 1 to 4.
 
     Returns:
         The (..., out_features) output and the scalar norm. Both are differentiable.
@@ -44,7 +46,7 @@ def two_layer_relu(
     (torch.Size([5, 1]), tensor(6.))
     """
     weights = Weights(hidden_weight, hidden_bias, output_weight, output_bias)
-    y, total = evaluate(x, weights, checks.order_of(norm))
+    y, total = evaluate(x, weights, checks.order_of(norm), power=power)
     assert total is not None
     return y, total
 
@@ -55,8 +57,9 @@ def path_norm(
     output_weight: Tensor,
     *,
     norm: NormName = "l1",
+    power: int = 1,
 ) -> Tensor:
-    """Σⱼ ‖aⱼ‖ ‖(bⱼ, cⱼ)‖ over the neurons, as a differentiable scalar in float32 or wider.
+    """Σⱼ ‖aⱼ‖ ‖(bⱼ, cⱼ)‖ᵖ over the neurons, as a differentiable scalar in float32 or wider.
 
     The arguments are those of `two_layer_relu`. With weights that FSDP has sharded, every rank must
     call this, and each gets the whole norm.
@@ -64,16 +67,21 @@ def path_norm(
     >>> path_norm(torch.tensor([[1.0, -2.0]]), torch.tensor([0.5]), torch.tensor([[-2.0]]))
     tensor(7.)
     """
-    return norm_of(Weights(hidden_weight, hidden_bias, output_weight, None), checks.order_of(norm))
+    weights = Weights(hidden_weight, hidden_bias, output_weight, None)
+    return norm_of(weights, checks.order_of(norm), power)
 
 
-def norm_of(weights: Weights, order: int) -> Tensor:
+def norm_of(weights: Weights, order: int, power: int = 1) -> Tensor:
     checks.check_weights(weights, mixed_dtypes=True)
-    weights = _gathered(weights)
+    weights, power = _gathered(weights), checks.power_of(power)
     first, choice = weights.hidden_weight, forced.choice
     place = first.device, first.dtype
-    if planning.why_formula(first, weights) or not planning.norm_has_kernels(*place, *choice):
-        return reference.path_norm(weights, order)
+    if (
+        power > 1
+        or planning.why_formula(first, weights)
+        or not planning.norm_has_kernels(*place, *choice)
+    ):
+        return reference.path_norm(weights, order, power)
     if torch.compiler.is_compiling():
         return ops.path_norm(*weights[:3], order, choice.backend)
     neurons, weights = plan.for_norm(*place, choice), checks.dense_weights(weights)
@@ -84,25 +92,33 @@ def norm_of(weights: Weights, order: int) -> Tensor:
 
 
 def evaluate(
-    x: Tensor, weights: Weights, order: int, dropout: float = 0.0, activity: bool = False
+    x: Tensor,
+    weights: Weights,
+    order: int,
+    dropout: float = 0.0,
+    activity: bool = False,
+    power: int = 1,
 ) -> tuple[Tensor, Tensor | None]:
     """Every call of the layer: check, plan, run. The arguments are those of a `Request`.
 
     Returns the output and the total, which is the norm, the activity or None.
     """
+    power = checks.power_of(power)
     if isinstance(x, torch.fx.Proxy):
-        return _formula(x, weights, order, dropout, activity)
+        return _formula(x, weights, order, dropout, activity, power)
     if torch.compiler.is_compiling():
-        backend, route, _, tiling = planning.traced_plan(x, weights, order, dropout, activity)
+        backend, route, _, tiling = planning.traced_plan(
+            x, weights, order, dropout, activity, power
+        )
         if route == "formula":
-            return _formula(x, weights, order, dropout, activity)
+            return _formula(x, weights, order, dropout, activity, power)
         wanted = planning.wanted_gradients(x, weights)
-        y, norm, _ = ops.layer(as_rows(x), *weights, order, wanted, backend, route, tiling)
+        y, norm, _ = ops.layer(as_rows(x), *weights, order, wanted, backend, route, tiling, power)
         total = norm if order else None
     else:
-        chosen = planning.eager_plan(x, weights, order, dropout, activity)
+        chosen = planning.eager_plan(x, weights, order, dropout, activity, power)
         if chosen.kernels is None or chosen.request is None:
-            return _formula(x, weights, order, dropout, activity)
+            return _formula(x, weights, order, dropout, activity, power)
         tensors = checks.dense_each(as_rows(x), *weights)
         with internals.labelled("pathnet::layer"):
             if chosen.request.training:
@@ -113,13 +129,13 @@ def evaluate(
 
 
 def _formula(
-    x: Tensor, weights: Weights, order: int, dropout: float, activity: bool
+    x: Tensor, weights: Weights, order: int, dropout: float, activity: bool, power: int
 ) -> tuple[Tensor, Tensor | None]:
-    hidden = reference.activations(x, weights)
+    hidden = reference.activations(x, weights, power)
     hidden = F.dropout(hidden, dropout) if dropout else hidden
     y = reference.output_of(hidden, weights)
     if order:
-        return y, reference.path_norm(_gathered(weights), order)
+        return y, reference.path_norm(_gathered(weights), order, power)
     return y, reference.activity_of(hidden) if activity else None
 
 

@@ -14,7 +14,7 @@ from pathnet.layer import TwoLayerReLU
 Objective = Callable[[Tensor, Tensor], Tensor]
 """Of the output and the norm."""
 
-_REMEDY = "TwoLayerReLU.from_weights(*layer.weights) is the plain layer"
+_REMEDY = "TwoLayerReLU.from_weights(*layer.weights, power=layer.power) is the plain layer"
 
 
 def check_own_forward(layer: TwoLayerReLU, user: str) -> None:

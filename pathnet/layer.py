@@ -34,6 +34,8 @@ class TwoLayerReLU(nn.Module):
         bias_scale: the deviation of the hidden biases, which start normal. The paper's are zero.
         generator: draws the initial weights. It may be on another device.
         norm: "l1" for the paper's path norm, or "l2" for the one that weight decay minimises.
+        power: the activation is relu(z) to this power, from 1 to 4. Like `norm`, it is no part of
+            the state dict.
 
     Attributes:
         hidden_weight: (width, in_features), as in `nn.Linear`.
@@ -51,6 +53,7 @@ class TwoLayerReLU(nn.Module):
     output_bias: nn.Parameter | None
     norm: NormName = "l1"  # here too, for layers that were pickled without them
     bias_scale: float = 0.0
+    power: int = 1
     is_share = False  # of a layer that `shard` has spread over ranks
     feature_units: list[float] | None = None  # an estimator sets them, for `plot_masses`
 
@@ -66,6 +69,7 @@ class TwoLayerReLU(nn.Module):
         bias_scale: float = 0.0,
         generator: torch.Generator | None = None,
         norm: NormName = "l1",
+        power: int = 1,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -79,6 +83,7 @@ class TwoLayerReLU(nn.Module):
         if bias_scale and not bias:
             raise ValueError(f"bias_scale is {bias_scale}, but bias=False leaves no bias to draw")
         self.init_scale, self.bias_scale, self.norm = init_scale, bias_scale, norm
+        self.power = checks.power_of(power)
 
         def parameter(*shape: int) -> nn.Parameter:
             return nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
@@ -133,9 +138,8 @@ class TwoLayerReLU(nn.Module):
     def forward(self, x: Tensor, return_path_norm: bool = False) -> Tensor | tuple[Tensor, Tensor]:
         """Map (..., in_features) to (..., out_features); on request, give the path norm too."""
         with_norm = not isinstance(return_path_norm, torch.fx.Proxy) and bool(return_path_norm)
-        y, norm = functional.evaluate(
-            x, self.weights, checks.order_of(self.norm) if with_norm else 0
-        )
+        order = checks.order_of(self.norm) if with_norm else 0
+        y, norm = functional.evaluate(x, self.weights, order, 0.0, False, self.power)
         return y if norm is None else (y, norm)
 
     def with_activity(self, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -148,7 +152,7 @@ class TwoLayerReLU(nn.Module):
         """
         if inspection.has_hooks(self) or inspection.has_own_forward(self, TwoLayerReLU):
             raise TypeError("with_activity cannot follow a hook, or a subclass's own forward")
-        y, activity = functional.evaluate(x, self.weights, 0, activity=True)
+        y, activity = functional.evaluate(x, self.weights, 0, activity=True, power=self.power)
         assert activity is not None
         return y, activity
 
@@ -160,7 +164,7 @@ class TwoLayerReLU(nn.Module):
         """
         if self._forward_pre_hooks:
             inspection.refresh_weights(self)
-        return functional.norm_of(self.weights, checks.order_of(self.norm))
+        return functional.norm_of(self.weights, checks.order_of(self.norm), self.power)
 
     @classmethod
     def from_weights(
@@ -171,13 +175,14 @@ class TwoLayerReLU(nn.Module):
         output_bias: Tensor | None = None,
         *,
         norm: NormName = "l1",
+        power: int = 1,
     ) -> "TwoLayerReLU":
         """A layer that shares these tensors. A Parameter is kept as the same object."""
         weights = Weights(hidden_weight, hidden_bias, output_weight, output_bias)
         checks.check_weights(weights, mixed_dtypes=True)
         checks.order_of(norm)
         layer = cls(1, 1, device="meta")
-        layer.norm = norm
+        layer.norm, layer.power = norm, checks.power_of(power)
         for name, weight in weights._asdict().items():
             keep = weight is None or isinstance(weight, nn.Parameter)
             layer.register_parameter(name, weight if keep else nn.Parameter(weight))
@@ -204,6 +209,7 @@ class TwoLayerReLU(nn.Module):
 
     def to_sequential(self) -> nn.Sequential:
         """`nn.Sequential(Linear, ReLU, Linear)` that shares this layer's parameters."""
+        checks.check_power_one(self.power, "to_sequential", "nn.ReLU has no other")
         if reason := inspection.why_not_replaceable(self, TwoLayerReLU, *Weights._fields):
             raise ValueError(f"this layer cannot be replaced: {reason}")
 
@@ -217,6 +223,10 @@ class TwoLayerReLU(nn.Module):
         output = linear(self.output_weight, self.output_bias)
         return nn.Sequential(hidden, nn.ReLU(), output).train(self.training)
 
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__()
+        return state if self.power == 1 else state | {"power": _StoredPower(self.power)}
+
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         rename_keys(state_dict, prefix, SEQUENTIAL_KEYS)
         super()._load_from_state_dict(state_dict, prefix, *rest)
@@ -227,7 +237,15 @@ class TwoLayerReLU(nn.Module):
             f"out_features={self.out_features}, bias={self.hidden_bias is not None}, "
             f"output_bias={self.output_bias is not None}"
             + (f", norm={self.norm!r}" if self.norm != "l1" else "")
+            + (f", power={self.power}" if self.power != 1 else "")
         )
+
+
+class _StoredPower(int):
+    """It unpickles by a function that releases without powers lack, so they refuse the layer."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return checks.power_of, (int(self),)
 
 
 def rename_keys(state_dict: dict[str, Any], prefix: str, names: dict[str, str]) -> None:
@@ -280,13 +298,15 @@ def plan_for(
     if not isinstance(layer, TwoLayerReLU):
         raise TypeError(f"plan_for takes a TwoLayerReLU, not a {type(layer).__name__}")
     weights, order = layer.weights, ORDERS[layer.norm] if return_path_norm or step else 0
+    power = checks.power_of(layer.power)
     if step:
         checks.check_call(x, weights)
         wanted = [False, *(w is not None and w.requires_grad for w in weights)]
-        return plan.make(planning.request_for(x, weights, order, wanted, "adam"), forced.choice)
+        request = planning.request_for(x, weights, order, wanted, "adam", power)
+        return plan.make(request, forced.choice)
     if compiled or is_compiled or torch.compiler.is_compiling():
-        return Plan(*planning.traced_plan(x, weights, order))
-    return planning.eager_plan(x, weights, order)
+        return Plan(*planning.traced_plan(x, weights, order, power=power))
+    return planning.eager_plan(x, weights, order, power=power)
 
 
 def backend_for(x: Tensor, layer: TwoLayerReLU | None = None) -> str:

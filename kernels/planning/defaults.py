@@ -44,6 +44,9 @@ def route(request: Request, backend: Backend) -> tuple[str, str]:
         return "sparse", f"on the active pairs in a call that has few, and otherwise {fused}"
     if request.needs_activations:
         return "formula", "dropout and activity are fused only in large float32 calls on a CPU"
+    if request.power > 1:
+        saves = request.training and request.rule == "store"
+        return "formula" if saves or n is None else "products", "no kernels serve this power"
     if fused == "products":
         reason = f"the dense route serves up to {backend.routes['dense'].most_outputs} outputs"
     elif request.device.type == "cuda" and _split_loses(request):

@@ -101,8 +101,10 @@ def default_entry(request: Request, backend: Backend) -> tuple[str, str | None]:
 
 
 def _needs_formula(request: Request) -> bool:
-    """The operators of a compiled graph have no dropout or activity, and no route drops all."""
-    return request.needs_activations and (request.n is None or request.dropout == 1)
+    """Dropout and activity have no kernels in a compiled graph, at a power, or for dropping all."""
+    return request.needs_activations and (
+        request.n is None or request.power > 1 or request.dropout == 1
+    )
 
 
 def _loops(request: Request, backend: Backend, route: str) -> bool:
@@ -139,6 +141,7 @@ def _check_forced(
 ) -> None:
     if not any(route == forced.route and forced.tiling in (None, t) for route, t in possible):
         extra = " with activity" if request.activity else " with dropout" * bool(request.dropout)
+        extra += f" at power {request.power}" * (request.power > 1)
         names = ", ".join(f"{r} ({t})" if t else r for r, t in dict.fromkeys(possible))
         raise Unavailable(
             f"the {backend.name} back end cannot serve {request.k} outputs of {request.dtype}"
@@ -158,12 +161,14 @@ def _build(
         if request.rule == "store":
             return Plan("reference", route, reason)
         route, backend = "products", backends.load("reference")  # a step has no autograd
-    neurons = _neurons(backend, request.device)
+    neurons = _neurons(backend, request.device, request.power)
     name, tiles = backend.name, None
     kernels: Route
     if route == "products":
-        kernels = LibraryProducts(neurons, request.order, request.dropout, request.activity)
-        name = name if request.order else "reference"
+        kernels = LibraryProducts(
+            neurons, request.order, request.dropout, request.activity, request.power
+        )
+        name = name if request.order and request.power == 1 else "reference"
     else:
         tilings = backend.routes[route].tilings(request)
         tiling = tiling or next(iter(tilings))
@@ -176,17 +181,20 @@ def _build(
 
 
 @functools.cache
-def _neurons(backend: Backend, device: torch.device) -> NeuronKernels:
+def _neurons(backend: Backend, device: torch.device, power: int = 1) -> NeuronKernels:
+    if power > 1:
+        return reference.PoweredNeurons(power)
     if backend.name != "reference" and device.type == "cuda":
         return first_use.CheckedNeurons(backend)
     return backend.neurons
 
 
-def for_norm(device: torch.device, dtype: torch.dtype, forced: Choice) -> NeuronKernels:
+def for_norm(
+    device: torch.device, dtype: torch.dtype, forced: Choice, power: int = 1
+) -> NeuronKernels:
     """The kernels for the norm alone, of weights on this device and of this dtype."""
-    if forced.route == "formula":
-        return reference
-    return _neurons(backends.select(forced.backend, device, dtype), device)
+    name = "reference" if forced.route == "formula" else forced.backend
+    return _neurons(backends.select(name, device, dtype), device, power)
 
 
 def for_prox(device: torch.device, dtype: torch.dtype, forced: Choice) -> NeuronKernels:

@@ -59,6 +59,7 @@ def key(request: Request) -> Key:
         *(f"{name}<={1 << (size - 1).bit_length()}" for name, size in sizes),
         f"{'tf32' if tf32 else request.dtype} on {request.weight_dtypes[0]}",
         "inference" if not request.training else "training" if request.rule == "store" else "step",
+        *[f"power {request.power}"] * (request.power > 1),
         *["with norm"] * bool(request.order),
         *["with input gradient"] * request.wanted[0],
         *["ragged"] * bool(request.d % 16),

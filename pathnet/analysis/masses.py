@@ -23,11 +23,8 @@ def _weights(layer: TwoLayerReLU, user: str) -> Weights:
 
 
 def neuron_masses(layer: TwoLayerReLU) -> Tensor:
-    """Each neuron's ‖aⱼ‖ ‖(bⱼ, cⱼ)‖, as (width,) float64 on the CPU. They sum to the norm."""
-    incoming, outgoing = reference.neuron_norms(
-        _weights(layer, "neuron_masses"), ORDERS[layer.norm]
-    )
-    return (incoming * outgoing).cpu()
+    """Each neuron's ‖aⱼ‖ ‖(bⱼ, cⱼ)‖ᵖ, as (width,) float64 on the CPU. They sum to the norm."""
+    return reference.masses(_weights(layer, "neuron_masses"), ORDERS[layer.norm], layer.power).cpu()
 
 
 def feature_masses(layer: TwoLayerReLU) -> Tensor:
@@ -37,6 +34,7 @@ def feature_masses(layer: TwoLayerReLU) -> Tensor:
     two inputs compare only if their units do. An estimator's `feature_importances_` allow for that.
     """
     weights = _weights(layer, "feature_masses")
+    checks.check_power_one(layer.power, "feature_masses", "no other has a bounded slope")
     return (weights.output_weight.abs().sum(0) @ weights.hidden_weight.abs()).cpu()
 
 

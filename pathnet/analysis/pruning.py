@@ -14,7 +14,7 @@ def prune(layer: TwoLayerReLU, tolerance: float, input_bound: float = 1.0) -> Tw
     """A copy with fewer neurons, whose outputs are each within `tolerance` of the layer's.
 
     That holds at every x with no entry beyond ±input_bound. There, a neuron's activation lies
-    between 0 and relu(input_bound·‖b‖₁ + c). For one output, no other choice of neurons is
+    between 0 and relu(input_bound·‖b‖₁ + c)ᵖ. For one output, no other choice of neurons is
     narrower by that bound; for several, the choice is greedy. One neuron always stays, and the
     weights that stay are unchanged.
 
@@ -25,7 +25,7 @@ def prune(layer: TwoLayerReLU, tolerance: float, input_bound: float = 1.0) -> Tw
     checks.check_positive("input_bound", input_bound)
     hidden_weight, hidden_bias, output_weight, _ = weights = exact.weights(layer, "prune")
     reach = input_bound * hidden_weight.abs().sum(1)
-    reach = (reach if hidden_bias is None else reach + hidden_bias).relu()
+    reach = (reach if hidden_bias is None else reach + hidden_bias).relu() ** layer.power
     # A neuron moves each output one way only, so up and down have a budget each.
     costs = (torch.cat([output_weight, -output_weight]).relu() * reach).T
     order = costs.amax(1).argsort(stable=True)
@@ -46,15 +46,14 @@ def subsample(
     """`width` neurons, drawn with replacement in proportion to mass, and scaled to equal masses.
 
     The ℓ₁ path norm P stays, and so does the expected output. At each x within ±r, the expected
-    squared error is at most (max(r, 1) P)² / width. `generator` is a CPU generator.
+    squared error is at most (max(r, 1)ᵖ P)² / width. `generator` is a CPU generator.
 
     >>> subsample(TwoLayerReLU(8, 1000), 100).width
     100
     """
     checks.check_count("width", width)
     weights = exact.weights(layer, "subsample")
-    incoming, outgoing = reference.neuron_norms(weights)
-    masses = (incoming * outgoing).cpu()
+    masses = reference.masses(weights, 1, layer.power).cpu()
     ends = masses.cumsum(0)
     checks.check_nonnegative("the path norm", float(ends[-1]))
     # In (0, P], so that a neuron of no mass is never drawn unless all are such.
@@ -63,7 +62,8 @@ def subsample(
     smaller = _select(layer, weights, chosen)
     if ends[-1]:
         # The two sides share the factor, which keeps both within a 16-bit dtype's range.
-        root = (ends[-1] / width / masses[chosen]).sqrt().to(smaller.hidden_weight)
+        root = (ends[-1] / width / masses[chosen]) ** (1 / (layer.power + 1))
+        root = root.to(smaller.hidden_weight)
         for weight, factor in zip(smaller.weights, (root[:, None], root, root), strict=False):
             if weight is not None:
                 weight.detach().mul_(factor)

@@ -28,7 +28,7 @@ def certified_radius(layer: TwoLayerReLU, x: Any, *, threshold: float | None = N
     [0.75]
     """
     weights = exact.weights(layer, "certified_radius", x)
-    exact.refuse_16_bits(layer, "certified_radius")
+    exact.check_provable(layer, "certified_radius")
     if layer.out_features == 1:
         if threshold is None or not math.isfinite(threshold):
             raise ValueError(

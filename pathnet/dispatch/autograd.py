@@ -13,9 +13,7 @@ from pathnet.kernels.contract import NeuronKernels, Weights, cast
 
 class Layer(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, plan: Any, x: Tensor, *tensors: Tensor | None
-    ) -> tuple[Tensor, Tensor | None]:
+    def forward(ctx: Any, plan: Any, x: Tensor, *tensors: Any) -> tuple[Tensor, Tensor | None]:
         y, total, kept = passes.forward(plan.kernels, plan.most_kept, x, Weights(*tensors))
         ctx.plan = plan  # the backward may run on another thread, outside use_backend
         _save(ctx, kept, x, *tensors)
@@ -103,13 +101,13 @@ def _alias(tensor: Any) -> Any:
 def _formula(plan: Any, x: Tensor, weights: Weights, kept: Tensor) -> tuple[Tensor, Tensor | None]:
     """The forward's results again, with the same dropout."""
     request, narrow = plan.request, cast(weights, x.dtype)
-    hidden = reference.activations(x, narrow)
+    hidden = reference.activations(x, narrow, request.power)
     if request.dropout:
         survived = plan.kernels.activations(dense(kept), *hidden.shape) != 0
         hidden = hidden.where(survived, 0) / (1 - request.dropout)
     y = reference.output_of(hidden, narrow)
     if request.order:
-        return y, reference.path_norm(weights, request.order)
+        return y, reference.path_norm(weights, request.order, request.power)
     return y, reference.activity_of(hidden) if request.activity else None
 
 

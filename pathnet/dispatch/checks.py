@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from pathnet.kernels import internals
-from pathnet.kernels.contract import ORDERS, Weights
+from pathnet.kernels.contract import ORDERS, POWERS, Weights
 
 MAX_SIZE = 2**30
 """The most samples, inputs, neurons or outputs. Their products are not limited."""
@@ -62,6 +62,19 @@ def order_of(norm: str) -> int:
     if not isinstance(norm, str) or norm not in ORDERS:
         raise ValueError(f'norm is {norm!r}; expected "l1" or "l2"')
     return ORDERS[norm]
+
+
+def power_of(power: int) -> int:
+    """As a plain int, which torch.compile holds as a constant."""
+    for known in POWERS if isinstance(power, int | np.integer) else ():
+        if power == known and not isinstance(power, bool):
+            return known
+    raise ValueError(f"power is {power!r}; expected a whole number from 1 to {POWERS[-1]}")
+
+
+def check_power_one(power: int, user: str, why: str) -> None:
+    if power != 1:
+        raise ValueError(f"{user} needs a layer of power 1, not {power}: {why}")
 
 
 def check_rows(n: int) -> None:

@@ -18,13 +18,22 @@ from pathnet.kernels.planning.overrides import Choice
 
 
 def _route(
-    x: Tensor, weights: Weights, order: int, wanted: Sequence[bool], *choice: str | None
+    x: Tensor,
+    weights: Weights,
+    order: int,
+    wanted: Sequence[bool],
+    backend: str,
+    route: str,
+    tiling: str | None,
+    power: int = 1,
 ) -> tuple[Route, int | None]:
     """The plan that was made while tracing, and the rows that it keeps."""
     (k, m), d = map(int, weights.output_weight.shape), int(x.shape[1])
     dtypes = tuple(None if w is None else w.dtype for w in weights)
-    request = planning.any_batch(x.device, x.dtype, dtypes, d, k, m, order, tuple(wanted))
-    found = plan.make(request, Choice(*choice))
+    request = planning.any_batch(
+        x.device, x.dtype, dtypes, d, k, m, order, tuple(wanted), checks.power_of(power)
+    )
+    found = plan.make(request, Choice(backend, route, tiling))
     if found.kernels is None:
         raise ValueError("pathnet's operators do not run the formula")
     return found.kernels, found.most_kept
@@ -42,11 +51,12 @@ def layer(
     backend: str,
     route: str,
     tiling: str | None,
+    power: int = 1,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The (n, k) output, the norm, and what a backward to the `wanted` gradients needs."""
     weights = _checked_weights(hidden_weight, hidden_bias, output_weight, output_bias)
     x = _checked_input(x, weights)
-    kernels, most_kept = _route(x, weights, order, wanted, backend, route, tiling)
+    kernels, most_kept = _route(x, weights, order, wanted, backend, route, tiling, power)
     if any(wanted):
         y, norm, saved = passes.forward(kernels, most_kept, x, weights)
     else:
@@ -81,11 +91,12 @@ def layer_backward(
     backend: str,
     route: str,
     tiling: str | None,
+    power: int = 1,
 ) -> list[Tensor]:
     """The wanted gradients among those of x and the four weights."""
     weights = _checked_weights(hidden_weight, hidden_bias, output_weight, output_bias)
     x = _checked_input(x, weights)
-    kernels, most_kept = _route(x, weights, order, wanted, backend, route, tiling)
+    kernels, most_kept = _route(x, weights, order, wanted, backend, route, tiling, power)
     like = passes.empty_saved(kernels, most_kept, x.to("meta"), len(hidden_weight))
     saved = _checked("saved", saved, like.shape, like.dtype, x.device)
     grad_y = _checked("grad_y", grad_y, (len(x), len(output_weight)), x.dtype, x.device)
@@ -119,9 +130,9 @@ def _layer_backward(
         found = layer_backward(*ctx.saved_tensors, grad_y, grad_norm, order, wanted, *ctx.choice)
     else:
         wanted[0] = wanted[4] = False
-        weights = ctx.saved_tensors[1:4]
-        found = path_norm_backward(*weights, grad_norm, order, wanted[1:4], ctx.choice[0])
-    return *_spread(found, wanted), *[None] * 5
+        weights, (backend, _, _, power) = ctx.saved_tensors[1:4], ctx.choice
+        found = path_norm_backward(*weights, grad_norm, order, wanted[1:4], backend, power)
+    return *_spread(found, wanted), *[None] * 6
 
 
 layer.register_autograd(_layer_backward, setup_context=_save_layer)
@@ -154,10 +165,11 @@ def path_norm_backward(
     order: int,
     wanted: Sequence[bool],
     backend: str | None,
+    power: int = 1,
 ) -> list[Tensor]:
     weights = _checked_weights(hidden_weight, hidden_bias, output_weight, None)
     device, dtype = hidden_weight.device, hidden_weight.dtype
-    chosen = plan.for_norm(device, dtype, Choice(backend))
+    chosen = plan.for_norm(device, dtype, Choice(backend), checks.power_of(power))
     grad_norm = _checked("grad_norm", grad_norm, (), norm_dtype(dtype), device)
     return _present(passes.norm_backward(chosen, weights, order, grad_norm, wanted))
 

@@ -29,12 +29,17 @@ def step_dtype(x: Tensor) -> torch.dtype | None:
 
 
 def request_for(
-    x: Tensor, weights: Weights, order: int, wanted: Sequence[bool], rule: RuleName = "store"
+    x: Tensor,
+    weights: Weights,
+    order: int,
+    wanted: Sequence[bool],
+    rule: RuleName = "store",
+    power: int = 1,
 ) -> Request:
     (k, m), d = weights.output_weight.shape, x.shape[-1]
     dtype = (checks.autocast_dtype if rule == "store" else step_dtype)(x) or x.dtype
     dtypes = tuple(None if w is None else w.dtype for w in weights)
-    request = any_batch(x.device, dtype, dtypes, d, k, m, order, tuple(wanted))
+    request = any_batch(x.device, dtype, dtypes, d, k, m, order, tuple(wanted), power)
     return request._replace(n=x.numel() // d, rule=rule)
 
 
@@ -47,9 +52,10 @@ def any_batch(
     m: int,
     order: int,
     wanted: tuple[bool, ...],
+    power: int,
 ) -> Request:
     tf32 = dtype == torch.float32 and internals.allows_tf32()
-    return Request(device, dtype, dtypes, None, d, m, k, order, wanted, "store", tf32)
+    return Request(device, dtype, dtypes, None, d, m, k, order, wanted, "store", tf32, power=power)
 
 
 def why_formula(x: Tensor, weights: Weights) -> str | None:
@@ -81,22 +87,32 @@ def _signature(x: Tensor, weights: Weights, *asked: object) -> tuple[Any, ...] |
 
 
 def eager_plan(
-    x: Tensor, weights: Weights, order: int, dropout: float = 0.0, activity: bool = False
+    x: Tensor,
+    weights: Weights,
+    order: int,
+    dropout: float = 0.0,
+    activity: bool = False,
+    power: int = 1,
 ) -> Plan:
-    key = _signature(x, weights, order, dropout, activity)
+    key = _signature(x, weights, order, dropout, activity, power)
     if known := plan.plans.get(key):
         return known
     checks.check_call(x, weights, dropout)
     if reason := why_formula(x, weights):
         return Plan("reference", "formula", reason, lasting=False)
-    request = request_for(x, weights, order, wanted_gradients(x, weights))
+    request = request_for(x, weights, order, wanted_gradients(x, weights), power=power)
     request = request._replace(dropout=dropout, activity=activity)
     checks.check_rows(request.n or 0)
     return plan.remember(key, plan.make(request, forced.choice))
 
 
 def traced_plan(
-    x: Tensor, weights: Weights, order: int, dropout: float = 0.0, activity: bool = False
+    x: Tensor,
+    weights: Weights,
+    order: int,
+    dropout: float = 0.0,
+    activity: bool = False,
+    power: int = 1,
 ) -> tuple[str, str, str, str | None]:
     """The back end, route, reason and tiling under torch.compile, which holds them as constants."""
     from torch.fx.experimental.symbolic_shapes import guard_scalar
@@ -107,7 +123,7 @@ def traced_plan(
     sizes = [guard_scalar(size) for size in (x.shape[-1], *weights.output_weight.shape)]
     dtypes = tuple([None if w is None else w.dtype for w in weights])
     dtype, wanted = checks.autocast_dtype(x) or x.dtype, wanted_gradients(x, weights)
-    facts = x.device, dtype, dtypes, *sizes, order, wanted
+    facts = x.device, dtype, dtypes, *sizes, order, wanted, power
     return _traced_plan(facts, guard_scalar(dropout), activity, *forced.choice)
 
 

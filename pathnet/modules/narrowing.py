@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pathnet import hooks
+from pathnet.dispatch import checks
 from pathnet.layer import TwoLayerReLU
 from pathnet.modules.blocks import Named, blocks_in
 
@@ -129,6 +130,7 @@ def _sites(model: nn.Module, named: Named) -> dict[str, _Site]:
     for name, module in model.named_modules():
         if isinstance(module, TwoLayerReLU):
             hooks.check_own_forward(module, "prune_on_data")
+            checks.check_power_one(module.power, "prune_on_data", "it refits a plain ReLU")
             sites[name] = _Site(module, module)
     if not sites:
         raise ValueError(f"the model has no block to prune{'; ' + reasons[0] if reasons else ''}")

@@ -13,6 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from pathnet.dispatch import checks
+from pathnet.layer import TwoLayerReLU
+
 
 class _Sums(NamedTuple):
     """values · 2^exponent, with the largest value near 1, so that no depth overflows."""
@@ -242,6 +245,8 @@ def network_path_norm(model: nn.Module, example: Tensor, *, log: bool = False) -
         or not len(example)
     ):
         raise ValueError("example must be a batch of one or more floating-point inputs")
+    for layer in (module for module in model.modules() if isinstance(module, TwoLayerReLU)):
+        checks.check_power_one(layer.power, "network_path_norm", "paths multiply in no other")
     counts = {b: b.clone() for name, b in model.named_buffers() if name.endswith("batches_tracked")}
     x = example.detach()[:1].clone().as_subclass(_Traced)
     x.sums = _Sums(example.new_ones(x.shape, dtype=torch.float64))

@@ -164,7 +164,14 @@ class FusedOptimizer(LayerOptimizer):
     def _signature(self, weights: Weights, batch: Batch) -> tuple[Any, ...]:
         """All that a prepared step depends on."""
         x, target, loss_fn, sample_weight, backpropagate = batch
-        key = [id(loss_fn), backpropagate, forced.choice, plan.generation, self.graph]
+        key = [
+            id(loss_fn),
+            backpropagate,
+            forced.choice,
+            plan.generation,
+            self.graph,
+            self.layer.power,
+        ]
         key += checks.autocast_dtype(x), internals.allows_tf32(), self.layer.norm, self._rule()
         key += self._by_parameter
         for tensor in (x, target, sample_weight):
@@ -187,7 +194,9 @@ class FusedOptimizer(LayerOptimizer):
 
     def _plan(self, x: Tensor, update: Update, backpropagate: bool, looped: bool) -> Plan:
         wanted = [backpropagate, *(state is not None for state in update.states)]
-        request = planning.request_for(x, update.weights, update.order, wanted, update.rule)
+        request = planning.request_for(
+            x, update.weights, update.order, wanted, update.rule, update.power
+        )
         checks.check_rows(request.n or 0)
         request = request._replace(centred=update.centre is not None, looped=looped)
         return plan.make(request, forced.choice)

@@ -150,7 +150,8 @@ class LayerOptimizer(torch.optim.Optimizer):
         # Aliases keep the shapes that were checked, whatever is assigned to a tensor's `.data`.
         written = checks.dense_weights(weights).map(torch.detach)
         order, settings = checks.order_of(self.layer.norm), self._device_settings(weights)
-        return Update(written, order, self._rule(), states, settings, self._centre)
+        power = checks.power_of(self.layer.power)
+        return Update(written, order, self._rule(), states, settings, self._centre, power)
 
     def _fitting_state(self, parameter: Tensor) -> State:
         state, own = self._state(parameter), (parameter.shape, parameter.dtype)

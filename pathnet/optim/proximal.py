@@ -37,6 +37,7 @@ def prox_(layer: TwoLayerReLU, step: float) -> TwoLayerReLU:
 
 def _movable_weights(layer: TwoLayerReLU, step: float, user: str) -> Weights:
     weights = writable_weights(layer, user)
+    checks.check_power_one(layer.power, user, "the exact proximal step is known for no other")
     if step:
         check_plain_norm(layer, user)
         for name, weight in zip(Weights._fields[:3], weights, strict=False):
@@ -59,7 +60,7 @@ class ProximalSGD(torch.optim.Optimizer):
     def __init__(self, layer: TwoLayerReLU, lr: float, penalty: float = 0.0) -> None:
         checks.check_nonnegative("lr", lr)
         checks.check_nonnegative("penalty", penalty)
-        weights = writable_weights(layer, "ProximalSGD")
+        weights = _movable_weights(layer, 0.0, "ProximalSGD")
         super().__init__([w for w in weights if w is not None], {"lr": lr, "penalty": penalty})
         self.layer = layer
 

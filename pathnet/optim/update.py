@@ -59,6 +59,7 @@ class Update(NamedTuple):
     states: Sequence[State | None]  # None leaves a parameter as it is
     settings: DeviceSettings
     centre: Tensor | None
+    power: int
 
     def step(self, loss: Tensor | None = None, norm: Tensor | None = None) -> Step:
         """As a route takes it. A loss or a norm that is given must be finite."""
@@ -77,7 +78,7 @@ class Update(NamedTuple):
         ]
         with internals.labelled("pathnet::step"):
             if objective is None:
-                neurons = plan.for_norm(first.device, first.dtype, forced.choice)
+                neurons = plan.for_norm(first.device, first.dtype, forced.choice, self.power)
                 slope = self.settings.penalty.slope(norm := neurons.path_norm(weights, self.order))
                 neurons.path_norm_backward(weights, self.order, slope, gradients, True)
             present = [gradient for gradient in gradients if gradient is not None]

@@ -39,7 +39,7 @@ def certify_classifier(
     """
     bounds.check_delta(delta)
     weights, labels = one_output_weights(layer, "certify_classifier", x), targets.as_targets(y, x)
-    exact.refuse_16_bits(layer, "certify_classifier")
+    exact.check_provable(layer, "certify_classifier")
     threshold, classes = targets.threshold_for(labels, threshold), targets.as_classes(labels, 1)
     n, norm = len(labels), _norm(weights, threshold)
     rho = bounds.rademacher_bound(1, n, layer.in_features, input_bound)
@@ -94,7 +94,7 @@ def certify_regressor(
     bounds.check_delta(delta)
     checks.check_positive("input_bound", input_bound)
     weights = one_output_weights(layer, "certify_regressor", x)
-    exact.refuse_16_bits(layer, "certify_regressor")
+    exact.check_provable(layer, "certify_regressor")
     outputs = exact.outputs(weights, x, input_bound)
     empirical, plain, guess = targets.squared_errors(outputs, targets.as_targets(y, x), truncation)
     n, norm = len(x), _norm(weights, 0.0)
@@ -118,7 +118,7 @@ def certify_regressor(
 
 def truncated_risk(layer: TwoLayerReLU, x: Any, y: Any, truncation: float = 2.0) -> float:
     """The mean of min((layer(x) − y)², truncation²), in float64."""
-    outputs = exact.outputs(one_output_weights(layer, "truncated_risk", x), x)
+    outputs = exact.outputs(one_output_weights(layer, "truncated_risk", x), x, power=layer.power)
     return targets.squared_errors(outputs, targets.as_targets(y, x), truncation)[0]
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pathnet import functional, hooks
-from pathnet.dispatch.checks import as_finite_tensor, as_numbers
+from pathnet.dispatch.checks import as_finite_tensor, as_numbers, check_power_one
 from pathnet.kernels import reference
 from pathnet.kernels.contract import Weights
 from pathnet.layer import TwoLayerReLU
@@ -52,13 +52,13 @@ def chunks(x: Any, d: int, beside: int, like: Tensor) -> Iterator[tuple[slice, T
 
 
 def outputs(
-    weights: Weights, x: Any, input_bound: float = math.inf, extra_columns: int = 0
+    weights: Weights, x: Any, input_bound: float = math.inf, extra_columns: int = 0, power: int = 1
 ) -> Iterator[tuple[slice, Tensor]]:
     """The outputs on the CPU, by chunks of rows that leave room for `extra_columns` beside them."""
     (m, d), k = weights.hidden_weight.shape, len(weights.output_weight)
     for rows, chunk in chunks(x, d, m + k + extra_columns, weights.hidden_weight):
         check_bounded(chunk, input_bound, rows.start)
-        output = reference.output(chunk, weights)
+        output = reference.output(chunk, weights, power)
         yield rows, as_finite_tensor("the output", output, FLOAT64, first_row=rows.start)
 
 
@@ -68,14 +68,16 @@ def outputs_both_ways(
     """(2, rows, k): the outputs in float64, and as the layer rounds them and its inputs."""
     own = weights.map(lambda weight: weight.to(layer.hidden_weight))
     x = x if isinstance(x, Tensor) else as_numbers("x", x)
-    for rows, output in outputs(weights, x):
+    for rows, output in outputs(weights, x, power=layer.power):
         chunk = as_finite_tensor("x", x[rows], own.hidden_weight, first_row=rows.start)
-        rounded = functional.evaluate(chunk, own, 0)[0]
+        rounded = functional.evaluate(chunk, own, 0, power=layer.power)[0]
         rounded = as_finite_tensor("the output", rounded, FLOAT64, first_row=rows.start)
         yield rows, torch.stack([output, rounded])
 
 
-def refuse_16_bits(layer: TwoLayerReLU, user: str) -> None:
+def check_provable(layer: TwoLayerReLU, user: str) -> None:
+    """For a proof from the weights."""
+    check_power_one(layer.power, user, "its proof needs ReLU's bounded slope")
     if layer.hidden_weight.element_size() < 4:
         raise TypeError(
             f"{user} speaks of exact arithmetic, which a layer in {layer.hidden_weight.dtype} is "

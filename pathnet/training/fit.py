@@ -173,6 +173,7 @@ def fit(
 def _check_layer(layer: TwoLayerReLU, ranks: Ranks | None, method: Method) -> None:
     writable_weights(layer, "fit")
     check_plain_norm(layer, "fit")
+    checks.check_power_one(layer.power, "fit", "FusedAdam trains the others")
     hooks.check_own_forward(layer, "fit")
     if any(weight._post_accumulate_grad_hooks for weight in layer.parameters()):
         raise ValueError("fit stores no gradient, so it cannot run a post-accumulate-grad hook")

@@ -9,7 +9,7 @@ from torch import Tensor
 from pathnet import functional
 from pathnet.dispatch import checks, planning
 from pathnet.kernels import internals, oracle
-from pathnet.kernels.contract import Request
+from pathnet.kernels.contract import Request, RuleName
 from pathnet.layer import TwoLayerReLU
 from pathnet.optim.adam import FusedAdam
 
@@ -25,6 +25,7 @@ class Problem:
 
     def __init__(self, layer: TwoLayerReLU, x: Tensor) -> None:
         self.original, self.norm, self.weights = x, layer.norm, layer.weights.map(_copy)
+        self.power = checks.power_of(layer.power)
         rows, (k, m) = functional.as_rows(x.detach()), layer.output_weight.shape
         if x.is_cpu:
             rows = rows[: max(256, int(CPU_WORK / (m * (rows.shape[1] + k))))]
@@ -51,8 +52,8 @@ class Problem:
         wanted = [self.original.requires_grad and mode != "step", *self.trainable]
         order = checks.order_of(self.norm) if mode in ("penalised", "step") else 0
         wanted = [False] * 5 if mode == "inference" else wanted
-        rule = "adam" if mode == "step" else "store"
-        return planning.request_for(self.original, self.weights, order, wanted, rule)  # type: ignore[arg-type]
+        rule: RuleName = "adam" if mode == "step" else "store"
+        return planning.request_for(self.original, self.weights, order, wanted, rule, self.power)
 
     def work(self, mode: Mode, exact: bool = False) -> Callable[[], Sequence[Tensor]]:
         """One call as a user makes it. It returns all that it computes."""
@@ -61,7 +62,9 @@ class Problem:
             x, grad_y, weights = x.double(), grad_y.double(), weights.map(Tensor.double)
         order, wanted = (request := self.request(mode)).order, request.wanted
         layer = TwoLayerReLU.from_weights(
-            *weights.map(_copy if mode == "step" else Tensor.detach), norm=self.norm
+            *weights.map(_copy if mode == "step" else Tensor.detach),
+            norm=self.norm,
+            power=self.power,
         )
         x = x.detach()
         pairs = zip((x, *layer.weights), wanted, strict=True)
