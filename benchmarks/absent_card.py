@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 from unittest import mock
@@ -25,6 +25,7 @@ from pathnet.kernels.triton.backend import BACKEND
 from pathnet.optim import graph
 
 SHARED_BYTES = {80: 166_912, 86: 101_376, 89: 101_376, 90: 232_448, 100: 232_448, 120: 101_376}
+CPU_INDEX = -1  # what a tensor on no GPU gives as its device
 
 
 class Resources(NamedTuple):
@@ -46,12 +47,10 @@ def resources(cubin: bytes) -> Resources:
 class AbsentCard:
     """A Triton driver whose C launcher only calls `on_launch`. All the Python around it runs."""
 
-    def __init__(self, architecture: int, device: int, on_launch: Callable[..., object]) -> None:
-        self.architecture, self.device, self.launcher_cls = (
-            architecture,
-            device,
-            nvidia.CudaLauncher,
-        )
+    def __init__(
+        self, architecture: int, on_launch: Callable[..., object] = lambda *_: None
+    ) -> None:
+        self.architecture, self.launcher_cls = architecture, nvidia.CudaLauncher
         self.loaded: list[str] = []
         self.captures = 0
         limits = {"max_shared_mem": SHARED_BYTES[architecture]}
@@ -68,7 +67,7 @@ class AbsentCard:
         return object(), len(self.loaded), used.registers, used.stack_bytes // 4, 1024
 
     def get_current_device(self) -> int:
-        return self.device  # which keys the JIT's cache
+        return CPU_INDEX
 
     def get_current_stream(self, device: int) -> int:
         return 0
@@ -77,12 +76,12 @@ class AbsentCard:
         return GPUTarget("cuda", self.architecture, 32)
 
 
-def _unload(device: int) -> None:
+def _unload() -> None:
     """So that no kernel stays bound to a card that has gone."""
     own = [module for name, module in sys.modules.items() if name.startswith(launch.__package__)]
     for kernel in (k for m in own for k in vars(m).values() if isinstance(k, launch.Kernel)):
         kernel._compiled.clear()
-        for compiled in kernel.jit.device_caches.pop(device, [{}])[0].values():
+        for compiled in kernel.jit.device_caches.pop(CPU_INDEX, [{}])[0].values():
             compiled.module = None
 
 
@@ -103,8 +102,7 @@ def installed(card: AbsentCard) -> Iterator[AbsentCard]:
         try:
             yield card
         finally:
-            if card.loaded:
-                _unload(card.device)
+            _unload()
 
 
 class _Twin:
@@ -138,12 +136,29 @@ def _always_fused(request: Request, backend: Backend) -> tuple[str, str]:
 
 
 @contextmanager
+def serving_cpu_tensors(
+    card: AbsentCard, backend: Backend = BACKEND, checks: bool = False
+) -> Iterator[None]:
+    """CPU tensors are planned and launched as CUDA tensors are. `checks` adds the first-use check."""
+    with (
+        installed(card),
+        mock.patch.object(backends, "select", lambda *_: backend),
+        mock.patch.object(defaults, "route", _always_fused),
+        mock.patch.object(first_use, "applies", lambda *_: checks),
+    ):
+        plan.forget()
+        try:
+            yield
+        finally:
+            plan.forget()
+
+
+@contextmanager
 def as_if_on_an_h100(
     computes: bool, on_launch: Callable[..., object] = lambda *_: None
 ) -> Iterator[AbsentCard]:
-    """CPU tensors take the path of CUDA tensors. Results are right only if it `computes`."""
-    card = AbsentCard(90, -1, on_launch)
-    backend = _with_cpu_results() if computes else BACKEND
+    """With CUDA graphs too. Results are right only if it `computes`."""
+    card = AbsentCard(90, on_launch)
 
     def capture(work: graph.Work, inputs: list[Tensor]) -> tuple[Any, Sequence[Tensor]]:
         card.captures += 1
@@ -152,18 +167,10 @@ def as_if_on_an_h100(
         results = [torch.empty(())]
         return lambda: results[0].copy_(work(*inputs)[0]), results
 
-    with ExitStack() as stack:
-        stack.enter_context(installed(card))
-        stack.callback(plan.forget)
-        patches: list[tuple[Any, str, Any]] = [
-            (backends, "select", lambda *_: backend),
-            (defaults, "route", _always_fused),
-            (graph, "has_graphs", lambda _: True),
-            (graph, "can_replay", lambda _: True),
-            (graph, "capture", capture),
-            (first_use, "applies", lambda *_: computes),
-        ]
-        for module, name, value in patches:
-            stack.enter_context(mock.patch.object(module, name, value))
-        plan.forget()
+    with (
+        serving_cpu_tensors(card, _with_cpu_results() if computes else BACKEND, computes),
+        mock.patch.multiple(
+            graph, has_graphs=lambda _: True, can_replay=lambda _: True, capture=capture
+        ),
+    ):
         yield card

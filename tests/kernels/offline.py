@@ -26,7 +26,7 @@ def compiling(architecture):
         options = kernel.options(tile, *arguments, **constants)
         compiled.append(kernel.jit.warmup(*arguments, grid=(programs,), **constants, **options))
 
-    card = absent_card.AbsentCard(architecture, architecture, None)
+    card = absent_card.AbsentCard(architecture)
     with absent_card.installed(card), mock.patch.object(launch.Kernel, "__call__", compile_only):
         yield compiled
 
