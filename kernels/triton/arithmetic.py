@@ -6,6 +6,7 @@ reach float32's last place. A 0/1 mask has one part, so its products take three.
 
 import triton
 import triton.language as tl
+from triton.language import target_info
 
 # The interpreter multiplies bfloat16 wrongly, and truncates where a GPU rounds.
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
@@ -45,17 +46,44 @@ def load(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def relu(z: tl.tensor) -> tl.tensor:
+    return tl.maximum(z, 0.0, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
 def is_active(z: tl.tensor) -> tl.tensor:
     """ReLU's mask. As in PyTorch, NaN passes."""
     return ~(z <= 0)
 
 
 @triton.jit
+def _part(value: tl.tensor) -> tl.tensor:
+    """Rounded to bfloat16 in pairs. One by one, it would take a unit of a quarter of the rate."""
+    if INTERPRETED:
+        result = rounded(value, tl.bfloat16)
+    else:
+        both: tl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;"
+        result = tl.inline_asm_elementwise(both, "=r,r,r", [value], tl.bfloat16, True, 2)
+    return result
+
+
+@triton.jit
+def _widened(part: tl.tensor) -> tl.tensor:
+    """In pairs too, since a cast would first take each pair apart."""
+    if INTERPRETED:
+        result = part.to(tl.float32)
+    else:
+        both: tl.constexpr = "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xFFFF0000;"
+        result = tl.inline_asm_elementwise(both, "=&r,=r,r", [part], tl.float32, True, 2)
+    return result
+
+
+@triton.jit
 def split(value: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    high = rounded(value, tl.bfloat16)
-    rest = value - high.to(tl.float32)
-    middle = rounded(rest, tl.bfloat16)
-    return high, middle, rounded(rest - middle.to(tl.float32), tl.bfloat16)
+    high = _part(value)
+    rest = value - _widened(high)
+    middle = _part(rest)
+    return high, middle, _part(rest - _widened(middle))
 
 
 @triton.jit
@@ -71,6 +99,19 @@ def dot(left: tl.tensor, right: tl.tensor, total: tl.tensor) -> tl.tensor:
     if INTERPRETED:
         left, right = _truncated(left), _truncated(right)
     return tl.dot(left, right, total, input_precision="tf32")  # only float32 operands heed this
+
+
+@triton.jit
+def _waited_for(total: tl.tensor) -> tl.tensor:
+    """Ends a product whose left operand is in registers, before the loop writes the next one there.
+
+    An H100 reads those registers until it is waited for. Triton would leave the product in flight,
+    unless the loop has another use for its result. This is such a use, and costs no instruction.
+    """
+    if not INTERPRETED:
+        if target_info.cuda_capability_geq(9) and not target_info.cuda_capability_geq(10):
+            total = tl.inline_asm_elementwise("", "=r,0", [total], tl.float32, True, 1)
+    return total
 
 
 @triton.jit
@@ -106,6 +147,8 @@ def add_product(
     else:
         right_tile = rounded(tl.load(right, right_mask, 0.0), dtype)
         total = dot(operand_of(left, dtype), right_tile, total)
+        if LEFT_IS_MASK or left.dtype != dtype or dtype == tl.float32:  # left is not as loaded
+            total = _waited_for(total)
     return total
 
 
@@ -128,6 +171,12 @@ def block_of(rows: tl.tensor, columns: tl.tensor) -> tuple[tl.tensor, tl.tensor]
     band, within = tl.program_id(0) // (8 * columns), tl.program_id(0) % (8 * columns)
     height = tl.minimum(rows - 8 * band, 8)
     return 8 * band + within % height, within // height
+
+
+@triton.jit
+def clamped(indices: tl.tensor, size: int) -> tl.tensor:
+    """Past the end the last one repeats, which spares a loop's loads their masks."""
+    return tl.minimum(indices, size - 1)
 
 
 @triton.jit

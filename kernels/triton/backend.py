@@ -13,13 +13,21 @@ from pathnet.kernels.contract import (
     UpdateRule,
     Weights,
 )
-from pathnet.kernels.triton import hidden, input_backward, launch, neuron_backward, path_norm, rules
+from pathnet.kernels.triton import (
+    epilogue,
+    hidden,
+    input_backward,
+    launch,
+    neuron_backward,
+    path_norm,
+    rules,
+)
 from pathnet.kernels.triton.arithmetic import OUTPUTS
+from pathnet.kernels.triton.call import Backward
 from pathnet.kernels.triton.dense import forward as dense_forward
 from pathnet.kernels.triton.dense import input_backward as dense_input
 from pathnet.kernels.triton.dense import weight_backward as dense_weights
 from pathnet.kernels.triton.dense.hidden_backward import hidden_backward
-from pathnet.kernels.triton.epilogue import Backward
 from pathnet.kernels.triton.mask import forward as mask_forward
 from pathnet.kernels.triton.mask import input_backward as mask_input
 from pathnet.kernels.triton.mask import weight_backward as mask_weights
@@ -51,7 +59,11 @@ class _Route:
         if self.order and grad_norm is None:  # one compiled kernel serves, used norm or not
             grad_norm = x.new_zeros((), dtype=torch.float32)
         targets = rules.targets_of(rule, x, weights, grad_y)
-        call = Backward(self.tiling, self.order, x, weights, saved, grad_y, grad_norm, targets)
+        shifts = None
+        if targets.centre is not None:
+            shifts = epilogue.empty_shifts(self.tiling, weights.hidden_weight)
+        given = x, weights, saved, grad_y, grad_norm
+        call = Backward(self.tiling, self.order, *given, targets, shifts)
         sums = self.products(call, grad_x)
         if sums is not None and neuron_backward.is_wanted(targets):
             neuron_backward.neuron_backward(call, sums)
@@ -91,7 +103,7 @@ class DenseRoute(_Route):
             right = operand(call.weights.hidden_weight, call.tiling.precision)
             input_backward.run(dense_input.input_backward_kernel, call, right, grad_x, grad_hidden)
         if grad_hidden is not None and wants_weights:
-            dense_weights.weight_backward(call, grad_hidden)
+            dense_weights.weight_backward(call, grad_hidden, sums)
         return sums
 
 

@@ -2,18 +2,18 @@
 
 A product's program finishes its own tile of G. Where the samples are split, programs write partial
 sums instead, `reduce` adds them, and `finish_kernel` takes it from there.
+
+In a centred step W follows ∂W − ∂c centreᵀ, and each tile leaves its part of (W − new W) centre for
+`neuron_backward` to add to c.
 """
 
-from typing import NamedTuple
-
-import torch
 from torch import Tensor
 
 import triton
 import triton.language as tl
-from pathnet.kernels.contract import Weights
 from pathnet.kernels.triton import arithmetic as ar
 from pathnet.kernels.triton import launch, neuron_backward, norms, rules
+from pathnet.kernels.triton.call import Backward
 from pathnet.kernels.triton.reduce import reduce
 from pathnet.kernels.triton.tiles import Tiling
 
@@ -25,31 +25,34 @@ def _strips(
     total: tl.tensor,
     scale: tl.tensor,
     pull: tl.tensor,
+    grad_c: tl.tensor,
     hidden_weight: tl.tensor,
     out: tl.tensor,
     means: tl.tensor,
     squares: tl.tensor,
     scalars: tl.tensor,
+    centre: tl.tensor,
     neurons: tl.tensor,
     first_input: tl.tensor,
     d: int,
     m: int,
     RULE: tl.constexpr,
     ORDER: tl.constexpr,
-) -> tl.tensor:
+) -> tuple[tl.tensor, tl.tensor]:
     """By strips of 32 inputs: a whole tile of weights and moments beside G would spill."""
     ROWS: tl.constexpr = total.shape[0]
     HALF: tl.constexpr = total.shape[1] // 2
     if HALF >= 32:
         low, high = tl.split(tl.permute(tl.reshape(total, (ROWS, 2, HALF)), (0, 2, 1)))
-        dot = _strips(
-            low, scale, pull, hidden_weight, out, means, squares, scalars,
+        dot, shift = _strips(
+            low, scale, pull, grad_c, hidden_weight, out, means, squares, scalars, centre,
             neurons, first_input, d, m, RULE, ORDER,
         )  # fmt: skip
-        dot += _strips(
-            high, scale, pull, hidden_weight, out, means, squares, scalars,
+        high_dot, high_shift = _strips(
+            high, scale, pull, grad_c, hidden_weight, out, means, squares, scalars, centre,
             neurons, first_input + HALF, d, m, RULE, ORDER,
         )  # fmt: skip
+        dot, shift = dot + high_dot, shift + high_shift
     else:
         inputs = first_input + tl.arange(0, 2 * HALF)
         at, mask = ar.offsets(neurons, d, inputs), (neurons < m)[:, None] & (inputs < d)[None, :]
@@ -57,17 +60,24 @@ def _strips(
         gradient = scale[:, None] * total
         if ORDER != 0:
             gradient += pull[:, None] * norms.direction(weights, ORDER)
-        rules.put(
-            out, means, squares, scalars, RULE, rules.HIDDEN_WEIGHT, at, mask, weights, gradient
-        )
-        dot = tl.sum(tl.where(mask, weights * total, 0.0), 1)
-    return dot
+        origin = tl.zeros((1, 2 * HALF), tl.float32)
+        if centre is not None:
+            origin = ar.load(centre + inputs, inputs < d)[None, :]
+            gradient -= grad_c[:, None] * origin
+        fall = rules.put(
+            out, means, squares, scalars, RULE, rules.HIDDEN_WEIGHT,
+            at, mask, weights, gradient, None,
+        )  # fmt: skip
+        dot, shift = tl.sum(tl.where(mask, weights * total, 0.0), 1), tl.sum(fall * origin, 1)
+    return dot, shift
 
 
 @triton.jit
 def finish(
     total: tl.tensor,
+    grad_c: tl.tensor,
     hidden_weight: tl.tensor,
+    hidden_bias: tl.tensor,
     output_weight: tl.tensor,
     saved: tl.tensor,
     grad_norm: tl.tensor,
@@ -75,8 +85,10 @@ def finish(
     means: tl.tensor,
     squares: tl.tensor,
     scalars: tl.tensor,
+    centre: tl.tensor,
+    shifts: tl.tensor,
     neurons: tl.tensor,
-    first_input: tl.tensor,
+    input_block: tl.tensor,
     d: int,
     m: int,
     k: int,
@@ -84,7 +96,10 @@ def finish(
     RULE: tl.constexpr,
     ORDER: tl.constexpr,
 ) -> tl.tensor:
-    """Hand a tile's gradient to its rule, and return its W·G. SCALED takes a as the scale."""
+    """Hand a tile's gradient to its rule, and return its W·G. SCALED takes a as the scale.
+
+    `grad_c` is the data term of ∂c, which only a centred step needs.
+    """
     live = neurons < m
     scale = tl.full((neurons.shape[0],), 1.0, tl.float32)
     if SCALED:
@@ -98,10 +113,15 @@ def finish(
         pull = norms.pull(
             tl.load(grad_norm), ar.load(ar.saved_norms(saved) + neurons, live), outgoing, ORDER
         )
-    return _strips(
-        total, scale, pull, hidden_weight, out, means, squares, scalars,
-        neurons, first_input, d, m, RULE, ORDER,
+        if centre is not None:
+            grad_c += pull * norms.direction(ar.load(hidden_bias + neurons, live), ORDER)
+    dot, shift = _strips(
+        total, scale, pull, grad_c, hidden_weight, out, means, squares, scalars, centre,
+        neurons, input_block * total.shape[1], d, m, RULE, ORDER,
     )  # fmt: skip
+    if centre is not None:
+        tl.store(shifts + input_block.to(tl.int64) * m + neurons, shift, live)
+    return dot
 
 
 @triton.jit
@@ -118,10 +138,11 @@ def put_partial(
     tl.store(to, total, (neurons < m)[:, None] & (inputs < d)[None, :])
 
 
-@launch.kernel("m", "first_part")
+@launch.kernel("m", "parts")
 def finish_kernel(
     totals: tl.tensor,
     hidden_weight: tl.tensor,
+    hidden_bias: tl.tensor,
     output_weight: tl.tensor,
     saved: tl.tensor,
     grad_norm: tl.tensor,
@@ -129,11 +150,14 @@ def finish_kernel(
     means: tl.tensor,
     squares: tl.tensor,
     scalars: tl.tensor,
+    centre: tl.tensor,
+    shifts: tl.tensor,
     sums: tl.tensor,
     d: int,
     m: int,
     k: int,
-    first_part: int,
+    parts: int,
+    SCALED: tl.constexpr,
     RULE: tl.constexpr,
     ORDER: tl.constexpr,
     NEURONS: tl.constexpr,
@@ -143,60 +167,38 @@ def finish_kernel(
     neurons = neuron_block * NEURONS + tl.arange(0, NEURONS)
     inputs = input_block * INPUTS + tl.arange(0, INPUTS)
     mask = (neurons < m)[:, None] & (inputs < d)[None, :]
+    grad_c = None
+    if centre is not None:
+        grad_c = neuron_backward.bias_sums_of(sums, parts, neurons, m, k)
     dot = finish(
-        ar.load(totals + ar.offsets(neurons, d, inputs), mask),
-        hidden_weight, output_weight, saved, grad_norm, out, means, squares, scalars,
-        neurons, input_block * INPUTS, d, m, k, sums is not None, RULE, ORDER,
+        ar.load(totals + ar.offsets(neurons, d, inputs), mask), grad_c,
+        hidden_weight, hidden_bias, output_weight, saved, grad_norm,
+        out, means, squares, scalars, centre, shifts,
+        neurons, input_block, d, m, k, SCALED, RULE, ORDER,
     )  # fmt: skip
-    if sums is not None:
-        part = first_part + input_block
+    if SCALED:
+        part = parts + input_block
         neuron_backward.put_one_output(sums, part, dot, tl.zeros_like(dot), 0.0, neurons, m)
 
 
-class Backward(NamedTuple):
-    """What the launches of one backward share."""
+def finish_partial(call: Backward, partial: Tensor, sums: Tensor | None, scaled: bool) -> None:
+    """The mask route's are `scaled`, and its `sums` end in empty parts for W·G."""
+    (m, d), k = call.weights.hidden_weight.shape, call.grad_y.shape[1]
+    totals, input_blocks = partial.new_empty(m, d), launch.blocks(d, TILES.columns)
+    reduce(partial, None, totals, None)
+    finish_kernel(
+        launch.blocks(m, TILES.rows) * input_blocks,
+        TILES,
+        *(totals, *call.finishing, sums),
+        *(d, m, k, 0 if sums is None else len(sums) - scaled * input_blocks),
+        SCALED=scaled,
+        RULE=call.targets.hidden_weight.rule,
+        ORDER=call.order,
+        NEURONS=TILES.rows,
+        INPUTS=TILES.columns,
+    )
 
-    tiling: Tiling
-    order: int
-    x: Tensor
-    weights: Weights
-    saved: Tensor
-    grad_y: Tensor
-    grad_norm: Tensor | None
-    targets: rules.Targets
 
-    @property
-    def finishing(self) -> tuple[Tensor | None, ...]:
-        """The tensors that `finish` takes."""
-        hidden_weight, _, output_weight, _ = self.weights
-        target = *self.targets.hidden_weight[1:], self.targets.scalars
-        return hidden_weight, output_weight, self.saved, self.grad_norm, *target
-
-    def sample_ranges(self, programs: int) -> tuple[int, int]:
-        """The words of 32 samples in each range, and the number of ranges."""
-        words = launch.blocks(self.x.shape[0], 32)
-        if not self.tiling.split_samples:
-            return words, 1
-        each = launch.steps_for_each(words, programs, self.x.device)
-        return each, launch.blocks(words, each)
-
-    def empty_partial(self, ranges: int) -> Tensor | None:
-        size = self.weights.hidden_weight.numel()
-        split = self.tiling.split_samples
-        return self.x.new_empty(ranges, size, dtype=torch.float32) if split else None
-
-    def finish_partial(self, partial: Tensor, sums: Tensor | None = None) -> None:
-        """The mask route gives `sums`, whose last parts get W·G."""
-        (m, d), k = self.weights.hidden_weight.shape, self.grad_y.shape[1]
-        totals, input_blocks = partial.new_empty(m, d), launch.blocks(d, TILES.columns)
-        reduce(partial, None, totals, None)
-        finish_kernel(
-            launch.blocks(m, TILES.rows) * input_blocks,
-            TILES,
-            *(totals, *self.finishing, sums),
-            *(d, m, k, 0 if sums is None else len(sums) - input_blocks),
-            RULE=self.targets.hidden_weight.rule,
-            ORDER=self.order,
-            NEURONS=TILES.rows,
-            INPUTS=TILES.columns,
-        )
+def empty_shifts(tiling: Tiling, hidden_weight: Tensor) -> Tensor:
+    (m, d), tiles = hidden_weight.shape, TILES if tiling.split_samples else tiling.weight_backward
+    return hidden_weight.new_empty(launch.blocks(d, tiles.columns), m)

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from pathnet.kernels.triton import arithmetic as ar
 from pathnet.kernels.triton import launch
-from pathnet.kernels.triton.epilogue import Backward
+from pathnet.kernels.triton.call import Backward
 from pathnet.kernels.triton.operand import Operand
 from pathnet.kernels.triton.reduce import reduce
 

@@ -23,6 +23,7 @@ class Tiles(NamedTuple):
     depth: int
     warps: int
     stages: int
+    registers: int | None = None  # the most for each thread, unless it would then spill
 
 
 class Card(NamedTuple):
@@ -91,9 +92,11 @@ class Kernel:
         """The compiler's options for this launch.
 
         ptxas may spill with registers to spare, to fit one more program on a multiprocessor.
-        Only such a kernel is told to use them, since that would make every other one larger.
+        Only a kernel that spills is told to use them all, since every other one would grow.
         """
         options = {"num_warps": tiles.warps, "num_stages": tiles.stages}
+        if tiles.registers:
+            options["maxnreg"] = tiles.registers
         code = self.jit.warmup(*arguments, grid=(1,), **constants, **options)
         # Reading `run` loads the code, which counts its registers.
         if code is not None and code.run and code.n_spills and code.n_regs < MOST_REGISTERS:

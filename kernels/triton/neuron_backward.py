@@ -5,8 +5,6 @@ A route leaves their data terms as partial sums, each part a row of k·m + m + k
 needs the old values. A program owns a block of neurons, and the first also owns the output bias.
 """
 
-from typing import TYPE_CHECKING
-
 import torch
 from torch import Tensor
 
@@ -14,9 +12,7 @@ import triton
 import triton.language as tl
 from pathnet.kernels.triton import arithmetic as ar
 from pathnet.kernels.triton import launch, norms, rules
-
-if TYPE_CHECKING:
-    from pathnet.kernels.triton.epilogue import Backward
+from pathnet.kernels.triton.call import Backward
 
 TILES = launch.Tiles(32, 1, 1, 4, 1)
 
@@ -45,9 +41,19 @@ def put_one_output(
     tl.store(bias_sums + m + neurons, total + tl.zeros_like(grad_c), neurons == 0)
 
 
-@launch.kernel("m", "parts")
+@triton.jit
+def bias_sums_of(sums: tl.tensor, parts: int, neurons: tl.tensor, m: int, k: int) -> tl.tensor:
+    """The data term of ∂c, from the first `parts` parts."""
+    total = tl.zeros(neurons.shape, tl.float32)
+    for part in range(parts):
+        total += ar.load(part_of(sums, part, m, k)[1] + neurons, neurons < m)
+    return total
+
+
+@launch.kernel("m", "parts", "shift_parts")
 def neuron_backward_kernel(
     sums: tl.tensor,
+    shifts: tl.tensor,
     hidden_bias: tl.tensor,
     output_weight: tl.tensor,
     output_bias: tl.tensor,
@@ -66,6 +72,7 @@ def neuron_backward_kernel(
     m: int,
     k: int,
     parts: int,
+    shift_parts: int,
     C_RULE: tl.constexpr,
     A_RULE: tl.constexpr,
     BIAS_RULE: tl.constexpr,
@@ -92,16 +99,23 @@ def neuron_backward_kernel(
         outgoing = norms.size(tl.sum(norms.term(a, ORDER), 0), ORDER)
         grad_c += norms.pull(p, incoming, outgoing, ORDER) * norms.direction(c, ORDER)
         grad_a += norms.pull(p, outgoing, incoming, ORDER)[None, :] * norms.direction(a, ORDER)
+    shift = None
+    if shifts is not None:
+        shift = tl.zeros((NEURONS,), tl.float32)
+        for part in range(shift_parts):
+            shift += ar.load(shifts + tl.cast(part, tl.int64) * m + neurons, live)
     rules.put(
-        c_out, c_means, c_squares, scalars, C_RULE, rules.HIDDEN_BIAS, neurons, live, c, grad_c
-    )
+        c_out, c_means, c_squares, scalars, C_RULE, rules.HIDDEN_BIAS,
+        neurons, live, c, grad_c, shift,
+    )  # fmt: skip
     rules.put(
-        a_out, a_means, a_squares, scalars, A_RULE, rules.OUTPUT_WEIGHT, where, real, a, grad_a
-    )
+        a_out, a_means, a_squares, scalars, A_RULE, rules.OUTPUT_WEIGHT,
+        where, real, a, grad_a, None,
+    )  # fmt: skip
     if output_bias is not None:
         rules.put(
             bias_out, bias_means, bias_squares, scalars, BIAS_RULE, rules.OUTPUT_BIAS,
-            outputs, first, ar.load(output_bias + outputs, first), grad_bias,
+            outputs, first, ar.load(output_bias + outputs, first), grad_bias, None,
         )  # fmt: skip
 
 
@@ -109,19 +123,20 @@ def is_wanted(targets: rules.Targets) -> bool:
     return bool(targets.hidden_bias.rule or targets.output_weight.rule or targets.output_bias.rule)
 
 
-def empty_sums(call: "Backward", parts: int) -> Tensor:
+def empty_sums(call: Backward, parts: int) -> Tensor:
     k, m = call.weights.output_weight.shape
     return call.x.new_empty(parts, k * m + m + k, dtype=torch.float32)
 
 
-def neuron_backward(call: "Backward", sums: Tensor) -> None:
+def neuron_backward(call: Backward, sums: Tensor) -> None:
     k, m = call.weights.output_weight.shape
-    _, c, a, bias, scalars = call.targets
+    _, c, a, bias, scalars, _ = call.targets
     neuron_backward_kernel(
         launch.blocks(m, TILES.rows),
         TILES,
-        *(sums, *call.weights[1:], call.saved, call.grad_norm, scalars, *c[1:], *a[1:], *bias[1:]),
-        *(m, k, sums.shape[0]),
+        *(sums, call.shifts, *call.weights[1:], call.saved, call.grad_norm, scalars),
+        *(*c[1:], *a[1:], *bias[1:]),
+        *(m, k, sums.shape[0], 0 if call.shifts is None else call.shifts.shape[0]),
         C_RULE=c.rule,
         A_RULE=a.rule,
         BIAS_RULE=bias.rule,

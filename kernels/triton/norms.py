@@ -39,11 +39,22 @@ def row_sums(
     INPUTS: tl.constexpr,
 ) -> tl.tensor:
     """The sums of the hidden weights' terms, without the bias."""
-    totals = tl.zeros((neurons.shape[0], INPUTS), tl.float32)
-    for first in range(0, d, INPUTS):
-        inputs = first + tl.arange(0, INPUTS)
-        mask = (neurons < m)[:, None] & (inputs < d)[None, :]
-        totals += term(ar.load(hidden_weight + ar.offsets(neurons, d, inputs), mask), ORDER)
+    inputs = tl.arange(0, INPUTS)
+    rows = hidden_weight + ar.offsets(ar.clamped(neurons, m), d, inputs)
+    dtype: tl.constexpr = hidden_weight.dtype.element_ty
+    if ORDER == 1 and dtype != tl.float32 and neurons.shape[0] >= 64:
+        # Tensor cores add 16-bit sizes as they are, in half the instructions. Each step subtracts:
+        # Triton would move an addition into them, where it truncates.
+        totals = tl.zeros((neurons.shape[0], 16), tl.float32)
+        minus_ones = tl.full((INPUTS, 16), -1.0, tl.float32).to(dtype)
+        for first in range(0, d, INPUTS):
+            weights = tl.load(rows + first, (inputs < d - first)[None, :], 0.0)
+            totals -= ar.dot(tl.abs(weights), minus_ones, None)
+        totals = tl.where((tl.arange(0, 16) == 0)[None, :], totals, 0.0)
+    else:
+        totals = tl.zeros((neurons.shape[0], INPUTS), tl.float32)
+        for first in range(0, d, INPUTS):
+            totals += term(ar.load(rows + first, (inputs < d - first)[None, :]), ORDER)
     return tl.sum(totals, 1)
 
 

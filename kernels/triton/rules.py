@@ -41,6 +41,7 @@ class Targets(NamedTuple):
     output_weight: Target
     output_bias: Target
     scalars: Tensor | None
+    centre: Tensor | None
 
 
 @triton.jit
@@ -55,8 +56,13 @@ def put(
     mask: tl.tensor,
     value: tl.tensor,
     gradient: tl.tensor,
-) -> None:
-    """Hand the gradient of a parameter, whose `value` is loaded already, to its target."""
+    shift: tl.tensor,
+) -> tl.tensor:
+    """Hand the gradient of a parameter, whose `value` is loaded already, to its target.
+
+    A step also adds `shift`, unless that is None. It returns how far the value fell.
+    """
+    fall = tl.zeros_like(value)
     if RULE == STORE:
         ar.store(out + at, gradient, mask)
     elif RULE != FROZEN:
@@ -77,7 +83,12 @@ def put(
             tl.store(means + at, mean, mask)
         if RULE == ADAM:
             tl.store(squares + at, square, mask)
-        tl.store(out + at, tl.load(own + KEPT) * value - tl.load(own + STEP_SIZE) * change, mask)
+        stepped = tl.load(own + KEPT) * value - tl.load(own + STEP_SIZE) * change
+        if shift is not None:
+            stepped += shift
+        tl.store(out + at, stepped, mask)
+        fall = tl.where(mask, value - stepped, 0.0)
+    return fall
 
 
 @triton.jit
@@ -133,7 +144,7 @@ _NOWHERE = Target()
 def targets_of(rule: UpdateRule, x: Tensor, weights: Weights, grad_y: Tensor) -> Targets:
     if not isinstance(rule, Step):
         stored = [_NOWHERE if g is None else Target(STORE.value, g) for g in rule.gradients]
-        return Targets._make([*stored, None])
+        return Targets._make([*stored, None, None])
     scalars = rule.norm.new_empty(4 * ROW.value)
     peaks = (torch.linalg.vector_norm(tensor, math.inf) for tensor in (x, grad_y))
     counts = (state and state.step for state in rule.states)
@@ -144,4 +155,4 @@ def targets_of(rule: UpdateRule, x: Tensor, weights: Weights, grad_y: Tensor) ->
         Target(_CODES[rule.name], weight, state.mean, state.square) if state else _NOWHERE
         for weight, state in zip(weights, rule.states, strict=True)
     ]
-    return Targets._make([*stepped, scalars])
+    return Targets._make([*stepped, scalars, rule.centre])

@@ -1,7 +1,8 @@
 """Each product's tiles: a default, as a plain function of the request, and candidates for `tune`.
 
 The defaults come from the compiler's resource reports: the largest tiles that fit in shared memory
-with no spills. The batch size decides only whether the backward is split over the samples.
+with no spills. The batch size decides only whether the forward takes half as many neurons at a
+time, and whether the backward is split over the samples.
 """
 
 from typing import Literal, NamedTuple
@@ -29,9 +30,8 @@ class Tiling(NamedTuple):
     weight_backward: Tiles  # neurons by inputs, summed over samples, 32 at a time
     input_backward: Tiles  # samples by inputs, summed over neurons
     split_samples: bool
-    # How a float32 forward runs. "norm in loop" sums the norm while the weights are in registers.
-    # "overlapped" splits the weights beforehand, so that no product waits for the one before.
-    variant: Literal["norm apart", "norm in loop", "overlapped"]
+    loop: Literal["plain", "stacked", "overlapped"]  # the forward's, in preactivations.py
+    norm_in_loop: bool  # or else only the first samples' programs sum it, and read W again
 
 
 def tilings(request: Request, dense: bool) -> dict[str, Tiling]:
@@ -39,45 +39,56 @@ def tilings(request: Request, dense: bool) -> dict[str, Tiling]:
     precision: Precision = "half"
     if request.dtype == torch.float32:
         precision = "tf32" if request.tf32 else "split"
-    card = launch.card(request.device)
+    card, n = launch.card(request.device), request.n or LONG_BATCH
     roomy = card.architecture == 90  # 227 KB of shared memory, and operands outside registers
     # Rows that are not aligned move one element at a time, each with an address in a register.
     ragged = request.d % 16 != 0
     depth = 32 if request.weight_dtypes[0] == torch.float32 else 64
     large = Tiles(128, 128, 32, 8, 4) if roomy else Tiles(128, 64, 32, 8, 3)
+    if precision == "half":  # so that two share a multiprocessor, and hide each other's waits
+        large = large._replace(registers=128)
 
-    def tiling(wide_forward: bool, wide_backward: bool) -> Tiling:
+    def tiling(forward: Tiles, weights: Tiles, short_batch: bool = False) -> Tiling:
         if ragged:
             forward = Tiles(64, 32 if dense and not roomy else 64, 16, 4, 4)
         elif dense and not roomy:
             forward = Tiles(64, 32, depth, 4, 3)
         else:
-            forward = (large if wide_forward and not dense else SMALL)._replace(
-                depth=depth, stages=3
-            )
-        weights = large if wide_backward and not dense else SMALL
+            forward = (SMALL if dense else forward)._replace(depth=depth, stages=3)
+        if dense:
+            weights = SMALL
         if ragged and request.rule == "adam":  # whose moments need addresses too
             weights = weights._replace(columns=32)
-        programs = launch.blocks(request.m, weights.rows) * launch.blocks(
-            request.d, weights.columns
-        )
+        few = 2 * _programs(weights, request.m, request.d) <= card.multiprocessors
         return Tiling(
             precision,
             forward,
             weights,
             SMALL if dense or ragged else large,
-            2 * programs <= card.multiprocessors and (request.n or LONG_BATCH) >= LONG_BATCH,
-            "norm in loop" if precision == "split" else "norm apart",
+            few and n >= LONG_BATCH,
+            "stacked" if precision == "split" and roomy and forward.rows == large.rows else "plain",
+            precision == "split" or (short_batch and not dense),
         )
 
     # A step is bound by memory, and small programs keep more of its loads in flight.
-    wide = request.m > NARROW
-    default = tiling(wide, wide and request.rule == "store")
+    large_weights = large if request.rule == "store" else SMALL
+    if request.m <= NARROW:
+        default = tiling(SMALL, SMALL)
+    elif ragged or _programs(large, request.m, n) >= 0.9 * card.multiprocessors:
+        default = tiling(large, large_weights)
+    else:
+        default = tiling(SMALL._replace(columns=large.columns), large_weights, short_batch=True)
     found = {"default": default}
     if precision == "split":
-        found["norm apart"] = default._replace(variant="norm apart") if request.order else default
+        found["norm apart"] = default._replace(norm_in_loop=not request.order)
         overlapped = Tiles(64, 32, 64, 4, 3) if dense else large._replace(depth=64, stages=3)
-        found["overlapped"] = default._replace(variant="overlapped", forward=overlapped)
-    found["small"] = tiling(False, False)._replace(input_backward=SMALL)
-    found["large"] = tiling(True, request.rule == "store")
+        found["overlapped"] = default._replace(
+            forward=overlapped, loop="overlapped", norm_in_loop=False
+        )
+    found["small"] = tiling(SMALL, SMALL)._replace(input_backward=SMALL)
+    found["large"] = tiling(large, large_weights)
     return found
+
+
+def _programs(tiles: Tiles, rows: int, columns: int) -> int:
+    return launch.blocks(rows, tiles.rows) * launch.blocks(columns, tiles.columns)

@@ -53,10 +53,12 @@ def launch_all(
     x, grad_y = empty(n, d, dtype=dtype), empty(n, k, dtype=dtype)
     scalar, fused = empty(dtype=torch.float32), BACKEND.routes["mask" if k == 1 else "dense"]
     grad_norm, dtypes = scalar if order else None, tuple(w.dtype for w in weights)
-    for rule in rules if dtypes[0] == torch.float32 else ["store"]:
-        request = Request(x.device, dtype, dtypes, n, d, m, k, order, tuple(wanted), rule, tf32)
+    for name in rules if dtypes[0] == torch.float32 else ["store"]:
+        rule, centre = ("adam", empty(d)) if name == "centred" else (name, None)
+        sizes = n, d, m, k, order, tuple(wanted)
+        request = Request(x.device, dtype, dtypes, *sizes, rule, tf32, centre is not None)
         named = fused.tilings(request)
-        for tiles in dict.fromkeys(named[name] for name in tilings or named):
+        for tiles in dict.fromkeys(named[tiling] for tiling in tilings or named):
             route = fused.make(request, tiles)
             *_, saved = passes.forward(route, None, x, weights)
             if rule == "store":
@@ -72,6 +74,6 @@ def launch_all(
                 for w, want in zip(weights, wanted[1:], strict=True)
             ]
             table, count = empty(4, 6, dtype=torch.float64), empty(dtype=torch.int64)
-            step = Step(rule, states, [Settings(0.1)] * 4, table, count, scalar, scalar)
+            step = Step(rule, states, [Settings(0.1)] * 4, table, count, scalar, scalar, centre)
             route.backward(x, weights, saved, grad_y, grad_norm, None, step)
     return weights

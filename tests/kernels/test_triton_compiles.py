@@ -10,8 +10,10 @@ pytest.importorskip("triton")
 
 import pathnet
 from benchmarks import absent_card, host
-from benchmarks.absent_card import SHARED_BYTES, resources
+from benchmarks.absent_card import SHARED_BYTES
+from benchmarks.machine_code import disassemble, resources
 from pathnet.kernels.triton import path_norm
+from tests.emulator.races import races
 from tests.kernels.offline import compiling, launch_all
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
@@ -37,6 +39,8 @@ def assert_fits(architecture, d, m, k, *dtypes, n=100, order=1, **options):
         if kernel.name in PRODUCTS:
             kind = {90: "wgmma", 100: "tcgen05"}.get(architecture, "mma.sync")
             assert any(i.startswith(kind) for i in matrix_instructions(kernel)), kernel.name
+        if "wgmma" in kernel.asm["ptx"]:
+            assert races(disassemble(kernel.asm["cubin"])) == [], kernel.name
 
 
 @pytest.mark.parametrize(
@@ -107,13 +111,14 @@ def test_the_overlapped_forward_leaves_products_in_flight():
 
 
 @pytest.mark.parametrize(("k", "dtype"), [(1, F32), (1, BF16), (10, F32)], ids=str)
-def test_a_new_batch_size_compiles_nothing(k, dtype):
+def test_all_batch_sizes_share_their_kernels_but_for_one_forward(k, dtype):
     with compiling(90) as kernels:
         launch_all(100, 784, 10_000, k, dtype)
         first = {kernel.hash for kernel in kernels}
         for n in (1, 16, 17, 4096, 220_000):
             launch_all(n, 784, 10_000, k, dtype)
-    assert {kernel.hash for kernel in kernels} == first
+    later = {kernel.hash: kernel.name for kernel in kernels if kernel.hash not in first}
+    assert list(later.values()) == ["forward_kernel"] * (k == 1)
 
 
 def test_no_product_runs_for_a_gradient_that_is_not_wanted():

@@ -21,6 +21,7 @@ def forward_kernel(
     x_stride: int,
     x_columns: int,
     SPLIT: tl.constexpr,
+    STACKED: tl.constexpr,
     ORDER: tl.constexpr,
     NORM_IN_LOOP: tl.constexpr,
     NEURONS: tl.constexpr,
@@ -30,18 +31,16 @@ def forward_kernel(
     neuron_block, sample_block = ar.block_of(tl.cdiv(m, NEURONS), tl.cdiv(n, SAMPLES))
     neurons = neuron_block * NEURONS + tl.arange(0, NEURONS)
     samples = sample_block * SAMPLES + tl.arange(0, SAMPLES)
-    z, sums = hidden.preactivations(
+    activations, sums = hidden.activations(
         x, hidden_weight, weight_parts, hidden_bias, neurons, samples, n, d, m,
-        x_stride, x_columns, SPLIT, ORDER, NORM_IN_LOOP, DEPTH,
+        x_stride, x_columns, SPLIT, STACKED, ORDER, NORM_IN_LOOP, DEPTH,
     )  # fmt: skip
-    # Past the last neuron z may be 0 * inf, which must not reach y.
     live = neurons < m
-    active = ar.is_active(z) & live[:, None]
     size = tl.cast(n, tl.int64) * k
     share = partial + neuron_block * (size + (ORDER != 0))
 
     dtype: tl.constexpr = tl.float32 if SPLIT else x.dtype.element_ty
-    activations, outputs = tl.where(active, z, 0.0), tl.arange(0, ar.OUTPUTS)
+    outputs = tl.arange(0, ar.OUTPUTS)
     real, present = (outputs < k)[:, None], (samples < n)[None, :]
     a = ar.load(output_weight + ar.offsets(outputs, m, neurons), real & live[None, :])
     to = share + outputs[:, None] + samples.to(tl.int64)[None, :] * k
@@ -53,6 +52,6 @@ def forward_kernel(
         if sample_block == 0:
             outgoing = norms.size(tl.sum(norms.term(a, ORDER), 0), ORDER)
             hidden.put_masses(
-                share + size, saved, hidden_weight, sums, outgoing, neurons, d, m,
+                share + size, saved, hidden_weight, hidden_bias, sums, outgoing, neurons, d, m,
                 ORDER, NORM_IN_LOOP, DEPTH,
             )  # fmt: skip

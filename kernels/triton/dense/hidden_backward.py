@@ -9,7 +9,7 @@ from torch import Tensor
 import triton.language as tl
 from pathnet.kernels.triton import arithmetic as ar
 from pathnet.kernels.triton import launch, neuron_backward
-from pathnet.kernels.triton.epilogue import Backward
+from pathnet.kernels.triton.call import Backward
 
 TILES = launch.Tiles(32, 16, 1, 4, 3)  # samples by neurons
 

@@ -7,13 +7,15 @@ from torch import Tensor
 
 import triton.language as tl
 from pathnet.kernels.triton import arithmetic as ar
-from pathnet.kernels.triton import epilogue, launch
+from pathnet.kernels.triton import epilogue, launch, neuron_backward
+from pathnet.kernels.triton.call import Backward
 from pathnet.kernels.triton.operand import operand
 
 
-@launch.kernel("n", "range_words")
+@launch.kernel("n", "range_words", "parts")
 def weight_backward_kernel(
     hidden_weight: tl.tensor,
+    hidden_bias: tl.tensor,
     output_weight: tl.tensor,
     saved: tl.tensor,
     grad_norm: tl.tensor,
@@ -21,14 +23,18 @@ def weight_backward_kernel(
     means: tl.tensor,
     squares: tl.tensor,
     scalars: tl.tensor,
+    centre: tl.tensor,
+    shifts: tl.tensor,
     x: tl.tensor,
     grad_hidden: tl.tensor,
     partial: tl.tensor,
+    sums: tl.tensor,
     n: int,
     d: int,
     m: int,
     k: int,
     range_words: int,
+    parts: int,
     x_stride: int,
     x_columns: int,
     SPLIT: tl.constexpr,
@@ -58,23 +64,27 @@ def weight_backward_kernel(
     if partial is not None:
         epilogue.put_partial(partial, sample_range, total, neurons, inputs, d, m)
     else:
+        grad_c = None
+        if centre is not None:
+            grad_c = neuron_backward.bias_sums_of(sums, parts, neurons, m, k)
         epilogue.finish(
-            total, hidden_weight, output_weight, saved, grad_norm, out, means, squares, scalars,
-            neurons, input_block * INPUTS, d, m, k, False, RULE, ORDER,
+            total, grad_c, hidden_weight, hidden_bias, output_weight, saved, grad_norm,
+            out, means, squares, scalars, centre, shifts,
+            neurons, input_block, d, m, k, False, RULE, ORDER,
         )  # fmt: skip
 
 
-def weight_backward(call: epilogue.Backward, grad_hidden: Tensor) -> None:
+def weight_backward(call: Backward, grad_hidden: Tensor, sums: Tensor | None) -> None:
     (n, d), (k, m) = call.x.shape, call.weights.output_weight.shape
     tile, right = call.tiling.weight_backward, operand(call.x, call.tiling.precision)
     programs = launch.blocks(m, tile.rows) * launch.blocks(d, tile.columns)
     range_words, ranges = call.sample_ranges(programs)
-    partial = call.empty_partial(ranges)
+    partial, parts = call.empty_partial(ranges), 0 if sums is None else sums.shape[0]
     weight_backward_kernel(
         programs * ranges,
         tile,
-        *(*call.finishing, right.data, grad_hidden, partial),
-        *(n, d, m, k, range_words, right.row_stride, right.columns),
+        *(*call.finishing, right.data, grad_hidden, partial, sums),
+        *(n, d, m, k, range_words, parts, right.row_stride, right.columns),
         SPLIT=call.tiling.precision == "split",
         RULE=call.targets.hidden_weight.rule,
         ORDER=call.order,
@@ -82,4 +92,4 @@ def weight_backward(call: epilogue.Backward, grad_hidden: Tensor) -> None:
         INPUTS=tile.columns,
     )
     if partial is not None:
-        call.finish_partial(partial)
+        epilogue.finish_partial(call, partial, sums, scaled=False)

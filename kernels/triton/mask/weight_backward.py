@@ -14,6 +14,7 @@ import triton.language as tl
 from pathnet.kernels.contract import padded
 from pathnet.kernels.triton import arithmetic as ar
 from pathnet.kernels.triton import epilogue, launch, neuron_backward
+from pathnet.kernels.triton.call import Backward
 from pathnet.kernels.triton.operand import Operand, operand
 
 SEED_TILES = launch.Tiles(16, 32, 1, 4, 1)
@@ -59,6 +60,7 @@ def _masked_sums(
 @launch.kernel("n", "m", "range_words")
 def weight_backward_kernel(
     hidden_weight: tl.tensor,
+    hidden_bias: tl.tensor,
     output_weight: tl.tensor,
     saved: tl.tensor,
     grad_norm: tl.tensor,
@@ -66,7 +68,8 @@ def weight_backward_kernel(
     means: tl.tensor,
     squares: tl.tensor,
     scalars: tl.tensor,
-    hidden_bias: tl.tensor,
+    centre: tl.tensor,
+    shifts: tl.tensor,
     x: tl.tensor,
     grad_y: tl.tensor,
     seeds: tl.tensor,
@@ -116,9 +119,14 @@ def weight_backward_kernel(
         if partial is not None:
             epilogue.put_partial(partial, sample_range, total, neurons, inputs, d, m)
         else:
+            whole_grad_c = None
+            if centre is not None:
+                whole_h, _ = _masked_sums(mask, grad_y, neurons, 0, all_words, 1, n, m)
+                whole_grad_c = ar.load(output_weight + neurons, live) * whole_h
             dot = epilogue.finish(
-                total, hidden_weight, output_weight, saved, grad_norm, out, means, squares, scalars,
-                neurons, input_block * INPUTS, d, m, 1, True, RULE, ORDER,
+                total, whole_grad_c, hidden_weight, hidden_bias, output_weight, saved, grad_norm,
+                out, means, squares, scalars, centre, shifts,
+                neurons, input_block, d, m, 1, True, RULE, ORDER,
             )  # fmt: skip
 
     h, sum_of_g = _masked_sums(mask, grad_y, neurons, begin + input_block, end, input_blocks, n, m)
@@ -135,7 +143,7 @@ def _seeds(grad_y: Tensor) -> Tensor:
     return seeds
 
 
-def weight_backward(call: epilogue.Backward) -> Tensor:
+def weight_backward(call: Backward) -> Tensor:
     """Returns the sums for `neuron_backward`."""
     (n, d), m = call.x.shape, call.weights.hidden_weight.shape[0]
     tile, precision = call.tiling.weight_backward, call.tiling.precision
@@ -150,7 +158,7 @@ def weight_backward(call: epilogue.Backward) -> Tensor:
     weight_backward_kernel(
         neuron_blocks * input_blocks * ranges,
         tile,
-        *(*call.finishing, call.weights.hidden_bias, right.data if product else None),
+        *(*call.finishing, right.data if product else None),
         *(call.grad_y, seeds, partial, sums),
         *(n, d, m, range_words, right.row_stride, right.columns),
         RULE=call.targets.hidden_weight.rule,
@@ -159,5 +167,5 @@ def weight_backward(call: epilogue.Backward) -> Tensor:
         INPUTS=tile.columns,
     )
     if partial is not None:
-        call.finish_partial(partial, sums)
+        epilogue.finish_partial(call, partial, sums, scaled=True)
     return sums
