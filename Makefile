@@ -7,6 +7,7 @@ RESULTS := "$${OUT:-results}"
 LIBRARY := kernels/libpathnet_portable.so
 NATIVE := $(shell find csrc tests -name "*.h" -o -name "*.cpp" -o -name "*.cu")
 PER_BACKEND := tests/kernels/test_layer.py tests/kernels/test_steps.py
+INTERPRETED := $(addprefix tests/kernels/test_,triton.py first_use.py planted_terms.py)
 
 .PHONY: train setup test test-compiled test-interpreted lint test-full test-sanitized
 .PHONY: test-old-torch emulate benchmark gpu-check
@@ -33,7 +34,7 @@ test-compiled: setup
 	$(PYTEST) -m '$(MARKS)'
 
 test-interpreted: setup
-	TRITON_INTERPRET=1 $(PYTEST) -m '$(MARKS)' $(PER_BACKEND) tests/kernels/test_triton.py
+	TRITON_INTERPRET=1 $(PYTEST) -m '$(MARKS)' $(PER_BACKEND) $(INTERPRETED)
 
 lint: setup
 	$(BIN)/ruff check
@@ -44,7 +45,7 @@ lint: setup
 test-full: SLOW = 1
 test-full: test test-sanitized test-old-torch
 	$(PYTEST) -m full
-	TRITON_INTERPRET=1 $(PYTEST) -m full tests/kernels/test_triton.py
+	TRITON_INTERPRET=1 $(PYTEST) -m full $(INTERPRETED)
 
 SANITIZE := -O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all
 test-sanitized: setup

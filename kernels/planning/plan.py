@@ -59,9 +59,9 @@ def _make(request: Request, forced: Choice) -> Plan:
         return _build(request, backend, "products", None, reason, lasting=False)
     if fault := first_use.fault_in_route(request, plan, backend.routes[route]):
         if forced != Choice():
-            raise Unavailable(fault)
-        backends.warn_once(fault)
-        return _build(request, backends.load("reference"), "products", None, fault)
+            raise Unavailable(fault.message)
+        backends.warn_once(fault.message)
+        return _build(request, backends.load("reference"), "products", None, *fault)
     return plan
 
 

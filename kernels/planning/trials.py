@@ -1,0 +1,154 @@
+"""The small problems of the first-use check, on which each term of each kernel shows.
+
+Their numbers are small and whole, so every product and sum is exact, and one missing term stands
+out against rounding. No two scalars are alike, and none is 0 or 1.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from pathnet.kernels import passes
+from pathnet.kernels.contract import Request, Route, Settings, State, Step, Weights, norm_dtype
+
+Results = Sequence[Tensor | None]
+
+GRAD_NORM = 0.375
+
+THREE_FULL_PARTS = 1 + 2**-8 - 2**-17 - 2**-23
+"""Split into bfloat16, each part is as large as can be. A lost product costs 64 units or more."""
+
+NEARLY_ONE = 1 - 2**-23
+"""It rounds to 1 in TF32 and in 16 bits. Truncated, it does not."""
+
+
+class Trial(NamedTuple):
+    n: int
+    d: int
+    m: int
+    fractions: bool
+
+    def request(self, like: Request) -> Request:
+        return like._replace(n=self.n, d=alike(self.d, like.d), m=alike(self.m, like.m))
+
+
+TRIALS = (
+    Trial(171, 272, 144, False),  # many steps over the inputs, and no sum cut into ranges
+    Trial(299, 48, 1168, True),  # ranges of samples and of neurons, and two bands of programs
+)
+
+
+def alike(multiple_of_16: int, size: int) -> int:
+    """A size for which Triton compiles the same code as for `size`."""
+    return size if size == 1 else multiple_of_16 + (size % 16 != 0)
+
+
+class Draws:
+    """The same numbers each time, in float64 on the host, from a generator of their own."""
+
+    def __init__(self) -> None:
+        self._generator = torch.Generator().manual_seed(0)
+
+    def __call__(self, choices: Sequence[float], *shape: int) -> Tensor:
+        picks = torch.randint(len(choices), shape, generator=self._generator, device="cpu")
+        return torch.tensor(choices, dtype=torch.float64, device="cpu")[picks]
+
+    def weights(self, d: int, m: int, k: int) -> Weights:
+        weights = self((-1, 0, 1), m, d), self((-3, -2, 0, 1), m), self((-2, -1, 1, 2), k, m)
+        weights[0][:, -1] = self((-1, 1), m)
+        weights[0][3:4] = weights[1][3:4] = weights[2][:, 5:6] = 0  # where the norm has a kink
+        return Weights(*weights, self((-5, 7), k))
+
+
+def placed(
+    tensors: Sequence[Any], dtypes: Sequence[torch.dtype | None], device: torch.device | None
+) -> list[Any]:
+    """Rounded to their dtypes, or None for one that has none. With no device, back in float64."""
+    pairs = zip(tensors, dtypes, strict=True)
+    rounded = [None if dtype is None else t.to(dtype, copy=True) for t, dtype in pairs]
+    return [t if t is None else t.to(device or torch.float64) for t in rounded]
+
+
+class Problem:
+    """One trial's tensors, on a device or in float64. Solving it uses them up."""
+
+    def __init__(self, trial: Trial, request: Request, route: str, device: torch.device | None):
+        self.request, draw = trial.request(request), Draws()
+        n, d, m, k = trial.n, self.request.d, self.request.m, request.k
+        x, grad_y = draw((-1, 0, 1), n, d), draw((-2, -1, 1, 2), n, k)
+        weights = draw.weights(d, m, k)
+        if trial.fractions:
+            _add_fractions(x, grad_y, weights, request, route)
+        dtypes = request.dtype, request.dtype, *request.weight_dtypes
+        self.x, self.grad_y, *rest = placed([x, grad_y, *weights], dtypes, device)
+        self.weights = Weights._make(rest)
+        self.scalar = self.x.new_full((), GRAD_NORM, dtype=norm_dtype(self.x.dtype))
+        self.step = None if request.rule == "store" else self._step(draw)
+
+    def _step(self, draw: Draws) -> Step:
+        rule, first, settings = self.request.rule, self.weights.hidden_weight, []
+        states: list[State | None] = []
+        for index, weight in enumerate(self.weights):
+            own = 1 + index / 4
+            decays = (own / 4, 0.0) if index % 2 or rule != "adam" else (0.0, own / 8)
+            beta1 = 0.0 if rule == "sgd" else 0.3125 * own
+            settings.append(Settings(own / 2, beta1, 0.875 / own, 2 * own, *decays))
+            if weight is None or not self.request.wanted[1 + index]:
+                states.append(None)
+                continue
+            count = first.new_full((), 1 + index, dtype=torch.float32)
+            mean, square = (draw(c, *weight.shape).to(weight) for c in ((-9, 5), (64, 100)))
+            kept = {"adam": State(count, mean, square), "momentum": State(mean=mean)}
+            states.append(kept.get(rule, State()))
+        table = first.new_tensor(settings, dtype=torch.float64)
+        skipped = first.new_zeros((), dtype=torch.int64)
+        centre = draw((-0.5, 0.25), first.shape[1]).to(first) if self.request.centred else None
+        return Step(rule, states, settings, table, skipped, self.scalar, self.scalar, centre)
+
+    def solve(self, route: Route, recomputes: bool) -> Results:
+        """A call that `recomputes` also runs the forward that saves nothing."""
+        x, weights, wanted = self.x, self.weights, self.request.wanted
+        bad_x = x[:1] * math.nan
+        if not self.request.training:
+            return *route.forward(x, weights, None), route.forward(bad_x, weights, None)[0]
+        y, norm, saved = passes.forward(route, None, x, weights)
+        bad_y, _, bad_saved = passes.forward(route, None, bad_x, weights)
+        found = [y, norm, bad_y, *(route.forward(x, weights, None) if recomputes else ())]
+        grad_norm = self.scalar if self.request.order else None
+        if self.step is None:
+            given = x, weights, saved, self.grad_y, grad_norm
+            return *found, *passes.backward(route, None, *given, wanted)
+        step, row, seed, bad = self.step, x[:1], self.grad_y[:1], self.scalar * math.inf
+        for rows, seeds, spoiled in (  # none of these may change anything
+            (bad_x, seed, step),
+            (row, seed * math.inf, step),
+            (row, seed, step._replace(loss=bad)),
+            (row, seed, step._replace(norm=bad)),
+        ):
+            route.backward(rows, weights, bad_saved, seeds, grad_norm, None, spoiled)
+        grad_x = torch.empty_like(x) if wanted[0] else None
+        route.backward(x, weights, saved, self.grad_y, grad_norm, grad_x, step)
+        return *found, grad_x, *weights, step.skipped, *(t for s in step.states if s for t in s)
+
+
+def _add_fractions(
+    x: Tensor, grad_y: Tensor, weights: Weights, request: Request, route: str
+) -> None:
+    """So that an operand's last bits count. Each z then stays clear of the kink, as a half."""
+    hidden_weight, hidden_bias, output_weight, _ = weights
+    if request.weight_dtypes[1] is None:  # the first input stands in for the bias
+        x[:, 0], hidden_weight[:, 0] = 1, 0.5
+    elif hidden_bias is not None:
+        hidden_bias += 0.5
+    if request.dtype != torch.float32 or request.tf32:
+        for tensor in (x, grad_y, hidden_weight, output_weight):
+            tensor *= NEARLY_ONE
+        return
+    x *= THREE_FULL_PARTS
+    hidden_weight *= THREE_FULL_PARTS
+    if route == "dense":  # each element of its third operand is then such a number too
+        n, k = grad_y.shape
+        grad_y *= torch.eye(k, device="cpu")[torch.arange(n, device="cpu") % k] * THREE_FULL_PARTS

@@ -1,0 +1,225 @@
+"""A fault in any one term of any Triton kernel fails the first-use check.
+
+Each is planted in the source and interpreted. CI runs a sample of them.
+"""
+# ruff: noqa: E501
+
+import itertools
+from collections import Counter
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+from pathnet.kernels.contract import Request, Weights
+from pathnet.kernels.planning import first_use, plan
+from pathnet.kernels.triton.backend import BACKEND
+from tests.conftest import INTERPRETING
+from tests.kernels.planting import planted
+
+pytestmark = [
+    pytest.mark.skipif(not INTERPRETING, reason="runs in Triton's interpreter"),
+    pytest.mark.filterwarnings("ignore::RuntimeWarning"),
+]
+
+F32, BF16 = torch.float32, torch.bfloat16
+CALL = Request(torch.device("cpu"), F32, (F32,) * 4, 100, 784, 10_000, 1, 1, (True,) * 5)
+DENSE, HALF = {"k": 10}, {"dtype": BF16, "weight_dtypes": (BF16,) * 4}
+ADAM, SPLIT_SAMPLES = {"rule": "adam"}, {"n": 1000, "m": 128}
+CENTRED = {**ADAM, "centred": True}
+
+# For each kind of call: the module, the right text and the wrong one.
+TERMS = [
+    ({}, [
+        ("hidden", "bias = tl.load(hidden_bias + neurons).to(tl.float32)", "pass"),
+        ("hidden", "return ar.relu(z), sums", "return z, sums"),
+        ("hidden", "sums += norms.term(ar.load(hidden_bias + neurons, neurons < m), ORDER)", "pass"),
+        ("hidden", "incoming * outgoing", "incoming"),
+        ("hidden", "+ neurons, incoming, neurons < m)", "+ neurons, outgoing, neurons < m)"),
+        ("arithmetic", "return ~(z <= 0)", "return ~(z < 0)"),
+        ("arithmetic", "tl.maximum(z, 0.0, propagate_nan=tl.PropagateNan.ALL)", "tl.where(z > 0, z, 0.0)"),
+        ("arithmetic", "short = dot(left_high, low, short)\n        else", "pass\n        else"),
+        ("arithmetic", "short = dot(left_low, high, short)", "pass"),
+        ("arithmetic", "short = dot(left_high, low, short)\n            short", "short"),
+        ("arithmetic", "short = dot(left_middle, middle, short)", "pass"),
+        ("arithmetic", "short = dot(left_middle, high, short)", "pass"),
+        ("arithmetic", "short = dot(left_high, middle, short)", "pass"),
+        ("arithmetic", "total += dot(left_high, high, short)", "total = dot(left_high, high, short)"),
+        ("arithmetic", "return 8 * band + within", "return within"),
+        ("preactivations", "return sums + tl.sum(", "return tl.sum("),
+        ("norms", "else tl.abs(weight)", "else weight"),
+        ("norms", "        result = p * other\n", "        result = other\n"),
+        ("norms", "        result = p * other\n", "        result = p * own\n"),
+        ("norms", "tl.where(weight > 0, 1.0", "tl.where(weight >= 0, 1.0"),
+        ("norms", "-1.0, 0.0))", "0.0, 0.0))"),
+        ("operand", "(scaled != 0)", "(scaled < 0)"),
+        ("operand", "columns_out, low, mask)", "columns_out, 0 * low, mask)"),
+        ("operand", "columns_out, middle, mask)", "columns_out, 0 * middle, mask)"),
+        ("reduce", "totals += ar.load", "totals = ar.load"),
+        ("reduce", "total += ar.load(bias + columns % k, columns < size)", "pass"),
+        ("mask.forward", "a[:, None] * activations", "activations"),
+        ("mask.forward", "sums, tl.abs(a),", "sums, a,"),
+        ("mask.input_backward", "total *= ar.load(grad_y + samples, samples < n)[:, None]", "pass"),
+        ("mask.input_backward", "factors = tl.where(active, 1.0, 0.0)", "factors = tl.where(active, 1.0, 1.0)"),
+        ("mask.input_backward", "tl.cdiv(m, DEPTH)", "m // DEPTH"),
+        ("mask.weight_backward", "readable = (samples < n)", "readable = (samples < n - 8)"),
+        ("mask.weight_backward", "word * 32 + lanes < n)", "word * 32 + lanes < n - 1)"),
+        ("mask.weight_backward", "totals += g", "pass"),
+        ("mask.weight_backward", "dot += ar.load(hidden_bias + neurons, live) * h", "pass"),
+        ("mask.weight_backward", "    grad_c = ar.load(output_weight + neurons, live) * h", "    grad_c = h"),
+        ("epilogue", "gradient = scale[:, None] * total", "gradient = total"),
+        ("epilogue", "gradient += pull[:, None] * norms.direction(weights, ORDER)", "pass"),
+        ("epilogue", "weights * total", "total"),
+        ("epilogue", "outgoing = tl.abs(scale)", "outgoing = scale"),
+        ("epilogue", "tl.load(grad_norm), ar.load", "1.0, ar.load"),
+        ("neuron_backward", "grad_a += ar.load", "grad_a = ar.load"),
+        ("neuron_backward", "grad_c += ar.load", "grad_c = ar.load"),
+        ("neuron_backward", "grad_bias += ar.load", "grad_bias = ar.load"),
+        ("neuron_backward", "grad_c += norms.pull(p,", "grad_c += norms.pull(0 * p,"),
+        ("neuron_backward", "grad_a += norms.pull(p,", "grad_a += norms.pull(0 * p,"),
+        ("neuron_backward", "p, incoming = tl.load(grad_norm),", "p, incoming = 1.0,"),
+    ]),
+    ({"order": 2}, [
+        ("norms", "weight * weight if", "tl.abs(weight) if"),
+        ("norms", "tl.sqrt_rn(total) if", "total if"),
+        ("norms", "p * other / tl.where(own == 0, 1.0, own)", "p * other"),
+        ("norms", "tl.where(own == 0, 0.0, p * other / tl.where(own == 0, 1.0, own))", "p * other / own"),
+    ]),
+    ({"n": 8192}, [
+        ("preactivations", "_beside(low, high)", "_beside(0 * low, high)"),
+        ("preactivations", "_beside(low, high)", "_beside(low, 0 * high)"),
+        ("preactivations", "_beside(middle, middle)", "_beside(0 * middle, middle)"),
+        ("preactivations", "_beside(middle, middle)", "_beside(middle, 0 * middle)"),
+        ("preactivations", "_beside(high, high)", "_beside(0 * high, high)"),
+        ("preactivations", "z += ar.dot(_beside", "z = ar.dot(_beside"),
+        ("epilogue", "dot + high_dot", "dot"),
+    ]),
+    ({"tiling": "overlapped"}, [
+        ("preactivations", "    z += short\n    for", "    for"),
+        ("preactivations", "range(0, columns, SPAN)", "range(0, SPAN, SPAN)"),
+        ("norms", "totals += term(ar.load(rows", "totals = term(ar.load(rows"),
+    ]),
+    ({"tf32": True}, [
+        ("arithmetic", "bits + 0xFFF + ((bits >> 13) & 1)", "bits"),
+        ("operand", "ar.operand_of(value, tl.float32)", "value"),
+        ("arithmetic", "dot(operand_of(left, dtype),", "dot(left.to(dtype),"),
+    ]),
+    (HALF, [
+        ("arithmetic", "right_tile, total)", "right_tile, None)"),
+        ("mask.forward", "tl.where(first, a[None, :], 0.0)", "tl.where(first, tl.abs(a)[None, :], 0.0)"),
+        ("mask.input_backward", "tl.where(active, a, 0.0)", "tl.where(active, tl.abs(a), 0.0)"),
+        ("mask.weight_backward", "on[None, :], off[None, :]", "on[None, :], on[None, :]"),
+        ("mask.weight_backward", "grad_y + samples, samples < n)", "grad_y + samples, samples < n - 1)"),
+    ]),
+    ({**HALF, "n": 8192}, [("norms", "ar.dot(tl.abs(weights),", "ar.dot(weights,")]),
+    (SPLIT_SAMPLES, [
+        ("mask.weight_backward", "begin = sample_range * range_words", "begin = 0 * sample_range"),
+        ("epilogue", "put_one_output(sums, part, dot,", "put_one_output(sums, part, 0 * dot,"),
+    ]),
+    (DENSE, [
+        ("dense.forward", "ar.small_product(a, activations, dtype)", "ar.small_product(tl.abs(a), activations, dtype)"),
+        ("dense.forward", "tl.sum(norms.term(a, ORDER), 0)", "tl.sum(a, 0)"),
+        ("dense.forward", "at, activations,", "at, 2 * activations,"),
+        ("dense.hidden_backward", "tl.where(active, ar.small_product(g, a, dtype), 0.0)", "ar.small_product(g, a, dtype)"),
+        ("dense.hidden_backward", "grad_a += ", "grad_a = "),
+        ("dense.hidden_backward", "grad_c += ", "grad_c = "),
+        ("dense.hidden_backward", "totals += ", "totals = "),
+        ("dense.input_backward", "tl.cdiv(m, DEPTH)", "m // DEPTH"),
+        ("dense.weight_backward", "readable = (samples < n)", "readable = (samples < n - 1)"),
+        ("norms", "(outputs < k)[:, None]", "(outputs < k - 1)[:, None]"),
+        ("reduce", "columns % k", "0 * columns"),
+    ]),
+    (ADAM, [
+        ("rules", "gradient + tl.load(own + DECAY) * value", "gradient"),
+        ("rules", "tl.load(own + KEPT) * value", "value"),
+        ("rules", "tl.load(own + STEP_SIZE) * change", "change"),
+        ("rules", "(change - mean)", "change"),
+        ("rules", "(change * change - square)", "(change * change)"),
+        ("rules", "tl.load(own + SQUARE_RATE)", "tl.load(own + MEAN_RATE)"),
+        ("rules", " + tl.load(own + EPS)", ""),
+        ("rules", "tl.store(means + at, mean, mask)", "pass"),
+        ("rules", "tl.store(squares + at, square, mask)", "pass"),
+        ("rules", "scalars + PARAMETER * ROW", "scalars"),
+        ("rules", "mask.shape) != 0)", "mask.shape) >= 0)"),
+        ("rules", "tl.load(step) + 1", "tl.load(step)"),
+        ("rules", "tl.store(step, count, taken)", "tl.store(step, count)"),
+        ("rules", "step_size *= correction /", "step_size *= 1 /"),
+        ("rules", "(1 - tl.exp(power * tl.log(tl.maximum(beta1, 1e-30))))", "1"),
+        ("rules", "eps *= correction", "pass"),
+        ("rules", "0 * tl.load(x_peak).to(tl.float32) + ", ""),
+        ("rules", " + 0 * tl.load(grad_y_peak).to(tl.float32)", ""),
+        ("rules", " + 0 * tl.load(loss).to(tl.float32)", ""),
+        ("rules", " + 0 * tl.load(norm)", ""),
+        ("rules", "tl.load(skipped) + ", ""),
+    ]),
+    ({"rule": "momentum"}, [("rules", "tl.load(own + BETA1) * ", "")]),
+    (CENTRED, [
+        ("epilogue", "gradient -= grad_c[:, None] * origin", "pass"),
+        ("epilogue", "fall * origin", "fall"),
+        ("epilogue", "shift + high_shift", "shift"),
+        ("epilogue", "grad_c += pull *", "grad_c += 0 * pull *"),
+        ("mask.weight_backward", "ar.load(output_weight + neurons, live) * whole_h", "whole_h"),
+        ("neuron_backward", "shift += ar.load", "shift = ar.load"),
+        ("rules", "stepped += shift", "pass"),
+    ]),
+    ({**CENTRED, **DENSE, **SPLIT_SAMPLES}, [("neuron_backward", "total += ar.load", "total = ar.load")]),
+]  # fmt: skip
+
+NORM_TERMS = [
+    ("norms.size(sums, ORDER) * outgoing", "norms.size(sums, ORDER)"),
+    ("sums += norms.term(ar.load(hidden_bias + neurons, neurons < m), ORDER)", "pass"),
+    ("sums += norms.term(bias, ORDER)", "pass"),
+    ("gradient += ar.load(to, mask)", "pass"),
+    ("neurons < m, tl.load(grad_norm)", "neurons < m, 1.0"),
+    ("gradient = pull[:, None] * ", "gradient = "),
+    ("pull * norms.direction(bias, ORDER)", "pull"),
+    ("pull = norms.pull(p, outgoing, incoming, ORDER)", "pass"),
+    ("range(0, d, INPUTS)", "range(0, INPUTS, INPUTS)"),
+    ("range(0, k, OUTPUTS)", "range(0, OUTPUTS, OUTPUTS)"),
+]
+
+
+@pytest.fixture(autouse=True)
+def unchecked(monkeypatch):
+    monkeypatch.setattr(first_use, "faults", {})
+    monkeypatch.setattr(first_use, "errors", Counter())
+
+
+def fault_in(call):
+    request = CALL._replace(**{name: value for name, value in call.items() if name != "tiling"})
+    route = "mask" if request.k == 1 else "dense"
+    made = plan._build(request, BACKEND, route, call.get("tiling"), "")
+    return first_use.fault_in_route(request, made, BACKEND.routes[route])
+
+
+def sampled(cases, every):
+    marks = itertools.cycle([pytest.mark.slow, *[pytest.mark.full] * (every - 1)])
+    return [pytest.param(*case, marks=next(marks)) for case in cases]
+
+
+@pytest.mark.parametrize("call", sampled([[call] for call, _ in TERMS], 8), ids=str)
+def test_right_kernels_pass(call):
+    assert fault_in(call) is None
+
+
+@pytest.mark.parametrize(
+    ("call", "module", "right", "wrong"),
+    sampled([(call, *fault) for call, faults in TERMS for fault in faults], 20),
+)
+def test_a_fault_in_a_route_is_caught(call, module, right, wrong):
+    with planted(module, right, wrong):
+        fault = fault_in(call)
+    assert fault is not None
+    assert "wrong result" in fault.message
+
+
+@pytest.mark.parametrize(("right", "wrong"), sampled(NORM_TERMS, 3))
+def test_a_fault_in_the_norms_kernels_is_caught(right, wrong):
+    weights = Weights(torch.ones(16, 16), torch.ones(16), torch.ones(16, 16), None)
+    neurons = first_use.CheckedNeurons(BACKEND)
+    with planted("path_norm", right, wrong):
+        norm = neurons.path_norm(weights, 1)
+        neurons.path_norm_backward(weights, 1, norm, weights.map(torch.clone), True)
+    (fault,) = filter(None, first_use.faults.values())
+    assert "wrong result" in fault.message
