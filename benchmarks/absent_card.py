@@ -1,14 +1,10 @@
 """Running the GPU path's host side, and Triton's compiler, for a card that is not there."""
 
-import functools
-import re
-import subprocess
 import sys
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 from unittest import mock
 
 import torch
@@ -16,7 +12,9 @@ import triton
 from torch import Tensor
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia import driver as nvidia
+from triton.compiler import compiler
 
+from benchmarks.machine_code import resources
 from pathnet.kernels import backends
 from pathnet.kernels.contract import Backend, FusedRoute, Request, Route
 from pathnet.kernels.planning import defaults, first_use, plan
@@ -26,22 +24,6 @@ from pathnet.optim import graph
 
 SHARED_BYTES = {80: 166_912, 86: 101_376, 89: 101_376, 90: 232_448, 100: 232_448, 120: 101_376}
 CPU_INDEX = -1  # what a tensor on no GPU gives as its device
-
-
-class Resources(NamedTuple):
-    registers: int
-    stack_bytes: int
-
-
-@functools.cache
-def resources(cubin: bytes) -> Resources:
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(cubin)
-        file.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
-        report = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    ((registers, stack),) = re.findall(r"REG:(\d+) STACK:(\d+)", report)
-    return Resources(int(registers), int(stack))
 
 
 class AbsentCard:
@@ -83,6 +65,7 @@ def _unload() -> None:
         kernel._compiled.clear()
         for compiled in kernel.jit.device_caches.pop(CPU_INDEX, [{}])[0].values():
             compiled.module = None
+    compiler.max_shared_mem.cache_clear()
 
 
 @contextmanager
@@ -139,12 +122,12 @@ def _always_fused(request: Request, backend: Backend) -> tuple[str, str]:
 def serving_cpu_tensors(
     card: AbsentCard, backend: Backend = BACKEND, checks: bool = False
 ) -> Iterator[None]:
-    """CPU tensors are planned and launched as CUDA tensors are. `checks` adds the first-use check."""
+    """CPU tensors are planned and launched as CUDA tensors are; `checks` at first use too."""
     with (
         installed(card),
-        mock.patch.object(backends, "select", lambda *_: backend),
-        mock.patch.object(defaults, "route", _always_fused),
-        mock.patch.object(first_use, "applies", lambda *_: checks),
+        mock.patch.multiple(backends, select=lambda *_: backend),
+        mock.patch.multiple(defaults, route=_always_fused),
+        mock.patch.multiple(first_use, applies=lambda *_: checks),
     ):
         plan.forget()
         try:

@@ -10,6 +10,12 @@ import pathnet
 
 NAMES = ("y", "norm", "x", "hidden_weight", "hidden_bias", "output_weight", "output_bias")
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+PRECISIONS = {  # and a dtype that holds each one's operands
+    "float32": torch.float32,
+    "tf32": torch.float16,
+    "float16": torch.float16,
+    "bfloat16": torch.bfloat16,
+}
 
 
 def eager(x, hidden_weight, hidden_bias, output_weight, output_bias=None, norm="l1"):
@@ -103,6 +109,31 @@ def assert_matches_eager(tensors, grad_y, *options, function=fused, norm="l1", *
             # With a few elements, both PyTorch's error and the value can be small by luck. The
             # terms of each sum are of order one.
             assert_as_accurate(*results, name, scale=1.0 if results[2].numel() < 32 else 0.0)
+
+
+@contextmanager
+def tf32_allowed(allowed=True):
+    before = torch.backends.cuda.matmul.fp32_precision
+    torch.backends.cuda.matmul.fp32_precision = "tf32" if allowed else "ieee"
+    try:
+        yield
+    finally:
+        torch.backends.cuda.matmul.fp32_precision = before
+
+
+def assert_matches_eager_in(precision, *shape, norm="l1"):
+    """A CPU has no TF32. It has float16's ten bits, so eager float16 gives its measure."""
+    tensors, grad_y = problem(*shape, dtype=PRECISIONS[precision])
+    if precision != "tf32":
+        return assert_matches_eager(tensors, grad_y, norm=norm)
+    tensors[3:], grad_y = [1.0003 * t.float() for t in tensors[3:]], 1.0003 * grad_y.float()
+    plain = functools.partial(eager, norm=norm)
+    with tf32_allowed():
+        ours = run(functools.partial(fused, norm=norm), to(tensors, torch.float32), grad_y)
+    theirs, exact = (run(plain, to(tensors, d), grad_y) for d in (torch.float16, torch.float64))
+    for name, found, half, right in zip(NAMES, ours, theirs, exact, strict=True):
+        assert found.dtype == torch.float32, name
+        assert_as_accurate(found.to(half), half, right, name, 1.0 if right.numel() < 32 else 0.0)
 
 
 def assert_equal(ours, theirs):

@@ -10,8 +10,9 @@ Each register is a vector over the threads of a block, and blocks run one after 
     transfers.py     loads, stores, copies, shuffles and barriers
     tensor_cores.py  mma and wgmma
     card.py          pathnet's own launchers, on all of that
+    races.py         a scan of the machine code, for what ptxas adds
 
-It knows nothing of time, of what ptxas does afterwards, or of races between the lanes of one warp.
+The emulator knows nothing of time, of ptxas, or of races between the lanes of one warp.
 Approximate instructions give exact results.
 """
 

@@ -218,7 +218,9 @@ class Block:
 
     def _at(self, at, what):
         entry = self.program.entry
-        return Fault(f"{what}, in block {self.index} of {entry.name}: {entry.instructions[at].text}")
+        return Fault(
+            f"{what}, in block {self.index} of {entry.name}: {entry.instructions[at].text}"
+        )
 
 
 def _complete(needs, on):

@@ -51,10 +51,11 @@ def _poisoned_allocations():
 
 
 @contextmanager
-def emulated(architecture, edit=_unedited):
+def emulated(architecture, edit=_unedited, checks=False):
     """CPU tensors take the path of CUDA tensors, and Triton's compiled kernels compute them.
 
-    `edit(name, text)` may change a kernel's PTX. It yields the names of the kernels that ran.
+    `edit(name, text)` may change a kernel's PTX, and `checks` adds the first-use check. It yields
+    the metadata of each kernel that runs.
     """
     tensors, launched, call = {}, [], launch.Kernel.__call__
 
@@ -75,16 +76,18 @@ def emulated(architecture, edit=_unedited):
             assert y == z == 1
             memory = Global(tensors)
             pairs = zip(kinds, values, strict=True)
-            arguments = [_bytes(kind, value, memory) for kind, value in pairs if kind != "constexpr"]
+            arguments = [
+                _bytes(kind, value, memory) for kind, value in pairs if kind != "constexpr"
+            ]
             program.launch(x, metadata.shared, memory, [*arguments, bytes(8), bytes(8)])  # scratch
-            launched.append(metadata.name)
+            launched.append(metadata)
 
         return run
 
     card = absent_card.AbsentCard(architecture)
     card.launcher_cls = launcher
     with (
-        absent_card.serving_cpu_tensors(card),
+        absent_card.serving_cpu_tensors(card, checks=checks),
         mock.patch.object(launch.Kernel, "__call__", recording),
         _poisoned_allocations(),
     ):

@@ -101,8 +101,8 @@ def copy(each, program):
     return run
 
 
-# Lane 8j + r of a warp has the address of row r of its j-th matrix of 8 × 8 halves. Register j holds
-# that matrix, with two neighbours in each lane.
+# Lane 8j + r of a warp has the address of row r of its j-th matrix of 8 × 8 halves. Register j
+# holds that matrix, with two neighbours in each lane.
 MATRICES = "sync|aligned|m8n8|x1|x2|x4|trans|shared"
 
 

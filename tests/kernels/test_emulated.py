@@ -1,0 +1,150 @@
+"""The compiled GPU kernels, executed on the emulator, against float64."""
+
+import itertools
+from contextlib import contextmanager
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+import pathnet
+from pathnet.kernels import reference
+from pathnet.kernels.contract import Weights
+from pathnet.kernels.triton import path_norm, tiles
+from tests.emulator.card import emulated, emulated_cuda_library
+from tests.kernels import test_steps as steps
+from tests.oracle import (
+    PRECISIONS,
+    assert_as_accurate,
+    assert_matches_eager_in,
+    layer_of,
+    problem,
+)
+
+ARCHITECTURES = 80, 86, 90
+ROUTES = {"mask": 1, "dense": 10}
+
+# Each is past one block in every direction. Only the first has aligned rows.
+SHAPES = {
+    "aligned": (131, 144, 144),
+    "ragged": (67, 75, 70),
+    "single": (1, 1, 1),
+    "long": (tiles.LONG_BATCH + 3, 16, 48),  # the backward is split over the samples
+    "wide": (5, 16, 600),  # the input's gradient is split over the neurons
+}
+
+
+def cases(*axes, sample):
+    """All combinations, of which CI runs the `sample`."""
+    everything = list(itertools.product(*axes))
+    assert set(sample) <= set(everything)
+    return [
+        pytest.param(*case, marks=pytest.mark.slow if case in sample else pytest.mark.full)
+        for case in everything
+    ]
+
+
+@contextmanager
+def running(architecture, route, tiling=None):
+    with emulated(architecture) as launched, pathnet.use_route(route, tiling):
+        yield
+    assert {"forward_kernel", "weight_backward_kernel"} <= {kernel.name for kernel in launched}
+
+
+@pytest.mark.parametrize(
+    ("architecture", "route", "precision", "shape"),
+    cases(
+        ARCHITECTURES,
+        ROUTES,
+        PRECISIONS,
+        SHAPES,
+        sample=[
+            (90, "mask", "float32", "aligned"),
+            (90, "mask", "bfloat16", "aligned"),
+            (90, "dense", "float32", "long"),
+            (86, "mask", "tf32", "ragged"),
+            (80, "dense", "float16", "aligned"),
+        ],
+    ),
+)
+def test_every_gradient(architecture, route, precision, shape):
+    norm = "l1" if shape in ("aligned", "single", "wide") else "l2"
+    with running(architecture, route, "large" if shape == "aligned" else None):
+        assert_matches_eager_in(precision, *SHAPES[shape], ROUTES[route], norm=norm)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "route", "tiling"),
+    cases(ARCHITECTURES, ROUTES, ["small", "norm apart", "overlapped"], sample=[]),
+)
+def test_each_candidate_of_tune(architecture, route, tiling):
+    with running(architecture, route, tiling):
+        assert_matches_eager_in("float32", 67, 272, 80, ROUTES[route])
+
+
+@pytest.mark.parametrize(
+    ("architecture", "precision"), cases(ARCHITECTURES, PRECISIONS, sample=[(90, "tf32")])
+)
+def test_the_default_of_a_wide_layer_at_a_short_batch(architecture, precision):
+    with running(architecture, "mask"):
+        assert_matches_eager_in(precision, 20, 16, tiles.NARROW + 16, 1)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "route", "rule", "shape"),
+    cases(
+        ARCHITECTURES,
+        ROUTES,
+        ["adam", "centred", "sgd", "momentum"],
+        ["aligned", "ragged", "long"],
+        sample=[(90, "mask", "centred", "aligned"), (90, "dense", "momentum", "long")],
+    ),
+)
+def test_each_update_rule(architecture, route, rule, shape):
+    tensors, target = problem(*SHAPES[shape], ROUTES[route])
+    batch = layer_of(tensors, "l1" if shape == "aligned" else "l2"), tensors[0], target
+    settings = {"lr": steps.RATES, "weight_decay": 0.3}
+    with running(architecture, route, "large" if shape == "aligned" else None):
+        if rule == "centred":
+            steps.assert_matches_centred_adam(*batch)
+        elif rule == "adam":
+            steps.assert_matches_adam(*batch, **settings)
+        else:
+            kinds, momentum = (pathnet.FusedSGD, torch.optim.SGD), 0.9 * (rule == "momentum")
+            steps.assert_matches_twin(kinds, *batch, momentum=momentum, **settings)
+
+
+def of_each_neuron(kernels, weights, order):
+    seed = torch.tensor(0.3, dtype=torch.promote_types(weights[0].dtype, torch.float32))
+    stored, added, shrunk = (weights.map(torch.clone) for _ in range(3))
+    kernels.path_norm_backward(weights, order, seed, stored, False)
+    kernels.path_norm_backward(weights, order, seed, added, True)
+    kernels.prox_(shrunk, order, 0.05)
+    return kernels.path_norm(weights, order), *stored[:3], *added[:3], *shrunk[:3]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "language", "order", "shape"),
+    cases(
+        ARCHITECTURES,
+        ["triton", "cuda"],
+        [1, 2],
+        [(75, 9, 1), (300, 17, 40), (1, 1, 1)],
+        sample=[
+            (90, "triton", 1, (300, 17, 40)),
+            (90, "cuda", 1, (75, 9, 1)),
+            (90, "cuda", 2, (300, 17, 40)),
+        ],
+    ),
+    ids=str,
+)
+def test_the_norm_its_subgradient_and_prox(architecture, language, order, shape):
+    weights = Weights(*problem(1, *shape)[0][1:])
+    with (emulated if language == "triton" else emulated_cuda_library)(architecture) as library:
+        ours = of_each_neuron(path_norm if language == "triton" else library, weights, order)
+    theirs, exact = (
+        of_each_neuron(reference, w, order) for w in (weights, weights.map(torch.Tensor.double))
+    )
+    for index, results in enumerate(zip(ours, theirs, exact, strict=True)):
+        assert_as_accurate(*results, str(index), scale=1.0)
