@@ -118,7 +118,7 @@ class FusedOptimizer(LayerOptimizer):
                 check_plain_norm(self.layer, type(self).__name__ + ".step")
             self._step_on_gradients([w if w is None else w.grad for w in weights], None)
             return loss
-        batch = Batch(*batch).detached(self._warn_once)
+        batch = (batch if type(batch) is Batch else Batch(*batch)).detached(self._warn_once)
         with batch.precision():
             return self._step_in_route(weights, batch) if is_plain else self._call_and_step(batch)
 
@@ -150,13 +150,14 @@ class FusedOptimizer(LayerOptimizer):
         if self._ranks is not None and self._compares_batches and x.shape != self._agreed_shape:
             self._ranks.agree({"their batch's shape": tuple(x.shape)})
             self._agreed_shape = x.shape
-        step, work, _ = self._prepared.get(self._signature(weights, batch)) or self._prepare(batch)
+        known = self._prepared.get(self._signature(weights, batch))  # only one in place is kept
+        step, work, _ = known or self._prepare(batch)
         self._device_settings(weights)
         rows = functional.as_rows(x)
         target = losses.match_target(target, step.output_shape, weights[0].dtype, step.loss)
         inputs = [checks.dense(rows.detach() if backpropagate else rows), target]
         results = work(*inputs, *[] if sample_weight is None else [sample_weight])
-        write_back(weights, step.update.weights)
+        write_back(weights, weights if known else step.update.weights)
         if backpropagate:
             rows.backward(results[1])
         return results[0]

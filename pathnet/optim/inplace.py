@@ -43,9 +43,10 @@ def check_plain_norm(layer: TwoLayerReLU, user: str) -> None:
 
 def write_back(weights: Weights, written: Weights) -> None:
     """Publish what a kernel wrote to `written = dense_weights(weights)`."""
-    for weight, result in zip(weights, written, strict=True):
-        if weight is not None and result is not None and result.data_ptr() != weight.data_ptr():
-            weight.detach().copy_(result)
+    if written is not weights:
+        for old, new in zip(weights, written, strict=True):
+            if old is not None and new is not None and new.data_ptr() != old.data_ptr():
+                old.detach().copy_(new)
     # Autograd does not see a raw write, and a pending backward would silently use the new values.
     increment_version([weight for weight in weights if weight is not None])
     if internals.any_autocast():  # it would go on using its casts of the old ones

@@ -31,8 +31,9 @@ class TrainingStep:
     def constants(self) -> Hashable:
         """The settings that a CUDA graph of this step would hold as they are now."""
         settings = self.update.settings
-        rows = settings.rows if isinstance(self.route, LibraryProducts) else ()
-        return settings.penalty.allowance, *[row[1:] for row in rows]
+        if not isinstance(self.route, LibraryProducts):
+            return settings.penalty.allowance
+        return settings.penalty.allowance, *[row[1:] for row in settings.rows]
 
     def __call__(
         self, x: Tensor, target: Tensor, sample_weight: Tensor | None = None
