@@ -122,6 +122,8 @@ def evaluate(
         tensors = checks.dense_each(as_rows(x), *weights)
         with internals.labelled("pathnet::layer"):
             if chosen.request.training:
+                if not weights.hidden_weight.requires_grad:
+                    tensors[0] = tensors[0].clone()  # after a frozen Linear, x may be overwritten
                 y, total = autograd.Layer.apply(chosen, *tensors)
             else:
                 y, total = chosen.kernels.forward(tensors[0], Weights(*tensors[1:]), None)

@@ -286,7 +286,8 @@ def plan_for(
     It heeds the grad mode, autocast, `use_backend`, `use_route` and what `tune` has measured.
 
     Args:
-        layer: a `TwoLayerReLU`, or what `torch.compile` made of one.
+        layer: a `TwoLayerReLU`, a model that was given to `fuse`, or what `torch.compile` made of
+            one. A model's plan is that of its first fused block, and x is that block's input.
         step: give the plan of `FusedAdam.train_step` instead.
         compiled: give the plan inside a compiled model. Not needed for a compiled layer, nor in a
             compiled function.
@@ -296,7 +297,10 @@ def plan_for(
     """
     layer, is_compiled = internals.uncompiled(layer)
     if not isinstance(layer, TwoLayerReLU):
-        raise TypeError(f"plan_for takes a TwoLayerReLU, not a {type(layer).__name__}")
+        if (mark := getattr(layer, "_pathnet", None)) and not (return_path_norm or step):
+            return mark.plan_for(layer, x, compiled or is_compiled or torch.compiler.is_compiling())
+        kinds = "a TwoLayerReLU" if return_path_norm or step else "a TwoLayerReLU or a fused model"
+        raise TypeError(f"plan_for takes {kinds}, not a {type(layer).__name__}")
     weights, order = layer.weights, ORDERS[layer.norm] if return_path_norm or step else 0
     power = checks.power_of(layer.power)
     if step:

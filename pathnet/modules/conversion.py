@@ -6,9 +6,12 @@ from typing import Any
 
 from torch import nn
 
+from pathnet.dispatch.checks import order_of
 from pathnet.dispatch.inspection import has_own_forward, why_not_replaceable
+from pathnet.functional import NormName
 from pathnet.kernels.contract import Weights
 from pathnet.layer import TwoLayerReLU, rename_keys, why_not_fusable
+from pathnet.modules.adapters import InSequential
 
 
 @dataclass
@@ -21,7 +24,7 @@ class _OldKeys:
         rename_keys(state_dict, prefix, self.names)
 
 
-def convert(model: nn.Module) -> nn.Module:
+def convert(model: nn.Module, *, norm: NormName = "l1") -> nn.Module:
     """Replace each Linear, ReLU, Linear in a model's Sequentials by a `TwoLayerReLU`.
 
     The model is changed in place and returned; use the result, since the model may be such a block
@@ -29,11 +32,15 @@ def convert(model: nn.Module) -> nn.Module:
     Sequential, or a subclass of it, two `nn.Identity` keep the other modules' positions. A block
     that cannot be replaced exactly stays as it is. If none was replaced, a warning says so.
 
+    Args:
+        norm: the new layers', "l1" or "l2".
+
     >>> model = convert(nn.Sequential(nn.Flatten(), nn.Linear(64, 9), nn.ReLU(), nn.Linear(9, 2)))
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"convert takes an nn.Module, not a {type(model).__name__}")
-    conversion = _Conversion()
+    order_of(norm)
+    conversion = _Conversion(norm)
     result = conversion.visit(model)
     if not conversion.replaced:
         found = conversion.obstacles or ["no Sequential holds Linear, ReLU, Linear in a row"]
@@ -42,13 +49,14 @@ def convert(model: nn.Module) -> nn.Module:
 
 
 def _own_attribute(module: nn.Module) -> str | None:
-    known = {"training", *getattr(module, "__constants__", ())}
+    known = {"training", "forward", *getattr(module, "__constants__", ())}
     extra = [name for name in vars(module) if name not in known and not name.startswith("_")]
     return f"{type(module).__name__} has the attribute {extra[0]}" if extra else None
 
 
 class _Conversion:
-    def __init__(self) -> None:
+    def __init__(self, norm: NormName) -> None:
+        self.norm = norm
         self.done: dict[int, tuple[nn.Module, nn.Module]] = {}
         self.obstacles: list[str] = []
         self.replaced = 0
@@ -61,7 +69,9 @@ class _Conversion:
         return self.done[id(module)][1]
 
     def _convert(self, module: nn.Module) -> nn.Module:
-        if isinstance(module, nn.Sequential) and has_own_forward(module, nn.Sequential):
+        if isinstance(module.__dict__.get("forward"), InSequential):
+            self.obstacles.append("a Sequential is fused; unfuse it first")
+        elif isinstance(module, nn.Sequential) and has_own_forward(module, nn.Sequential):
             self.obstacles.append(f"{type(module).__name__} has a forward of its own")
         elif isinstance(module, nn.Sequential):
             whole = type(module) is nn.Sequential and list(module._modules) == ["0", "1", "2"]
@@ -82,7 +92,9 @@ class _Conversion:
             self.obstacles.append(reason)
             return None
         self.replaced += 1
-        return TwoLayerReLU.from_sequential(nn.Sequential(*block))
+        layer = TwoLayerReLU.from_sequential(nn.Sequential(*block))
+        layer.norm = self.norm
+        return layer
 
     def _convert_runs(self, sequential: nn.Sequential) -> None:
         modules, names = sequential._modules, list(sequential._modules)

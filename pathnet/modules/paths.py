@@ -1,226 +1,164 @@
 """The sum over all paths of a deeper ReLU network.
 
-The model runs once on a tensor that carries, for each of its elements, the sum over the paths that
-end there. Each operation has a rule for those sums, or is refused.
+The model runs once on a sample. Beside each tensor's memory lies, for each element, the sum over
+the paths that end there, so views and in-place writes need no rules. An operation that has no
+rule in `path_rules.py` is refused.
 """
 
+import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from numbers import Number
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from pathnet.dispatch import checks
+from pathnet.kernels import internals
 from pathnet.layer import TwoLayerReLU
+from pathnet.modules import path_rules
+from pathnet.modules.path_rules import CONSTANT, INPUT, Sums, Undefined
 
 
-class _Sums(NamedTuple):
-    """values · 2^exponent, with the largest value near 1, so that no depth overflows."""
+class _Memory(NamedTuple):
+    """What is known of one storage."""
 
-    values: Tensor
-    exponent: int = 0
-
-    def map(self, function: Callable[[Tensor], Tensor]) -> "_Sums":
-        values = function(self.values)
-        top = float(values.detach().max()) if values.numel() else 0.0
-        if not math.isfinite(top):
-            raise ValueError("network_path_norm needs finite weights")
-        shift = math.frexp(top)[1]
-        return (
-            _Sums(values * 2.0**-shift, self.exponent + shift) if top else _Sums(values, -(2**40))
-        )
+    source: int
+    sums: Sums | Undefined  # the latter, for a constant that no rule covers, may never be needed
 
 
-def _joined(function: Callable[[list[Tensor]], Tensor], parts: list[_Sums]) -> _Sums:
-    top = max(part.exponent for part in parts)
-    scaled = [part.values * 2.0 ** (part.exponent - top) for part in parts]
-    return _Sums(function(scaled), top).map(lambda values: values)
+def _tensors(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
-def _plus(*parts: _Sums) -> _Sums:
-    return _joined(lambda values: values[0] + values[1], list(parts))
+def _key(value: Any) -> Any:
+    is_dense = isinstance(value, Tensor) and value.layout is torch.strided
+    return value.untyped_storage() if is_dense else None
 
 
-class _Traced(Tensor):
-    sums: _Sums
-    is_view = False  # of another, whose sums a write to this one would leave stale
+class _Follower(TorchFunctionMode):
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self.device, self.differentiable = device, torch.is_grad_enabled()
+        self.memory: dict[Any, _Memory] = {}
+        self.busy = False
+
+    def source(self, *values: Any) -> int:
+        keys = [key for key in map(_key, tree_leaves(values)) if key in self.memory]
+        return max([CONSTANT, *(self.memory[key].source for key in keys)])
+
+    def size(self, constant: Any) -> Tensor:
+        """As a weight."""
+        if self.source(constant) == INPUT:
+            raise Undefined("a product of two activations")
+        return torch.as_tensor(constant, dtype=torch.float64, device=self.device).abs()
+
+    def sums(self, value: Any) -> Sums:
+        """A constant starts paths, as a bias does."""
+        if (known := self.memory.get(_key(value))) is None:
+            return Sums(self.size(value)).map(Tensor.clone)
+        if isinstance(known.sums, Undefined):
+            raise known.sums
+        layout = value.shape, value.stride(), value.storage_offset()
+        return Sums(known.sums.values.as_strided(*layout), known.sums.exponent)
+
+    def whole(self, tensor: Tensor) -> Sums:
+        """Those of all its storage."""
+        count = tensor.untyped_storage().nbytes() // tensor.element_size()
+        base = tensor if tensor._base is None else tensor._base
+        return self.sums(base.as_strided((count,), (1,), 0))
+
+    def write(self, tensor: Tensor, source: int, sums: Sums, rest: Sums | None) -> None:
+        count = tensor.untyped_storage().nbytes() // tensor.element_size()
+        places = torch.arange(count, device=self.device)
+        places = places.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+        rest = rest or Sums(sums.values.new_zeros(count), sums.exponent)
+        placed = path_rules.joined(lambda v: v[0].index_put((places,), v[1]), [rest, sums])
+        self.memory[_key(tensor)] = _Memory(source, placed)
+
+    @contextlib.contextmanager
+    def working(self) -> Iterator[None]:
+        """Meanwhile, no operation is the model's."""
+        self.busy = True
+        try:
+            yield
+        finally:
+            self.busy = False
+
+    def __torch_function__(
+        self, function: Any, _: Any, arguments: Any = (), keywords: Any = None
+    ) -> Any:
+        if self.busy:
+            return function(*arguments, **(keywords or {}))
+        with self.working():
+            return self._follow(function, arguments, keywords or {})
+
+    def _follow(self, function: Callable[..., Any], arguments: Any, keywords: Any) -> Any:
+        if function in path_rules.BLIND and self.source(arguments[1:], keywords) != INPUT:
+            return function(*arguments, **keywords)
+        if function in path_rules.EMPTY:  # where no path starts
+            return function(*arguments, **keywords).detach().zero_()
+        if function in path_rules.DROPOUTS:
+            p, training, inplace = (*arguments[1:], *keywords.values(), False)[:3]
+            is_new = p and training and not inplace  # or a later write would reach the input
+            return self._follow(Tensor.clone, arguments[:1], {}) if is_new else arguments[0]
+        given = _tensors((arguments, keywords))
+        if not given:
+            return function(*arguments, **keywords)
+        sums: Sums | Undefined
+        source, rest = self.source(given[0] if function in path_rules.LIKE else given), None
+        writes = path_rules.writes(function, keywords)
+        try:
+            with torch.set_grad_enabled(self.differentiable):
+                sums = path_rules.apply(self, function, arguments, keywords)
+                rest = self.whole(arguments[0]) if writes else None
+        except Undefined as error:
+            if source == INPUT:
+                raise
+            sums = error
+        result = function(*arguments, **keywords)
+        source = max(source, path_rules.BRANCH if function in path_rules.LAYERS else CONSTANT)
+        old = set(map(_key, given))
+        written = _tensors(keywords.get("out", arguments[:1])) if writes else []
+        for tensor in written or [t for t in _tensors(result) if _key(t) not in old]:
+            if isinstance(sums, Sums) and _key(tensor) is not None and tensor.is_floating_point():
+                with torch.set_grad_enabled(self.differentiable):
+                    self.write(tensor, source, sums, rest)
+            elif source == INPUT:
+                raise Undefined(f"{path_rules.name_of(function)} to {tensor.dtype}")
+            elif source == CONSTANT:  # its values are a new constant
+                self.memory.pop(_key(tensor), None)
+            else:
+                reason = sums if isinstance(sums, Undefined) else Undefined("a cast to integers")
+                self.memory[_key(tensor)] = _Memory(source, reason)
+        return result
+
+
+class _Unseen(TorchDispatchMode):
+    """Notes the operations that pass Python by, as TorchScript's do. It would lose an error."""
+
+    def __init__(self, follower: _Follower) -> None:
+        super().__init__()
+        self.follower = follower
+        self.names: list[str] = []
 
     @classmethod
-    def __torch_function__(
-        cls, function: Any, _: Any, arguments: Any = (), keywords: Any = None
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or the first call would import it, in over a second
+
+    def __torch_dispatch__(
+        self, function: Any, _: Any, arguments: Any = (), keywords: Any = None
     ) -> Any:
-        keywords, name = keywords or {}, function.__name__.strip("_")
-        with torch._C.DisableTorchFunctionSubclass():
-            if name in QUESTIONS and not isinstance(
-                answer := function(*arguments, **keywords), Tensor
-            ):
-                return answer
-            if name not in RULES:
-                raise ValueError(f"the path norm is not defined for {name}")
-            if name.startswith(("dropout", "alpha_dropout")):
-                return arguments[0]
-            sums = RULES[name](function, *arguments, **keywords)
-            with torch.no_grad():
-                result = function(*arguments, **keywords)
-            if isinstance(result, _Traced) and result.is_view and name in ARITHMETIC:
-                raise ValueError(f"network_path_norm cannot follow an in-place {name} on a view")
-            traced = result
-            if not isinstance(result, _Traced):
-                traced = result.as_subclass(_Traced)
-                traced.is_view = result._base is not None
-        traced.sums = sums
-        return traced
-
-
-def _size(constant: Any, like: Tensor) -> Tensor:
-    if isinstance(constant, _Traced):
-        raise ValueError("the path norm is not defined for a product of two activations")
-    return (
-        constant.to(like).abs() if isinstance(constant, Tensor) else like.new_tensor(abs(constant))
-    )
-
-
-def _sums(value: Any, like: _Traced) -> _Sums:
-    """A constant starts paths, as a bias does."""
-    return (
-        value.sums
-        if isinstance(value, _Traced)
-        else _Sums(_size(value, like.sums.values)).map(Tensor.clone)
-    )
-
-
-def _unchanged(_: Any, x: _Traced, *rest: Any, **keywords: Any) -> _Sums:
-    return x.sums
-
-
-def _as_it_is(function: Any, x: _Traced, *rest: Any, **keywords: Any) -> _Sums:
-    """For an operation that moves, adds or averages elements."""
-    if any(isinstance(leaf, _Traced) for leaf in tree_leaves((rest, keywords))):
-        raise ValueError(f"the path norm is not defined for {function.__name__} by an activation")
-    return x.sums.map(lambda values: function(values.contiguous(), *rest, **keywords))
-
-
-def _pad(function: Any, x: _Traced, pad: Any, mode: str = "constant", value: Any = None) -> _Sums:
-    if value:
-        raise ValueError("the path norm is not defined for padding with a value other than 0")
-    return _as_it_is(function, x, pad, mode)
-
-
-def _affine(
-    function: Any, x: _Traced, weight: Tensor, bias: Any = None, *rest: Any, **keywords: Any
-) -> _Sums:
-    weight = _size(weight, x.sums.values)
-    result = x.sums.map(lambda values: function(values, weight, None, *rest, **keywords))
-    if bias is None:
-        return result
-    spatial = 0 if function is F.linear else weight.dim() - 2
-    return _plus(result, _sums(bias.view(-1, *[1] * spatial), x))
-
-
-def _batch_norm(
-    _: Any,
-    x: _Traced,
-    mean: Any,
-    variance: Any,
-    weight: Any,
-    bias: Any,
-    training: bool,
-    momentum: float,
-    eps: float,
-) -> _Sums:
-    if training:
-        raise ValueError(
-            "the path norm is not defined for batch_norm on a batch's statistics; call eval()"
-        )
-    scale, shape = (
-        (variance.double() + eps).rsqrt() * (1 if weight is None else weight),
-        (-1, *[1] * (x.dim() - 2)),
-    )
-    shift = (0 if bias is None else bias) - scale * mean
-    return _plus(
-        x.sums.map(lambda values: values * scale.abs().view(shape)), _sums(shift.view(shape), x)
-    )
-
-
-def _add(_: Any, left: Any, right: Any, alpha: float = 1) -> _Sums:
-    like = left if isinstance(left, _Traced) else right
-    return _plus(_sums(left, like), _sums(right, like).map(lambda values: abs(alpha) * values))
-
-
-def _multiply(_: Any, left: Any, right: Any) -> _Sums:
-    x, factor = (left, right) if isinstance(left, _Traced) else (right, left)
-    return x.sums.map(lambda values: values * _size(factor, values))
-
-
-def _by_constant(function: Any, x: Any, other: Any) -> _Sums:
-    if not isinstance(x, _Traced):
-        raise ValueError(f"the path norm is not defined for {function.__name__} by an activation")
-    operation = torch.matmul if "matmul" in function.__name__ else torch.div
-    return x.sums.map(lambda values: operation(values, _size(other, values)))
-
-
-def _join(function: Any, parts: Any, *rest: Any, **keywords: Any) -> _Sums:
-    like = next(part for part in parts if isinstance(part, _Traced))
-    return _joined(
-        lambda values: function(values, *rest, **keywords), [_sums(part, like) for part in parts]
-    )
-
-
-def _max_pool(function: Any, x: _Traced, *rest: Any, **keywords: Any) -> _Sums:
-    """A path goes through every element of a window."""
-    axes = int(function.__name__[-2])
-    shape, values = function(x, *rest, **keywords).shape, x.sums.values
-    given = (
-        dict(zip(("kernel_size", "stride", "padding", "dilation"), rest, strict=False)) | keywords
-    )
-
-    def setting(name: str, axis: int, default: Any) -> int:
-        value = given.get(name) or default
-        return value if isinstance(value, int) else value[axis if len(value) > 1 else 0]
-
-    for axis in range(-axes, 0):
-        size, count = values.shape[axis], shape[axis]
-        inputs, windows = (
-            torch.arange(size, device=x.device)[:, None],
-            torch.arange(count, device=x.device),
-        )
-        if "adaptive" in function.__name__:
-            inside = (inputs >= windows * size // count) & (inputs * count < (windows + 1) * size)
-        else:
-            length, step = setting("kernel_size", axis, 1), setting("dilation", axis, 1)
-            place = inputs + setting("padding", axis, 0) - windows * setting("stride", axis, length)
-            inside = (place >= 0) & (place < length * step) & (place % step == 0)
-        values = (values.movedim(axis, -1) @ inside.to(values)).movedim(-1, axis)
-    return x.sums.map(lambda _: values)
-
-
-def _each(rule: Callable[..., _Sums], names: str) -> dict[str, Callable[..., _Sums]]:
-    """A name with {} stands for its forms in one, two and three dimensions."""
-    return {name.format(f"{axes}d"): rule for name in names.split() for axes in (1, 2, 3)}
-
-
-QUESTIONS = {"get", "size", "dim", "numel", "len", "is_floating_point", "is_contiguous", "stride"}
-ARITHMETIC = {
-    **_each(_add, "add radd iadd sub rsub isub"),
-    **_each(_multiply, "mul rmul imul"),
-    **_each(_by_constant, "div truediv itruediv matmul"),
-}
-RULES: dict[str, Callable[..., _Sums]] = {
-    **ARITHMETIC,
-    **_each(_unchanged, "relu neg contiguous clone to float double dropout dropout{}"),
-    **_each(
-        _as_it_is, "view reshape flatten unflatten permute transpose squeeze unsqueeze getitem"
-    ),
-    **_each(_as_it_is, "mean sum avg_pool{} adaptive_avg_pool{}"),
-    **_each(_affine, "linear conv{} conv_transpose{}"),
-    **_each(_max_pool, "max_pool{} adaptive_max_pool{}"),
-    **_each(_join, "cat concat stack"),
-    "batch_norm": _batch_norm,
-    "pad": _pad,
-}
+        if self.follower.busy:
+            return function(*arguments, **(keywords or {}))
+        with self.follower.working():
+            if not function.is_view and self.follower.source(arguments, keywords) > CONSTANT:
+                self.names.append(str(function))
+            return function(*arguments, **(keywords or {}))
 
 
 def network_path_norm(model: nn.Module, example: Tensor, *, log: bool = False) -> Tensor:
@@ -231,7 +169,7 @@ def network_path_norm(model: nn.Module, example: Tensor, *, log: bool = False) -
     and pathnet's layers. Dropout counts as absent. Any other operation raises ValueError.
 
     Args:
-        example: an input batch. Only the shape of one sample matters.
+        example: an input batch. The model runs on its first sample; only the shape matters.
         log: return the natural logarithm, which no depth overflows.
 
     >>> layer = TwoLayerReLU(8, 100)
@@ -248,23 +186,25 @@ def network_path_norm(model: nn.Module, example: Tensor, *, log: bool = False) -
     for layer in (module for module in model.modules() if isinstance(module, TwoLayerReLU)):
         checks.check_power_one(layer.power, "network_path_norm", "paths multiply in no other")
     counts = {b: b.clone() for name, b in model.named_buffers() if name.endswith("batches_tracked")}
-    x = example.detach()[:1].clone().as_subclass(_Traced)
-    x.sums = _Sums(example.new_ones(x.shape, dtype=torch.float64))
+    x, follower = example.detach()[:1].clone(), _Follower(example.device)
+    follower.write(x, INPUT, Sums(x.new_ones(x.shape, dtype=torch.float64)), None)
     try:
-        with torch._C._DisableAutocast():
-            outputs = tree_leaves(
-                tree_map_only(_Traced, lambda y: [y.sums.map(Tensor.sum)], model(x)),
-                lambda leaf: isinstance(leaf, _Sums),
-            )
-    finally:
-        for (
-            count,
-            before,
-        ) in counts.items():  # a batch norm in training counts a batch before it is refused
+        with internals.no_autocast(), follower, _Unseen(follower) as unseen:
+            outputs = tree_leaves(model(x))
+    finally:  # a batch norm in training counts the batch before it is refused
+        for count, before in counts.items():
             count.copy_(before)
-    if not (parts := [part for part in outputs if isinstance(part, _Sums)]):
+    if unseen.names:
+        raise Undefined(f"{unseen.names[0]}, called from compiled code")
+    for output in outputs:
+        if not (output is None or isinstance(output, Tensor | Number | str)):
+            raise Undefined(f"an output that is a {type(output).__name__}")
+    if follower.source(outputs) != INPUT:
         raise ValueError("no output of the model depends on its input")
-    total, exponent = _joined(lambda values: torch.stack(values).sum(), parts)
+    parts = [follower.sums(y).map(Tensor.sum) for y in outputs if follower.source(y) > CONSTANT]
+    total, exponent = path_rules.joined(lambda values: torch.stack(values).sum(), parts)
+    if not total.isfinite():
+        raise ValueError("network_path_norm needs finite weights")
     if log:
         return total.log() + exponent * math.log(2)
     if exponent > 1023:

@@ -1,152 +1,238 @@
-"""`fuse` speeds a model up and changes nothing else. `prune_on_data` narrows the same blocks."""
+"""`fuse` speeds a model up and changes nothing else."""
 
+import contextlib
 import copy
+import gc
+import inspect
 import io
+import weakref
 from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
-import transformers
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import pathnet
-from pathnet.modules import fusion
+from pathnet import functional
+from pathnet.kernels.cpu import sparse
+from tests.pathnet.models import MODELS, TOKENS, Own, mlp, on_numbers, on_tokens, opt, results, t5
+from tests.pathnet.test_fit import FIXTURES
 
-TOKENS = torch.arange(24).view(2, 12) % 19 + 3
-
-
-def mlp():
-    return nn.Sequential(
-        *(nn.Linear(8, 40), nn.ReLU(inplace=True), nn.Dropout(0.2), nn.Linear(40, 8), nn.Tanh()),
-        *(nn.Linear(8, 30), nn.ReLU(), nn.Linear(30, 3)),
-    )
-
-
-def t5(**options):
-    sizes = {"d_model": 16, "d_kv": 4, "d_ff": 48, "num_layers": 1, "num_heads": 2, **options}
-    return transformers.T5ForConditionalGeneration(
-        transformers.T5Config(vocab_size=30, decoder_start_token_id=0, **sizes)
-    )
-
-
-def opt():
-    sizes = {"hidden_size": 16, "ffn_dim": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
-    return transformers.OPTForCausalLM(
-        transformers.OPTConfig(vocab_size=30, word_embed_proj_dim=16, **sizes)
-    )
-
-
-class Own(nn.Module):
-    def __init__(self, middle=lambda h: F.dropout(h.relu(), 0.5, training=False)):
-        super().__init__()
-        self.up, self.down = nn.Linear(8, 40), nn.Linear(40, 8)
-        self.middle = None if middle is Own.__init__.__defaults__[0] else middle
-
-    def forward(self, x):
-        return x + self.down((self.middle or Own.__init__.__defaults__[0])(self.up(x)))
-
-
-def on_tokens(model):
-    return model(input_ids=TOKENS, labels=TOKENS).logits
-
-
-def on_numbers(model, count=1):
-    return model(*[torch.linspace(-2, 2, 80).view(2, 5, 8).sin()] * count)
-
-
-NAMED = {Own: ("up", "down")}
-MODELS = {
-    "mlp": (mlp, on_numbers, ["0", "5"]),
-    "encoder": (lambda: nn.TransformerEncoderLayer(8, 2, 40), on_numbers, ["linear1"]),
-    "decoder": (
-        lambda: nn.TransformerDecoderLayer(8, 2, 40),
-        lambda m: on_numbers(m, 2),
-        ["linear1"],
-    ),
-    "t5": (
-        t5,
-        on_tokens,
-        [f"{s}coder.block.0.layer.{i}.DenseReluDense.wi" for s, i in (("en", 1), ("de", 2))],
-    ),
-    "opt": (opt, on_tokens, [f"model.decoder.layers.{i}.fc1" for i in range(2)]),
-    "named": (Own, on_numbers, ["up"]),
-}
+CLOSE = {"rtol": 1e-4, "atol": 1e-4}
 
 
 @pytest.fixture
 def fused_calls():
-    with mock.patch.object(fusion, "_run", side_effect=fusion._run) as spy:
+    with mock.patch.object(functional, "evaluate", side_effect=functional.evaluate) as spy:
         yield spy
 
 
-def results(model, call):
-    torch.manual_seed(0)
-    y = call(model)
-    return y, torch.autograd.grad(y.square().sum(), list(model.parameters()))
+@pytest.fixture
+def on_pairs():
+    """The backward kernel of the sparse route, which takes its pairs however many they are."""
+    with (
+        mock.patch.dict(sparse.MOST_ACTIVE, dict.fromkeys(sparse.MOST_ACTIVE, 1.0)),
+        mock.patch.object(
+            sparse.Pairs, "backward", autospec=True, side_effect=sparse.Pairs.backward
+        ) as spy,
+    ):
+        yield spy
+
+
+@contextlib.contextmanager
+def profiled():
+    """A list, which gets the names of the profiler's events."""
+    with torch.autograd.profiler.profile() as profile:
+        yield (names := [])
+    names += [event.name for event in profile.function_events]
+
+
+def twins(name):
+    plain = MODELS[name][0]().eval()
+    pathnet.fuse(fused := copy.deepcopy(plain))
+    return plain, fused
 
 
 @pytest.mark.parametrize("training", [False, True])
 @pytest.mark.parametrize("name", MODELS)
 def test_a_fused_model_is_the_same_model(name, training, fused_calls):
-    make, call, names = MODELS[name]
+    make, call, blocks = MODELS[name]
     model = make().train(training)
     original, parts = copy.deepcopy(model), [*model.modules(), *model.parameters()]
-    assert pathnet.fuse(model, blocks=NAMED if name == "named" else None).fused == names
+    assert pathnet.fuse(model).fused == pathnet.fuse(model).fused == list(blocks)
     assert list(map(id, [*model.modules(), *model.parameters()])) == list(map(id, parts))
     assert list(model.state_dict()) == list(original.state_dict())
-    file = io.BytesIO()
-    torch.save(model, file)
-    for twin in (
-        model,
-        copy.deepcopy(model),
-        torch.load(io.BytesIO(file.getvalue()), weights_only=False),
-    ):
+    assert inspect.signature(model.forward) == inspect.signature(original.forward)
+    torch.save(model, file := io.BytesIO())
+    loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    for twin in (model, copy.deepcopy(model), loaded):
         fused_calls.reset_mock()
-        assert_close(results(twin, call), results(original, call), rtol=1e-4, atol=1e-4)
-        assert fused_calls.call_count == len(names)
-    linears = [m for m in model.modules() if isinstance(m, nn.Linear)]
-    pairs = [
-        (
-            first := model.get_submodule(n),
-            [m for m in linears if m.in_features == first.out_features][
-                i if name in ("t5", "opt") else 0
-            ],
-        )
-        for i, n in enumerate(names)
-    ]
-    assert_close(
-        pathnet.total_path_norm(model),
-        sum(pathnet.functional.path_norm(a.weight, a.bias, b.weight) for a, b in pairs),
-    )
-    fused_calls.reset_mock()
-    call(pathnet.unfuse(model))
-    assert not fused_calls.called
+        assert_close(results(twin, call), results(original, call), **CLOSE)
+        assert fused_calls.call_count == len(blocks)
+    pathnet.unfuse(model)
+    assert [vars(m).keys() for m in model.modules()] == [vars(m).keys() for m in original.modules()]
 
 
-def test_slicing_export_and_compile():
-    torch.compiler.reset()
-    model, x = mlp().eval(), torch.randn(5, 8)
-    expected = [model[:2](x), model(x), model(x)]
+@pytest.mark.parametrize("route", ["dense", "sparse"])
+@pytest.mark.parametrize("name", MODELS)
+def test_the_kernels_serve_both_passes_and_show_in_the_profiler(name, route, on_pairs):
+    (plain, fused), (_, call, blocks) = twins(name), MODELS[name]
+    with pathnet.use_route(route), profiled() as names:
+        found = results(fused, call)
+    assert names.count("pathnet::layer") == names.count("pathnet::layer_backward") == len(blocks)
+    assert on_pairs.call_count == len(blocks) * (route == "sparse")
+    assert_close(found, results(plain, call), **CLOSE)
+
+
+def test_a_wide_block_with_few_active_pairs_takes_the_sparse_route_by_itself():
+    plain = nn.TransformerEncoderLayer(256, 4, dropout=0, batch_first=True)
+    x = torch.randn(8, 32, 256, requires_grad=True)
+    nn.init.constant_(plain.linear1.bias, -0.9)
+    pathnet.fuse(fused := copy.deepcopy(plain))
+    plan = pathnet.plan_for(fused, x)
+    assert_close(*(results(model, lambda m: m(x)[..., :9]) for model in (fused, plain)), **CLOSE)
+    assert plan.route == "sparse"
+    assert plan.kernels.used_pairs
+    # For inference, PyTorch's operator for the whole layer stays only where no kernel would run.
+    for rows, has_kernel in ((x, True), (x[:1, :2], False)):
+        with torch.no_grad():
+            with profiled() as names:
+                y = fused.eval()(rows)
+            assert_close(y, plain.eval()(rows), **CLOSE)
+        assert ("pathnet::layer" in names) == has_kernel
+        assert ("aten::_transformer_encoder_layer_fwd" in names) != has_kernel
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_draws_the_same_dropout_again(reentrant, on_pairs):
+    model = nn.Sequential(nn.Linear(8, 40), nn.ReLU(), nn.Dropout(), nn.Linear(40, 8, bias=False))
+    pathnet.fuse(model)
+    with pathnet.use_route("sparse"):
+        x = torch.randn(30, 8, requires_grad=True)
+        (loss := checkpoint(model, x, use_reentrant=reentrant).square().sum()).backward()
+    assert on_pairs.called
+    # The loss is quadratic in the last weight, as long as the mask stays.
+    assert_close((model[3].weight * model[3].weight.grad).sum(), 2 * loss)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("name", ["t5", "opt"])
+def test_hugging_faces_checkpointing(name, reentrant, on_pairs):
+    gradients = []
+    for model in twins(name):
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        for module in model.train().modules():
+            module.training = not isinstance(module, nn.Dropout)
+        torch.manual_seed(0)
+        with pathnet.use_route("sparse"):
+            on_tokens(model).square().sum().backward()
+        gradients.append([weight.grad for weight in model.parameters()])
+    assert on_pairs.call_count == 2
+    assert_close(*gradients, **CLOSE)
+
+
+@pytest.mark.parametrize("change", [pathnet.fuse, pathnet.convert])
+def test_a_frozen_block_lets_its_input_be_overwritten(change):
+    block = nn.Sequential(nn.Linear(8, 40), nn.ReLU(), nn.Linear(40, 8), nn.Identity())
+    block[0].requires_grad_(False)
+    model = nn.ModuleList([nn.Linear(8, 8), block])
+
+    def call(model):
+        h = on_numbers(model[0])
+        h += model[1](h)
+        return h
+
+    expected = results(model, call)
+    change(model)
+    with pathnet.use_route("dense"):
+        assert_close(results(model, call), expected, **CLOSE)
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit")
+def test_slicing_export_tracing_and_scripting():
+    model, x = nn.Sequential(*mlp(), nn.Linear(3, 8), Own()).eval(), torch.randn(5, 8)
+    expected = [model[:2](x), *[model(x)] * 3]
     pathnet.fuse(model)
     exported = torch.export.export(model, (x,))
     assert "pathnet" not in exported.graph_module.code
-    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
-    assert_close([model[:2](x), exported.module()(x), compiled(x)], expected)
+    traced = torch.jit.trace(model, x)
+    with pytest.raises(TypeError, match="unfuse"):
+        torch.jit.script(model)
+    found = [model[:2](x), exported.module()(x), traced(x), torch.fx.symbolic_trace(model)(x)]
+    assert_close(found, expected)
 
 
-@pytest.mark.parametrize("make", [t5, opt])
-def test_the_original_library_and_accelerate_load_it(make, tmp_path):
-    from accelerate import cpu_offload
+@pytest.mark.parametrize("name", ["mlp", "encoder", "own"])
+def test_it_compiles_whole(name):
+    torch.compiler.reset()
+    (plain, fused), graphs = twins(name), []
 
-    model = make().eval()
-    expected = on_tokens(model)
+    def backend(graph, _):
+        graphs.append(graph.code)
+        return graph
+
+    compiled = torch.compile(fused, backend=backend, fullgraph=True)
+    assert_close(results(compiled, on_numbers), results(plain, on_numbers), **CLOSE)
+    assert ("pathnet.layer" in graphs[0]) == (name != "own")
+    assert (pathnet.plan_for(compiled, torch.ones(2, 8)).route == "formula") == (name == "own")
+
+
+def test_the_plan_of_a_model_is_its_first_blocks():
+    model, x = nn.Sequential(nn.Linear(8, 8), *mlp()).eval(), torch.randn(500, 8)
+    with pytest.raises(TypeError, match="or a fused model"):
+        pathnet.plan_for(model, x)
     pathnet.fuse(model)
+    layer = pathnet.TwoLayerReLU(8, 40, 8, output_bias=True)
+    with pathnet.use_route("dense"):
+        assert pathnet.plan_for(model, x) is pathnet.plan_for(layer, x)
+    assert "dropout" in pathnet.plan_for(model.train(), x).reason
+    model[1].register_forward_hook(lambda *_: None)
+    assert str(pathnet.plan_for(model, x)) == "formula route on reference: 1 has a hook"
+    with pytest.raises(TypeError, match="takes a TwoLayerReLU, not"):
+        pathnet.plan_for(model, x, step=True)
+
+
+@pytest.mark.parametrize("name", ["t5", "opt"])
+def test_the_original_library_and_accelerate_load_it(name, tmp_path):
+    from accelerate import cpu_offload, hooks
+
+    plain, model = twins(name)
     model.save_pretrained(tmp_path)
-    assert_close(on_tokens(type(model).from_pretrained(tmp_path)), expected)
+    assert_close(on_tokens(type(model).from_pretrained(tmp_path)), expected := on_tokens(plain))
+    assert torch.equal(*(each.generate(TOKENS, max_new_tokens=3) for each in (model, plain)))
     with torch.no_grad():
         assert_close(on_tokens(cpu_offload(model, "cpu")), expected)
+    hooks.remove_hook_from_submodules(cpu_offload(plain, "cpu"))
+    assert pathnet.fuse(plain).fused == list(MODELS[name][2])
+
+
+def test_unfusing_reaches_under_another_librarys_wrapper(fused_calls):
+    plain, model = twins("mlp")
+    inner = model.forward
+    model.forward = lambda x: inner(x)
+    assert_close(on_numbers(pathnet.unfuse(model)), on_numbers(plain))
+    assert not fused_calls.called
+
+
+@pytest.mark.parametrize("name", ["mlp", "encoder", "t5", "own"])
+def test_deleting_a_model_frees_its_weights_at_once(name):
+    plain, model = twins(name)
+    _, call, (first, *_) = MODELS[name]
+    weight = weakref.ref(model.get_submodule(first).weight)
+    gc.disable()
+    try:
+        call(model)
+        forward = model.forward
+        del model
+        assert_close(call(forward), call(plain), **CLOSE)
+        del forward
+        assert weight() is None
+    finally:
+        gc.enable()
 
 
 class Adapter(nn.Module):
@@ -169,83 +255,79 @@ CHANGES = {
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("change", CHANGES)
-@pytest.mark.parametrize("name", ["mlp", "encoder", "t5", "opt"])
+@pytest.mark.parametrize("name", ["mlp", "decoder", "t5", "opt", "own"])
 def test_a_block_that_changes_later_runs_its_original_code(name, change):
-    make, call, (first, *_) = MODELS[name]
-    models = [model := make().eval(), copy.deepcopy(model)]
-    pathnet.fuse(model)
+    models, (_, call, (first, *_)) = twins(name), MODELS[name]
     owner, _, attribute = first.rpartition(".")
     for each in models:
         CHANGES[change](each.get_submodule(owner), attribute)
-    assert_close(*map(call, models), rtol=1e-4, atol=1e-4)
+    assert_close(*map(call, models), **CLOSE)
     if change != "hook":
-        with pytest.raises(TypeError, match="no plain Linear"):
-            pathnet.total_path_norm(model)
+        with pytest.raises(TypeError, match=f"weights of {first}: .*no plain Linear"):
+            pathnet.total_path_norm(models[1])
 
 
-@pytest.mark.parametrize(
-    "middle",
-    [
-        F.gelu,
-        lambda h: h,
-        lambda h: h.relu() + h,
-        lambda h: 2 * F.relu(h, inplace=True)[..., :],
-        lambda h: (h.mul_(-1), h.relu())[1],
-    ],
-)
-def test_a_named_block_is_right_whatever_its_forward_does(middle):
-    model = Own(middle)
+class Halved(nn.TransformerEncoderLayer):
+    def _ff_block(self, x):
+        return self.linear2(F.relu(self.linear1(x))) / 2
+
+
+class Inlined(nn.TransformerEncoderLayer):
+    def forward(self, x):
+        return x - self.linear2(self.dropout(self.activation(self.linear1(x))))
+
+
+class Squared(nn.TransformerEncoderLayer):
+    def _ff_block(self, x):
+        return self.linear2(self.activation(self.linear1(x)) ** 2)
+
+
+@pytest.mark.filterwarnings("ignore:fuse changed nothing")
+@pytest.mark.parametrize("kind", [Halved, Inlined, Squared])
+def test_a_subclass_of_a_known_layer_keeps_its_own_code(kind, fused_calls):
+    model = kind(8, 2, 40)
     expected = results(model, on_numbers)
-    pathnet.fuse(model, blocks={"": ("up", "down")})
-    assert_close(results(model, on_numbers), expected)
+    report = pathnet.fuse(model)
+    assert_close(results(model, on_numbers), expected, **CLOSE)
+    assert len(report.fused) == fused_calls.call_count == (kind is not Squared)
 
 
 def test_the_report_says_why_a_block_was_skipped():
-    hooked = mlp()
+    hooked, patched = mlp(), Own()
     hooked[3].register_forward_hook(lambda *_: None)
+    patched.forward = lambda x: x
     others = {
         "gelu": nn.TransformerEncoderLayer(8, 2, activation="gelu"),
         "gated": t5(feed_forward_proj="gated-gelu"),
     }
-    report = pathnet.fuse(nn.ModuleDict({"hooked": hooked, **others}))
+    report = pathnet.fuse(nn.ModuleDict({"hooked": hooked, "patched": patched, **others}))
     assert report.fused == ["hooked.5"]
-    assert all(word in str(report) for word in ("3 has a hook", "it has gelu", "it is gated"))
-    with pytest.warns(UserWarning, match="changed nothing"):
+    for words in ("3 has a hook", "forward has been replaced", "it has gelu", "it is gated"):
+        assert words in str(report)
+    with pytest.warns(UserWarning, match="changed nothing: .*blocks="):
         pathnet.fuse(nn.Linear(2, 2))
-    with pytest.raises(ValueError, match="not in the model"):
-        pathnet.fuse(mlp(), blocks=NAMED)
 
 
-@pytest.mark.parametrize("kind", ["sequential", "layer"])
-def test_pruning_on_data_drops_the_neurons_that_do_least(kind):
-    model = nn.Sequential(nn.Linear(8, 40), nn.ReLU(), nn.Linear(40, 3, bias=False))
-    model[0].bias.data[::4] = -100  # heavy, and never active
-    model[2].weight.data[:, 1::4] *= 1e-3
-    model = model if kind == "sequential" else pathnet.convert(model)
-    x, before = torch.randn(200, 8), copy.deepcopy(model)
-    smaller = pathnet.prune_on_data(model, iter(x.split(64)), keep=0.5)
-    assert_close(model.state_dict(), before.state_dict())
-    assert len(next(smaller.parameters())) == 20
-    (error,) = smaller.pruning_errors.values()
-    assert error == pytest.approx(
-        ((smaller(x) - model(x)).norm() / model(x).norm()).item(), rel=1e-2
-    )
-    assert error < 2e-3
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"blocks": {Own: ("up", "down")}}, "not in the model"),
+        ({"blocks": {"": ("up", "down")}}, "expected its attributes"),
+        ({"norm": "l3"}, "norm is 'l3'"),
+    ],
+)
+def test_a_refusal_leaves_the_model_as_it_was(options, message):
+    model = opt()
+    with pytest.raises(ValueError, match=message):
+        pathnet.fuse(model, **options)
+    assert not any("_pathnet" in vars(module) for module in model.modules())
 
 
-@pytest.mark.parametrize("make", [t5, opt])
-def test_a_pruned_model_reloads_with_its_library(make, tmp_path):
-    model = make().eval()
-    pathnet.fuse(model)
-    smaller = pathnet.prune_on_data(model, [{"input_ids": TOKENS, "labels": TOKENS}], keep=0.25)
-    smaller.save_pretrained(tmp_path)
-    assert_close(on_tokens(type(model).from_pretrained(tmp_path)), on_tokens(smaller))
-    assert smaller.num_parameters() < model.num_parameters()
-
-
-def test_pruning_refuses_tied_weights():
-    model = mlp()
-    model.twin = nn.Linear(8, 40)
-    model.twin.weight = model[0].weight
-    with pytest.raises(ValueError, match="tied"):
-        pathnet.prune_on_data(model, [torch.ones(1, 8)])
+def test_the_fused_models_that_0_2_dev0_pickled(fused_calls):
+    stored = torch.load(FIXTURES / "fused_0.2.dev0.pt", weights_only=False)
+    for name, (model, output, norm) in stored.items():
+        for twin in (model, copy.deepcopy(model)):
+            fused_calls.reset_mock()
+            assert_close((on_numbers(twin), pathnet.total_path_norm(twin)), (output, norm))
+            assert fused_calls.call_count == 1 + (name == "mlp")
+        assert "forward" not in vars(pathnet.unfuse(model))

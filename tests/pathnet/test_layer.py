@@ -107,8 +107,7 @@ def test_convert_a_whole_model():
     model.load_state_dict(original.state_dict())
     model.load_state_dict(model.state_dict())
     torch.testing.assert_close(model(x), original(x))
-    with pytest.raises(ValueError, match="no TwoLayerReLU"):
-        pathnet.total_path_norm(original)
+    torch.testing.assert_close(pathnet.total_path_norm(original), pathnet.total_path_norm(model))
 
 
 def test_the_output_may_be_changed_in_place():

@@ -126,3 +126,112 @@ def test_what_the_definition_does_not_cover_is_refused(module, name):
     with pytest.raises(ValueError, match=f"not defined for {name}"):
         network_path_norm(nn.Sequential(nn.Linear(3, 3), module), torch.randn(2, 3))
     assert not getattr(module, "num_batches_tracked", 0)
+
+
+class Net(nn.Module):
+    def __init__(self, body):
+        super().__init__()
+        torch.manual_seed(0)
+        self.a, self.b, self.c = nn.Linear(4, 4), nn.Linear(4, 4), nn.Linear(4, 4)
+        self.token, self.body = nn.Parameter(torch.randn(1, 4)), body
+
+    def forward(self, x):
+        return self.body(self, x)
+
+
+def into_zeros(net, x):
+    total = torch.zeros(len(x), 4)
+    total.add_(net.a(x).relu())
+    total += net.b(x)
+    return net.c(total)
+
+
+def after_a_view(net, x):
+    total = net.a(x).relu().clone()
+    view = total.view(-1, 2, 2)
+    total += net.b(x)
+    return net.c(view.flatten(1))
+
+
+def by_slices(net, x):
+    total, other = x.new_empty(len(x), 4), net.b(x)
+    total[:, :3], total[:, 3] = other[:, :3], other[:, 3]
+    for place, rest in enumerate(net.a(x).relu_().T):
+        total.T[place].add_(rest)
+    return net.c(total)
+
+
+def through_a_dropout_that_is_off(net, x):
+    total = net.b(x)
+    alias = torch.dropout(F.dropout(total, training=False), 0.5, train=False)
+    total += net.a(x).relu()
+    return net.c(alias)
+
+
+class Through(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.relu()
+
+
+FORMS = [
+    into_zeros,
+    after_a_view,
+    by_slices,
+    through_a_dropout_that_is_off,
+    lambda net, x: net.c(torch.stack([Through.apply(net.a(x)), net.b(x)]).sum(0)),
+    lambda net, x: net.c(net.a(x).relu() + x @ net.b.weight.T + net.b.bias),
+    lambda net, x: net.c(net.a(x).relu() + torch.einsum("nd,md->nm", x, net.b.weight) + net.b.bias),
+    lambda net, x: {"y": net.c(net.a(x).relu() + net.b(x)), "note": net.a.weight.abs().sum()},
+    lambda net, x: torch.cat(net.c(net.a(x).relu() + net.b(x)).chunk(2, 1), 1),
+]
+
+
+@pytest.mark.parametrize("body", FORMS)
+def test_another_form_of_one_network_has_its_norm(body):
+    net = Net(body)
+    a, b, c = [(part.weight.abs(), part.bias.abs()) for part in (net.a, net.b, net.c)]
+    expected = F.linear(F.linear(torch.ones(4), *a) + F.linear(torch.ones(4), *b), *c).sum()
+    found, weights = network_path_norm(net, torch.randn(3, 4)), list(net.parameters())[1:]
+    assert_close(found.float(), expected)
+    assert_close(*(torch.autograd.grad(norm, weights) for norm in (found, expected)))
+
+
+def test_a_branch_that_sees_no_input_has_paths():
+    net = Net(lambda net, x: net.c(x + net.b(net.a(net.token).relu())))
+    a, b, c = [(part.weight.abs(), part.bias.abs()) for part in (net.a, net.b, net.c)]
+    expected = F.linear(1 + F.linear(F.linear(net.token.abs(), *a), *b), *c).sum()
+    assert_close(network_path_norm(net, torch.randn(3, 4)).float(), expected)
+
+
+def test_a_computed_weight_counts_by_its_value():
+    net = Net(lambda net, x: F.linear(x, net.a.weight @ net.b.weight - net.c.weight.tanh()))
+    expected = net(torch.eye(4)).abs().sum()
+    assert_close(network_path_norm(net, torch.randn(3, 4)).float(), expected)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("body", "name"),
+    [
+        (lambda net, x: net.a(x) * net.b(x), "a product of two activations"),
+        (lambda net, x: x / net.a(x), "a division by an activation"),
+        (lambda net, x: net.a(x) * (x > 0), "gt"),
+        (lambda net, x: net.a(x) * x.sum().item(), "item"),
+        (lambda net, x: net.a(x) + x.new_full((4,), x.sum()), "new_full"),
+        (lambda net, x: net.a(x) if x.sum() else x, "bool"),
+        (lambda net, x: net.a(torch.from_numpy(x.numpy())) + x, "numpy"),
+        (lambda net, x: net.a(x).to(torch.int32), "to to torch.int32"),
+        (lambda net, x: net.a(x).clamp_(max=1), "clamp"),
+        (lambda net, x: x + net.b(net.a(net.token).tanh()), "tanh"),
+        (lambda net, x: torch.add(x, x, out=torch.zeros(1, 4)), "add"),
+        (lambda net, x: torch.div(x, 2, rounding_mode="floor"), "div with rounding_mode"),
+        (lambda net, x: x + TANH(x), "aten.tanh.default, called from compiled code"),
+    ],
+)
+def test_an_operation_that_is_not_on_the_list_is_refused_by_name(body, name):
+    with pytest.raises(ValueError, match=f"not defined for {name}"):
+        network_path_norm(Net(body), torch.randn(3, 4))
+
+
+TANH = torch.jit.CompilationUnit("def f(x):\n    return x.tanh()\n").f
