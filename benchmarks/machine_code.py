@@ -32,7 +32,7 @@ def _report(cubin: bytes, *command: str) -> str:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(cubin)
         file.flush()
-        return subprocess.check_output([*command, file.name], text=True)
+        return subprocess.check_output([*command, file.name], stderr=subprocess.PIPE, text=True)
 
 
 @functools.cache

@@ -67,6 +67,7 @@ def test_the_distributed_example(flags):
             for n in (
                 "layer",
                 "host",
+                "counts",
                 "outputs",
                 "sharding",
                 "solver",

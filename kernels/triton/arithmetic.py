@@ -102,10 +102,11 @@ def dot(left: tl.tensor, right: tl.tensor, total: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _waited_for(total: tl.tensor) -> tl.tensor:
-    """Ends a product whose left operand is in registers, before the loop writes the next one there.
+def waited_for(total: tl.tensor) -> tl.tensor:
+    """Ends a product before the loop writes the next left operand in the place of this one.
 
-    An H100 reads those registers until it is waited for. Triton would leave the product in flight,
+    An H100 reads its operands until it is waited for, and Triton keeps a spare place only for one
+    that goes from a load to the product and nowhere else. Yet it leaves the product in flight,
     unless the loop has another use for its result. This is such a use, and costs no instruction.
     """
     if not INTERPRETED:
@@ -148,7 +149,7 @@ def add_product(
         right_tile = rounded(tl.load(right, right_mask, 0.0), dtype)
         total = dot(operand_of(left, dtype), right_tile, total)
         if LEFT_IS_MASK or left.dtype != dtype or dtype == tl.float32:  # left is not as loaded
-            total = _waited_for(total)
+            total = waited_for(total)
     return total
 
 

@@ -58,7 +58,7 @@ def plain(
         present = (inputs < columns - first)[:, None]
         z = ar.add_product(z, weights, right + first, present, columns, dtype, SPLIT, False)
         if ORDER != 0:
-            sums = _add_terms(sums, weights, ORDER)
+            z, sums = ar.waited_for(z), _add_terms(sums, weights, ORDER)
     return z, tl.sum(sums, 1)
 
 

@@ -12,6 +12,7 @@ import pathnet
 from pathnet.kernels import reference
 from pathnet.kernels.contract import Weights
 from pathnet.kernels.triton import path_norm, tiles
+from tests.emulator import main_job
 from tests.emulator.card import emulated, emulated_cuda_library
 from tests.kernels import test_steps as steps
 from tests.oracle import (
@@ -84,7 +85,7 @@ def test_each_candidate_of_tune(architecture, route, tiling):
 
 
 @pytest.mark.parametrize(
-    ("architecture", "precision"), cases(ARCHITECTURES, PRECISIONS, sample=[(90, "tf32")])
+    ("architecture", "precision"), cases(ARCHITECTURES, PRECISIONS, sample=[(90, "bfloat16")])
 )
 def test_the_default_of_a_wide_layer_at_a_short_batch(architecture, precision):
     with running(architecture, "mask"):
@@ -113,6 +114,11 @@ def test_each_update_rule(architecture, route, rule, shape):
         else:
             kinds, momentum = (pathnet.FusedSGD, torch.optim.SGD), 0.9 * (rule == "momentum")
             steps.assert_matches_twin(kinds, *batch, momentum=momentum, **settings)
+
+
+@pytest.mark.slow
+def test_training_follows_eager_pytorch():
+    main_job.train(steps=2, width=64)
 
 
 def of_each_neuron(kernels, weights, order):

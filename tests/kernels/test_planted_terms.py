@@ -59,6 +59,7 @@ TERMS = [
         ("reduce", "totals += ar.load", "totals = ar.load"),
         ("reduce", "total += ar.load(bias + columns % k, columns < size)", "pass"),
         ("mask.forward", "a[:, None] * activations", "activations"),
+        ("mask.forward", "ar.dot(ones, low, None)", "None"),
         ("mask.forward", "sums, tl.abs(a),", "sums, a,"),
         ("mask.input_backward", "total *= ar.load(grad_y + samples, samples < n)[:, None]", "pass"),
         ("mask.input_backward", "factors = tl.where(active, 1.0, 0.0)", "factors = tl.where(active, 1.0, 1.0)"),

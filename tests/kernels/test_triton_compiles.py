@@ -9,7 +9,7 @@ import torch
 pytest.importorskip("triton")
 
 import pathnet
-from benchmarks import absent_card, host
+from benchmarks import absent_card, counts, host
 from benchmarks.absent_card import SHARED_BYTES
 from benchmarks.machine_code import disassemble, resources
 from pathnet.kernels.triton import path_norm
@@ -81,6 +81,9 @@ def test_every_configuration_fits(architecture, layer, k):
 def test_every_candidate_and_rule_fits(architecture, k):
     assert_fits(architecture, 784, 10_000, k, F32, tilings=None)
     assert_fits(architecture, 784, 10_000, k, F32, order=2, rules=["store", "sgd", "momentum"])
+    assert_fits(architecture, 784, 10_000, k, F32, rules=["store", "centred"])
+    for dtype in (F32, BF16):  # at the paper's batch
+        assert_fits(architecture, 784, 10_000, k, dtype, tf32=dtype == F32)
 
 
 @pytest.mark.full
@@ -93,13 +96,24 @@ def test_each_gradient_compiles_alone(only, order, k):
     assert all(kernel.metadata.shared <= SHARED_BYTES[86] for kernel in kernels)
 
 
-@pytest.mark.parametrize(("tf32", "kind"), [(False, "bf16"), (True, "tf32")])
+@pytest.mark.parametrize("tf32", [False, True])
 @pytest.mark.slow
-def test_tf32_runs_only_when_it_is_allowed(tf32, kind):
+def test_tf32_runs_only_when_it_is_allowed(tf32):
     with compiling(90) as kernels:
         launch_all(100, 784, 10_000, 1, F32, tf32=tf32, rules=["store"])
-    instructions = set().union(*map(matrix_instructions, kernels))
-    assert {re.search(r"\.(bf16|tf32)\.", instruction)[1] for instruction in instructions} == {kind}
+    products = [kernel for kernel in kernels if kernel.name in PRODUCTS]
+    assert {any(".tf32." in i for i in matrix_instructions(each)) for each in products} == {tf32}
+
+
+@pytest.mark.slow
+def test_two_bfloat16_programs_share_a_multiprocessor():
+    launches = counts.layer_launches(counts.LONG_BATCH, BF16)
+    assert [launches[name].resident_blocks for name in PRODUCTS] == [2, 2, 2]
+
+
+@pytest.mark.parametrize("dtype", [F32, pytest.param(BF16, marks=pytest.mark.slow)], ids=str)
+def test_the_papers_batch_fills_the_card(dtype):
+    assert counts.layer_launches(100, dtype, backward=False)["forward_kernel"].programs >= 0.9 * 132
 
 
 def test_the_overlapped_forward_leaves_products_in_flight():

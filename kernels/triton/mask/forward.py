@@ -1,8 +1,26 @@
 """y = relu(x Wᵀ + c) a for one output. It saves the signs, as (⌈n/32⌉, m) words of 32 samples."""
 
+import triton
 import triton.language as tl
 from pathnet.kernels.triton import arithmetic as ar
 from pathnet.kernels.triton import hidden, launch
+
+
+@triton.jit
+def _weighted_sum(a: tl.tensor, activations: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """a @ activations, in the first of 16 rows. A sum across lanes takes far more instructions."""
+    if dtype == tl.float32:
+        rows: tl.constexpr = activations.shape[0]
+        columns: tl.constexpr = activations.shape[1]
+        terms = tl.reshape(a[:, None] * activations, (rows // 16, 2, 8, columns))
+        # A thread holds rows that are 8 apart.
+        high, middle, low = ar.split(tl.reshape(tl.sum(terms, 1), (rows // 2, columns)))
+        ones = tl.full((ar.OUTPUTS, rows // 2), 1.0, tl.float32).to(tl.bfloat16)
+        y = ar.dot(ones, high, ar.dot(ones, middle, ar.dot(ones, low, None)))
+    else:
+        first = (tl.arange(0, ar.OUTPUTS) == 0)[:, None]
+        y = ar.small_product(tl.where(first, a[None, :], 0.0), activations, dtype)
+    return y
 
 
 @launch.kernel("n", "m")
@@ -40,13 +58,11 @@ def forward_kernel(
     share = partial + neuron_block * (size + (ORDER != 0))
 
     a = ar.load(output_weight + neurons, live)
-    if SPLIT or x.dtype.element_ty == tl.float32:
-        tl.store(share + samples, tl.sum(a[:, None] * activations, 0), samples < n)
-    else:  # a sum across lanes takes six times the instructions of a product with 15 spare rows
-        first = (tl.arange(0, ar.OUTPUTS) == 0)[:, None]
-        y = ar.small_product(tl.where(first, a[None, :], 0.0), activations, x.dtype.element_ty)
-        to = tl.broadcast_to((share + samples)[None, :], y.shape)
-        tl.store(to, y, first & (samples < n)[None, :])
+    y = _weighted_sum(a, activations, tl.float32 if SPLIT else x.dtype.element_ty)
+    first = (tl.arange(0, ar.OUTPUTS) == 0)[:, None]
+    tl.store(
+        tl.broadcast_to((share + samples)[None, :], y.shape), y, first & (samples < n)[None, :]
+    )
     if saved is not None:
         bits = tl.where(ar.is_active(activations), (1 << (tl.arange(0, SAMPLES) % 32))[None, :], 0)
         words = tl.sum(tl.reshape(bits, (NEURONS, SAMPLES // 32, 32)), 2)
