@@ -1,6 +1,7 @@
 // What the CPU and CUDA libraries share. kernels/native.py holds the Python side.
 //
-// n samples, d inputs, m neurons, k outputs. Every array is dense, row-major float32.
+// n samples, d inputs, m neurons, k outputs. Every array is dense and row-major, and float32 unless
+// its struct has an element size.
 #pragma once
 
 #include <cstdint>
@@ -10,7 +11,7 @@
 namespace pathnet {
 
 // Raise this, and ABI_VERSION in kernels/native.py, when an exported signature changes.
-constexpr int kAbiVersion = 3;
+constexpr int kAbiVersion = 4;
 
 using Index = std::int64_t;
 
@@ -81,6 +82,23 @@ struct Stretch {
   LossKind loss;
   double loss_parameter, penalty, allowance;
   double density;  // the fraction of x that is not zero
+};
+
+// The products left[i] . right[j] of a (rows, width) and a (terms, width) array.
+struct Factor {
+  const void* left;
+  const void* right;
+  Index width;
+};
+
+// As `pair_sum` in kernels/reference.py.
+struct PairSum {
+  const Factor* factors;
+  const void* values;  // (terms, outputs)
+  void* out;           // (rows, outputs)
+  Index factor_count, rows, terms, outputs;
+  Index power;         // from 0 to 4
+  Index element_size;  // of float32 or float64
 };
 
 // What a CPU kernel returns.

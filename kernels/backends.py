@@ -1,5 +1,6 @@
 """Loading the back ends, and which of them serves a device and dtype."""
 
+import dataclasses
 import functools
 import importlib.util
 import os
@@ -10,12 +11,12 @@ from collections.abc import Callable
 import torch
 
 from pathnet.kernels import reference
-from pathnet.kernels.contract import Backend
+from pathnet.kernels.contract import KERNEL_DTYPES, Backend
 from pathnet.kernels.cpu.backend import CpuKernels
 from pathnet.kernels.cuda import CudaKernels
 from pathnet.kernels.native import Unavailable
 
-KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+SERVED_DTYPES = (*KERNEL_DTYPES, torch.float64)
 
 
 def interpreting() -> bool:
@@ -62,7 +63,7 @@ def _load_cuda() -> Backend:
     kernels = CudaKernels()
     _require_nvidia_card("the library is built")
     kernels.probe()
-    return Backend("cuda", kernels, load("triton").routes)
+    return dataclasses.replace(load("triton"), name="cuda", neurons=kernels)
 
 
 LOADERS: dict[str, Callable[[], Backend]] = {
@@ -116,9 +117,9 @@ def _serving(name: str, device: torch.device, dtype: torch.dtype) -> Backend:
     backend = load(name)
     if name == "reference":
         return backend
-    if device.type != device_type(name) or dtype not in KERNEL_DTYPES:
+    if device.type != device_type(name) or dtype not in SERVED_DTYPES:
         raise Unavailable(
-            f"the {name} back end serves float32, float16 and bfloat16 tensors on "
+            f"the {name} back end serves floating-point tensors on "
             f"{device_type(name)}, not {dtype} on {device}"
         )
     if reason := why_unavailable(name, device):
@@ -131,7 +132,7 @@ def select(name: str | None, device: torch.device, dtype: torch.dtype) -> Backen
     """The named back end, or with no name the default for this device and dtype."""
     if name is not None:
         return _serving(name, device, dtype)
-    if dtype in KERNEL_DTYPES and device.type in DEFAULTS:
+    if dtype in SERVED_DTYPES and device.type in DEFAULTS:
         try:
             return _serving(DEFAULTS[device.type], device, dtype)
         except Unavailable as error:

@@ -13,6 +13,9 @@ from typing import Any, Literal, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+"""Those of a back end's routes and of its per-neuron kernels. A `PairSum` has its own."""
+
 ORDERS = {"l1": 1, "l2": 2}
 """Kernels know a path norm by its order. Order 0 means that none is wanted."""
 
@@ -171,6 +174,12 @@ class Packed(NamedTuple):
         words = (padded(rows, self.group) * m * self.bits + 31) // 32
         return x.new_empty(padded(m, 16) + words, dtype=torch.int32)
 
+    def activations(self, saved: Tensor, n: int, m: int, dtype: torch.dtype) -> Tensor:
+        """As (n, m), where they are kept whole: each group is (m, group)."""
+        own = saved[padded(m, 16) :].view(torch.float32 if self.bits == 32 else dtype)
+        groups = own[: padded(n, self.group) * m].view(-1, m, self.group)
+        return groups.mT.reshape(-1, m)[:n].to(dtype)
+
 
 class Matrix:
     """The (rows, m) activations, in x's dtype."""
@@ -179,6 +188,15 @@ class Matrix:
 
     def empty(self, x: Tensor, rows: int, m: int) -> Tensor:
         return x.new_empty(rows, m)
+
+
+class Nothing:
+    """The backward forms each pair again."""
+
+    is_small = True
+
+    def empty(self, x: Tensor, rows: int, m: int) -> Tensor:
+        return x.new_empty(0)
 
 
 # --------------------------------------------------------------------------------------- back ends
@@ -241,6 +259,32 @@ class NeuronKernels(Protocol):
         """The exact proximal step of step * norm, in place."""
 
 
+class PairSum(Protocol):
+    def __call__(
+        self, power: int, lefts: Sequence[Tensor], rights: Sequence[Tensor], values: Tensor, /
+    ) -> Tensor:
+        """(relu(L₀R₀ᵀ)ᵖ ⊙ L₁R₁ᵀ ⊙ … ⊙ LₛRₛᵀ) V, in float32 or float64.
+
+        Each L has the result's rows, and each R those of V. The power is from 0 to 4, and
+        relu(z)⁰ is ReLU's mask. With the sides swapped, each z must have the same bits.
+        """
+
+
+class Streaming(NamedTuple):
+    """What the streamed route needs of a back end."""
+
+    pair_sum: PairSum
+    most_features: int  # inputs and outputs together
+
+    def serves(self, request: Request) -> bool:
+        return (
+            request.d + request.k <= self.most_features
+            and request.dtype in (torch.float32, torch.float64)
+            and set(request.weight_dtypes) <= {request.dtype, None}
+            and not request.needs_activations
+        )
+
+
 class FusedRoute(NamedTuple):
     most_outputs: int
     tilings: Callable[[Request], Mapping[str, Any]]  # by name, with the default first
@@ -252,6 +296,7 @@ class FusedRoute(NamedTuple):
         return (
             request.k <= self.most_outputs
             and request.power == 1
+            and request.dtype in KERNEL_DTYPES
             and (self.has_activations or not request.needs_activations)
             and bool(self.tilings(request))
         )
@@ -262,6 +307,10 @@ class Backend:
     name: str
     neurons: NeuronKernels
     routes: Mapping[str, FusedRoute]
+    streaming: Streaming | None = None
+
+    def streams(self, request: Request) -> bool:
+        return self.streaming is not None and self.streaming.serves(request)
 
 
 @dataclass(frozen=True, eq=False)
@@ -270,7 +319,7 @@ class Plan:
 
     Attributes:
         backend: "reference" where only PyTorch's own code runs, or else whose kernels do.
-        route: "mask", "dense", "sparse", "products" or "formula".
+        route: "mask", "dense", "sparse", "streamed", "products" or "formula".
         reason: why.
         tiling, tiles: a fused route's block sizes, by name and in full.
     """
@@ -286,6 +335,7 @@ class Plan:
     kernels: Route | None = field(default=None, repr=False)
     neurons: NeuronKernels | None = field(default=None, repr=False)
     most_kept: int | None = field(default=None, repr=False)  # rows whose activations are saved
+    pair_sum: PairSum | None = field(default=None, repr=False)  # if further derivatives use it
 
     def __str__(self) -> str:
         tiling = f", {self.tiling} tiles" if self.tiling else ""

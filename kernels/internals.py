@@ -46,6 +46,14 @@ def is_transformed() -> bool:
     )
 
 
+def is_awaited(node: torch.autograd.graph.Node | None) -> bool:
+    """Whether the backward pass that is running will use the gradient that goes to this node."""
+    try:
+        return node is not None and torch._C._will_engine_execute_node(node)
+    except RuntimeError:  # its answer for a leaf whose gradient `autograd.grad` returns
+        return True
+
+
 def constant_when_compiled(function: Function) -> Function:
     """`torch.compiler.assume_constant_result`, which would take over a second to import Dynamo."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]

@@ -4,7 +4,7 @@ import ctypes
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from ctypes import Structure, c_double, c_int64, c_uint64, c_void_p
+from ctypes import POINTER, Structure, c_double, c_int64, c_uint64, c_void_p
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from torch import Tensor
 from pathnet.kernels import contract
 from pathnet.kernels.contract import Weights
 
-ABI_VERSION = 3
+ABI_VERSION = 4
 DONE, SKIPPED_ZEROS, OUT_OF_MEMORY, NOT_SPARSE = range(4)
 
 Signatures = Mapping[str, Sequence[Any]]
@@ -60,8 +60,23 @@ class Stretch(Structure):
     ]
 
 
+class Factor(Structure):
+    _fields_ = [*_fields(c_void_p, "left", "right"), ("width", c_int64)]
+
+
+class PairSum(Structure):
+    _fields_ = [
+        ("factors", POINTER(Factor)),
+        *_fields(c_void_p, "values", "out"),
+        *_fields(c_int64, "factor_count", "rows", "terms", "outputs", "power", "element_size"),
+    ]
+
+
 class BlockSizes(Structure):
-    _fields_ = _fields(c_int64 * 16, "samples", "inputs", "neurons", "outputs", "lists")
+    _fields_ = [
+        *_fields(c_int64 * 16, "samples", "inputs", "neurons", "outputs", "lists"),
+        *_fields(c_int64 * 16, "pair_rows", "pair_terms", "pair_outputs"),
+    ]
 
 
 class Unavailable(RuntimeError):

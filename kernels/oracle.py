@@ -51,8 +51,11 @@ def worst_error(found: Sequence[Tensor], exact: Sequence[Tensor]) -> float:
 def agrees(
     found: Sequence[Tensor], eager: Sequence[Tensor], exact: Sequence[Tensor], dtype: torch.dtype
 ) -> bool:
-    """Whether each error is within 3 times eager PyTorch's, plus a few units of `dtype`."""
-    units = (16 if dtype == torch.float32 else 2) * torch.finfo(dtype).eps
+    """Whether each error is within 3 times eager PyTorch's, plus a few units of `dtype`.
+
+    In float64 eager PyTorch is the measure, so the units must hold its own error too.
+    """
+    units = {torch.float64: 256, torch.float32: 16}.get(dtype, 2) * torch.finfo(dtype).eps
     return all(
         error(ours, right) <= 3 * error(theirs, right) + units
         for ours, theirs, right in zip(found, eager, exact, strict=True)

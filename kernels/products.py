@@ -24,7 +24,7 @@ def chunk_rows(x: Tensor, width: int) -> int:
     return max(256, (2**25 if x.is_cuda else 7 * 2**20) // width // 16 * 16)
 
 
-class LibraryProducts:
+class LibraryProducts(stored_step.StoringRoute):
     """It saves relu(z). A power above 1 goes with neither dropout nor activity."""
 
     layout = Matrix()

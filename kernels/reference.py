@@ -1,5 +1,6 @@
 """The specification: each operation in plain, differentiable PyTorch, for any device and dtype."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -23,6 +24,16 @@ def output_of(hidden: Tensor, weights: Weights) -> Tensor:
 
 def output(x: Tensor, weights: Weights, power: int = 1) -> Tensor:
     return output_of(activations(x, weights, power), weights)
+
+
+def pair_sum(
+    power: int, lefts: Sequence[Tensor], rights: Sequence[Tensor], values: Tensor
+) -> Tensor:
+    z = lefts[0] @ rights[0].T
+    pairs = raised(z.relu(), power) if power else (~(z <= 0)).to(z.dtype)
+    for left, right in zip(lefts[1:], rights[1:], strict=True):
+        pairs = pairs * (left @ right.T)
+    return pairs @ values
 
 
 def activity_of(hidden: Tensor) -> Tensor:

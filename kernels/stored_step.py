@@ -12,6 +12,10 @@ from pathnet.kernels import internals
 from pathnet.kernels.contract import Gradients, Settings, Step, Weights
 
 
+class StoringRoute:
+    """A route whose steps are those of `take`."""
+
+
 def all_finite(tensors: Sequence[Tensor]) -> Tensor:
     return torch.stack([tensor.isfinite().all() for tensor in tensors]).all()
 

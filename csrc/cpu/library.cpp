@@ -3,6 +3,7 @@
 #include "neurons.h"
 #include "route.h"
 #include "sparse/passes.h"
+#include "streamed/pair_sum.h"
 #include "stretch/stretch.h"
 
 using namespace pathnet;
@@ -39,6 +40,7 @@ PATHNET_EXPORT int pathnet_instruction_level() {
 struct BlockSizes {
   Index samples[16], inputs[16], neurons[16], outputs[16];
   Index lists[16];  // both the samples and the neurons, on the sparse route
+  Index pair_rows[16], pair_terms[16], pair_outputs[16];  // of a PairSum
 };
 
 PATHNET_EXPORT int pathnet_block_sizes(BlockSizes* sizes) {
@@ -49,7 +51,10 @@ PATHNET_EXPORT int pathnet_block_sizes(BlockSizes* sizes) {
              kSkipRows, dense::kStripRows, kForwardNeurons, kNeuronsPerPacking, kNeuronBlock,
              dense::kNeuronTerms, sparse::kListBlock},
             {kLanes, kTileRows, kPanel, dense::kFewOutputs, kMostOutputs, sparse::kColumns},
-            {sparse::kShortList, sparse::kBandRows, sparse::kMostLists}};
+            {sparse::kShortList, sparse::kBandRows, sparse::kMostLists},
+            {kLanes / 2, kLanes, streamed::Pass<double>::kRows, streamed::Pass<float>::kRows},
+            {streamed::kMostChains, kTileRows, streamed::kBlockTerms, streamed::kSpanTerms},
+            {kTileRows}};
   return kDone;
 }
 
@@ -141,6 +146,17 @@ PATHNET_EXPORT int pathnet_stretch(int route, const Tiles* tiles, const Layer* l
       run(*layer, *step, *stretch, *tiles, threads);
       return kDone;
     });
+  });
+}
+
+// No size is zero.
+PATHNET_EXPORT int pathnet_pair_sum(const PairSum* sum, int threads) {
+  return guarded([&] {
+    if (sum->element_size == sizeof(double))
+      streamed::Pass<double>(*sum, threads).run();
+    else
+      streamed::Pass<float>(*sum, threads).run();
+    return kDone;
   });
 }
 

@@ -3,6 +3,7 @@
 import functools
 import os
 import sys
+from collections.abc import Sequence
 from ctypes import POINTER, c_double, c_int, c_int64, c_void_p
 from typing import Any
 
@@ -18,6 +19,7 @@ from pathnet.kernels.contract import (
     Request,
     Step,
     Store,
+    Streaming,
     Stretch,
     UpdateRule,
     Weights,
@@ -29,6 +31,7 @@ from pathnet.kernels.native import address, as_float32
 
 INSTRUCTION_SETS = ("portable", "avx2", "avx512")
 DENSE_OUTPUTS = 128
+STREAMED_FEATURES = 256
 
 # The default is from a Zen 3. The others suit a smaller or a larger L2 cache.
 TILINGS = {
@@ -50,6 +53,7 @@ _SIGNATURES: native.Signatures = {
     "pathnet_stretch": [*_BATCH[:3], POINTER(native.Step), POINTER(native.Stretch), c_int],
     "pathnet_sparse_forward": [*_PAIRS, POINTER(native.Tiles), c_void_p, c_void_p, c_int],
     "pathnet_sparse_backward": [*_PAIRS, *[c_void_p] * 3, _GRADIENTS, c_int],
+    "pathnet_pair_sum": [POINTER(native.PairSum), c_int],
     "pathnet_path_norm": [_LAYER, c_void_p, c_int],
     "pathnet_path_norm_backward": [_LAYER, c_void_p, _GRADIENTS, c_int, c_int],
     "pathnet_prox": [_LAYER, c_double, c_int],
@@ -93,7 +97,7 @@ class CpuKernels:
         routes["sparse"] = FusedRoute(
             sys.maxsize, sparse_tilings, self._sparse_route, has_activations=True
         )
-        return Backend("cpu", self, routes)
+        return Backend("cpu", self, routes, Streaming(self.pair_sum, STREAMED_FEATURES))
 
     def _sparse_route(self, request: Request, tiling: sparse.Tiling) -> sparse.SparseRoute:
         dense = CpuRoute(self, "dense", request, tiling.tiles) if tiling.behind == "dense" else None
@@ -111,6 +115,20 @@ class CpuKernels:
         if status == native.OUT_OF_MEMORY:
             raise MemoryError(f"{function} could not allocate its scratch memory")
         return status
+
+    def pair_sum(
+        self, power: int, lefts: Sequence[Tensor], rights: Sequence[Tensor], values: Tensor
+    ) -> Tensor:
+        pairs = zip(lefts, rights, strict=True)
+        factors = (native.Factor * len(lefts))(
+            *(native.Factor(address(left), address(right), left.shape[1]) for left, right in pairs)
+        )
+        out = values.new_empty(lefts[0].shape[0], values.shape[1])
+        sizes = len(lefts), out.shape[0], *values.shape, power, out.element_size()
+        self.call(
+            "pathnet_pair_sum", native.PairSum(factors, address(values), address(out), *sizes)
+        )
+        return out
 
     def path_norm(self, weights: Weights, order: int) -> Tensor:
         wide = cast(weights, torch.float32)

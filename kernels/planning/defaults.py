@@ -2,7 +2,7 @@
 
 import torch
 
-from pathnet.kernels.contract import Backend, Request
+from pathnet.kernels.contract import KERNEL_DTYPES, Backend, Request
 
 _FEATURES = torch.cpu.get_capabilities()
 _HAS_INSTRUCTIONS = {
@@ -26,7 +26,41 @@ FEW_OUTPUTS = 16
 def fused_route(request: Request, backend: Backend) -> str:
     """The route of a back end's own kernels that has no regard for sparsity."""
     serving = (name for name in ("mask", "dense") if backend.routes[name].serves(request))
-    return next(serving, "products")
+    only_streams = not _is_plain(request) and backend.streams(request)
+    return next(serving, "streamed" if only_streams else "products")
+
+
+def _is_plain(request: Request) -> bool:
+    """Whether the routes for ReLU itself, in 32 bits or fewer, come into question."""
+    return request.power == 1 and request.dtype in KERNEL_DTYPES
+
+
+def streams_derivatives(request: Request, backend: Backend) -> bool:
+    """Whether forming each pair again beats PyTorch's passes over all of them, at any order.
+
+    The pairs must outweigh the work on each row, and the calls from Python. The limits are from a
+    Zen 3, as in `_streams`.
+    """
+    n, m, features = request.n or 1024, request.m, request.d + request.k
+    return (
+        backend.streams(request)
+        and features <= 64
+        and min(n, m) >= 48 + 4 * features
+        and n * m >= 2**13 * (12 + features)
+    )
+
+
+def _streams(request: Request, backend: Backend) -> bool:
+    if not streams_derivatives(request, backend):
+        return False
+    if not _is_plain(request):
+        return True
+    if request.rule != "store":  # the other routes fuse the update
+        return False
+    pairs, features = (request.n or 0) * request.m, request.d + request.k
+    if request.device.type != "cpu":  # unmeasured, so only where the mask's memory would count
+        return features <= 6 and pairs >= 2**28
+    return features <= (6 if request.k == 1 else 16) and pairs >= 2**22
 
 
 def may_be_sparse(request: Request) -> bool:
@@ -44,9 +78,12 @@ def route(request: Request, backend: Backend) -> tuple[str, str]:
         return "sparse", f"on the active pairs in a call that has few, and otherwise {fused}"
     if request.needs_activations:
         return "formula", "dropout and activity are fused only in large float32 calls on a CPU"
-    if request.power > 1:
-        saves = request.training and request.rule == "store"
-        return "formula" if saves or n is None else "products", "no kernels serve this power"
+    if _streams(request, backend):
+        return "streamed", "the default for few inputs and outputs"
+    if not _is_plain(request):
+        reason = "only streaming serves a power or float64, and it does not pay at this shape"
+        stays = request.rule == "store" and (request.training or request.power == 1 or n is None)
+        return "formula" if stays else "products", reason
     if fused == "products":
         reason = f"the dense route serves up to {backend.routes['dense'].most_outputs} outputs"
     elif request.device.type == "cuda" and _split_loses(request):

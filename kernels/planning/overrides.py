@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from pathnet.kernels import backends
 
-ROUTES = ("mask", "dense", "sparse", "products", "formula")
+ROUTES = ("mask", "dense", "sparse", "streamed", "products", "formula")
 
 
 class Choice(NamedTuple):
@@ -56,8 +56,8 @@ def use_route(name: str, tiling: str | None = None) -> Iterator[None]:
     """Run the layer by one route, in this thread. One that cannot serve raises RuntimeError.
 
     Args:
-        name: "mask", "dense" or "sparse" for the fused kernels, "products" for PyTorch's products
-            with the norm's kernels, or "formula" for plain PyTorch under autograd.
+        name: "mask", "dense", "sparse" or "streamed" for the fused kernels, "products" for
+            PyTorch's products with the norm's kernels, or "formula" for plain autograd.
         tiling: for a fused route, one of the names that `tune` lists.
 
     >>> with use_route("products"):

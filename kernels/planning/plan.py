@@ -10,11 +10,20 @@ from typing import Any
 import torch
 
 from pathnet.kernels import backends, passes, reference
-from pathnet.kernels.contract import Backend, NeuronKernels, Plan, Request, Route
+from pathnet.kernels.contract import (
+    KERNEL_DTYPES,
+    Backend,
+    NeuronKernels,
+    PairSum,
+    Plan,
+    Request,
+    Route,
+)
 from pathnet.kernels.native import Unavailable
 from pathnet.kernels.planning import defaults, first_use, tuned
 from pathnet.kernels.planning.overrides import Choice
 from pathnet.kernels.products import LibraryProducts
+from pathnet.kernels.streamed import StreamedRoute
 
 MOST_PLANS = 4096
 plans: dict[Any, Plan] = {}
@@ -65,6 +74,14 @@ def _make(request: Request, forced: Choice) -> Plan:
     return plan
 
 
+def variant(plan: Plan, changes: dict[str, Any]) -> Route:
+    """The plan's route for a changed request. Its backward reads the same saved tensor."""
+    assert plan.request is not None
+    found = make(plan.request._replace(**changes), Choice(plan.backend, plan.route, plan.tiling))
+    assert found.kernels is not None
+    return found.kernels
+
+
 def candidates(request: Request, backend: Backend) -> list[tuple[str, str | None]]:
     """Each route and tiling that can serve, with every route's default tiling before the others."""
     if _needs_formula(request):
@@ -75,6 +92,7 @@ def candidates(request: Request, backend: Backend) -> list[tuple[str, str | None
         if route.serves(request)
     ]
     plain = [("products", None), *[("formula", None)] * (request.rule == "store")]
+    plain[:0] = [("streamed", None)] * backend.streams(request)
     return [*(own[0] for own in fused), *plain, *(other for own in fused for other in own[1:])]
 
 
@@ -161,14 +179,20 @@ def _build(
         if request.rule == "store":
             return Plan("reference", route, reason)
         route, backend = "products", backends.load("reference")  # a step has no autograd
-    neurons = _neurons(backend, request.device, request.power)
+    neurons = _neurons(backend, request.device, request.dtype, request.power)
     name, tiles = backend.name, None
     kernels: Route
-    if route == "products":
+    pair_sum = None
+    if route == "streamed" or (route == "dense" and defaults.streams_derivatives(request, backend)):
+        pair_sum = _pair_sum(backend)
+    if pair_sum and route == "streamed":
+        kernels = StreamedRoute(pair_sum, neurons, request.order, request.power)
+    elif route == "products":
         kernels = LibraryProducts(
             neurons, request.order, request.dropout, request.activity, request.power
         )
-        name = name if request.order and request.power == 1 else "reference"
+        own_norm = request.order and request.power == 1 and request.dtype in KERNEL_DTYPES
+        name = name if own_norm else "reference"
     else:
         tilings = backend.routes[route].tilings(request)
         tiling = tiling or next(iter(tilings))
@@ -177,13 +201,23 @@ def _build(
     most_kept = passes.most_kept_rows(kernels.layout, request.m)
     if request.needs_activations:  # recomputing would draw another dropout
         most_kept = None
-    return Plan(name, route, reason, tiling, tiles, lasting, request, kernels, neurons, most_kept)
+    parts = request, kernels, neurons, most_kept, pair_sum
+    return Plan(name, route, reason, tiling, tiles, lasting, *parts)
+
+
+def _pair_sum(backend: Backend) -> PairSum:
+    assert backend.streaming is not None
+    return backend.streaming.pair_sum
 
 
 @functools.cache
-def _neurons(backend: Backend, device: torch.device, power: int = 1) -> NeuronKernels:
+def _neurons(
+    backend: Backend, device: torch.device, dtype: torch.dtype, power: int = 1
+) -> NeuronKernels:
     if power > 1:
         return reference.PoweredNeurons(power)
+    if dtype not in KERNEL_DTYPES:
+        return reference
     if backend.name != "reference" and device.type == "cuda":
         return first_use.CheckedNeurons(backend)
     return backend.neurons
@@ -194,12 +228,12 @@ def for_norm(
 ) -> NeuronKernels:
     """The kernels for the norm alone, of weights on this device and of this dtype."""
     name = "reference" if forced.route == "formula" else forced.backend
-    return _neurons(backends.select(name, device, dtype), device, power)
+    return _neurons(backends.select(name, device, dtype), device, dtype, power)
 
 
 def for_prox(device: torch.device, dtype: torch.dtype, forced: Choice) -> NeuronKernels:
     """Triton has no proximal kernel, so a GPU takes the CUDA library's where that is built."""
     triton = forced == Choice() and backends.select(None, device, dtype).name == "triton"
     if triton and isinstance(cuda := backends.try_load("cuda"), Backend):
-        return _neurons(cuda, device)
+        return _neurons(cuda, device, dtype)
     return for_norm(device, dtype, forced)

@@ -6,9 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pathnet.dispatch.checks import PLAIN, dense, dense_each, dense_weights
-from pathnet.kernels import internals, passes, reference
-from pathnet.kernels.contract import NeuronKernels, Weights, cast
+from pathnet.dispatch.checks import dense, dense_each, dense_weights
+from pathnet.dispatch.derivatives import engine, masked, pair_sums, stored
+from pathnet.kernels import internals, passes, reference, streamed
+from pathnet.kernels.contract import NeuronKernels, Weights
+from pathnet.kernels.planning import plan as planner
 
 
 class Layer(torch.autograd.Function):
@@ -16,7 +18,7 @@ class Layer(torch.autograd.Function):
     def forward(ctx: Any, plan: Any, x: Tensor, *tensors: Any) -> tuple[Tensor, Tensor | None]:
         y, total, kept = passes.forward(plan.kernels, plan.most_kept, x, Weights(*tensors))
         ctx.plan = plan  # the backward may run on another thread, outside use_backend
-        _save(ctx, kept, x, *tensors)
+        engine.save(ctx, kept, x, *tensors)
         ctx.set_materialize_grads(False)
         # The activity depends on x, W and c, and the norm on W, c and A.
         wanted = plan.request.wanted
@@ -26,102 +28,101 @@ class Layer(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_y: Any, grad_total: Any) -> tuple[Tensor | None, ...]:
-        saved, plan = _saved(ctx), ctx.plan
+        saved, plan = engine.saved(ctx), ctx.plan
         if grad_y is None and grad_total is None:
             return (None,) * 6
-        wanted, order = plan.request.wanted, plan.request.order
-        if _needs_formula(grad_y, grad_total):
-            kept, x, *tensors = saved[0], *map(_alias, saved[1:])
-            results = _formula(plan, x, Weights(*tensors), kept)
-            return None, *_by_autograd(results, (grad_y, grad_total), (x, *tensors), wanted)
+        if torch.is_grad_enabled() or engine.bars_kernels(grad_y, grad_total):
+            kept, x, *tensors = saved
+            needed = engine.needed(ctx, saved[1:])
+            return None, *_differentiable(
+                plan, kept, x, Weights(*tensors), grad_y, grad_total, needed
+            )
+        route, wanted = plan.kernels, plan.request.wanted
+        if (used := _used(ctx, wanted)) != wanted:
+            route, wanted = planner.variant(plan, {"wanted": used}), used
         # A saved-tensor hook may hand back another layout than the forward saw.
         grad_y, grad_total, kept, x, *tensors = dense_each(grad_y, grad_total, *saved)
-        weights = Weights(*tensors)
+        weights, order = Weights(*tensors), plan.request.order
         with internals.labelled("pathnet::layer_backward"):
             if grad_y is None and order:
                 found = passes.norm_backward(plan.neurons, weights, order, grad_total, wanted[1:])
                 return None, None, *found
             grad_y = x.new_zeros(len(x), plan.request.k) if grad_y is None else grad_y
             batch = x, weights, kept, grad_y, grad_total
-            return None, *passes.backward(plan.kernels, plan.most_kept, *batch, wanted)
+            return None, *passes.backward(route, plan.most_kept, *batch, wanted)
 
 
 class PathNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, neurons: NeuronKernels, order: int, *tensors: Tensor | None) -> Tensor:
         ctx.neurons, ctx.order = neurons, order
-        _save(ctx, *tensors)
+        engine.save(ctx, *tensors)
         return neurons.path_norm(Weights._make(tensors), order)
 
     @staticmethod
     def backward(ctx: Any, grad_norm: Tensor) -> tuple[Tensor | None, ...]:
-        weights, wanted = Weights._make(_saved(ctx)), ctx.needs_input_grad[2:]
-        if _needs_formula(grad_norm):
-            with torch.enable_grad():
-                norm = reference.path_norm(weights := weights.map(_alias), ctx.order)
-            return None, None, *_by_autograd([norm], [grad_norm], weights, wanted)
+        weights, wanted = Weights._make(engine.saved(ctx)), ctx.needs_input_grad[2:]
+        if torch.is_grad_enabled() or engine.bars_kernels(grad_norm):
+            needed = engine.needed(ctx, weights)
+            return None, None, *_norm_gradients(weights, ctx.order, 1, grad_norm, needed)
         weights, grad_norm = dense_weights(weights), dense(grad_norm)
         with internals.labelled("pathnet::path_norm_backward"):
             found = passes.norm_backward(ctx.neurons, weights, ctx.order, grad_norm, wanted)
         return None, None, *found
 
 
-def _save(ctx: Any, *tensors: Tensor | None) -> None:
-    ctx.save_for_backward(*tensors)
-    ctx.kinds = [(t.shape, t.dtype, t.device) for t in tensors if t is not None]
+def _used(ctx: Any, wanted: tuple[bool, ...]) -> tuple[bool, ...]:
+    """Without x's gradient, or without the weights', if this pass would drop it.
+
+    The weights share one product, and asking about each would cost a small call too much.
+    """
+    if not wanted[0]:
+        return wanted
+    (of_x, _), *of_weights = ctx.next_functions
+    if not internals.is_awaited(of_x):
+        return False, *wanted[1:]
+    if any(internals.is_awaited(node) for node, _ in of_weights):
+        return wanted
+    return True, *[False] * 4
 
 
-def _saved(ctx: Any) -> Any:
-    """Assigning to `.data`, as `Module.to` does, gets past autograd's version check."""
-    tensors = ctx.saved_tensors
-    if ctx.kinds != [(t.shape, t.dtype, t.device) for t in tensors if t is not None]:
-        raise RuntimeError(
-            "a weight or the input changed its shape, dtype or device since the forward"
-        )
-    return tensors
-
-
-def _needs_formula(*gradients: Tensor | None) -> bool:
-    """Whether this backward is itself differentiated, batched or traced."""
-    if torch.is_grad_enabled() or internals.is_transformed():
-        return True
-    for g in gradients:  # a sparse or a batched one has no storage, and a lazy zero no address
-        if g is not None and not (type(g) in PLAIN and internals.has_storage(g) and g.data_ptr()):
-            return True
-    return False
-
-
-@torch.enable_grad()
-def _alias(tensor: Any) -> Any:
-    """It keeps the derivatives partial when one argument depends on, or is, another."""
-    return None if tensor is None else tensor.view_as(tensor)
-
-
-@torch.enable_grad()
-def _formula(plan: Any, x: Tensor, weights: Weights, kept: Tensor) -> tuple[Tensor, Tensor | None]:
-    """The forward's results again, with the same dropout."""
-    request, narrow = plan.request, cast(weights, x.dtype)
-    hidden = reference.activations(x, narrow, request.power)
-    if request.dropout:
-        survived = plan.kernels.activations(dense(kept), *hidden.shape) != 0
-        hidden = hidden.where(survived, 0) / (1 - request.dropout)
-    y = reference.output_of(hidden, narrow)
-    if request.order:
-        return y, reference.path_norm(weights, request.order, request.power)
-    return y, reference.activity_of(hidden) if request.activity else None
-
-
-def _by_autograd(
-    results: Sequence[Tensor | None],
-    seeds: Sequence[Tensor | None],
-    inputs: Sequence[Tensor | None],
+def _differentiable(
+    plan: Any,
+    saved: Tensor,
+    x: Tensor,
+    weights: Weights,
+    grad_y: Tensor | None,
+    grad_total: Tensor | None,
     wanted: Sequence[bool],
 ) -> list[Tensor | None]:
-    pairs = zip(results, seeds, strict=True)
-    roots = {r: seed for r, seed in pairs if r is not None and seed is not None and r.requires_grad}
-    leaves = [t for t, want in zip(inputs, wanted, strict=True) if want and t is not None]
-    graph = torch.is_grad_enabled()
-    found = iter(
-        torch.autograd.grad([*roots], leaves, [*roots.values()], graph, graph, allow_unused=True)
-    )
+    """The gradients of x and of each weight, for a backward that is differentiated or batched."""
+    order, power = plan.request.order, plan.request.power
+    found: list[Tensor | None] = [None] * 5
+    grad_activity, fused = None if order else grad_total, not engine.bars_kernels(grad_y)
+    if grad_y is not None and fused and plan.route == "mask":
+        found = masked.gradients(plan, saved, x, weights, grad_y, wanted)
+    elif grad_y is not None and fused and plan.pair_sum:
+        sums = pair_sums.Differentiable(plan.pair_sum)
+        found = streamed.gradients(sums, power, x, weights, grad_y, wanted)
+    elif grad_y is not None or grad_activity is not None:
+        found = stored.gradients(plan, saved, x, weights, grad_y, grad_activity, wanted)
+    if order and grad_total is not None:
+        found[1:] = engine.added(
+            found[1:], _norm_gradients(weights, order, power, grad_total, wanted[1:])
+        )
+    return found
+
+
+def _norm_gradients(
+    weights: Weights, order: int, power: int, grad_norm: Tensor, wanted: Sequence[bool]
+) -> list[Tensor | None]:
+    graph, wanted = torch.is_grad_enabled(), [*wanted[:3], False]
+    if not any(wanted):
+        return [None] * 4
+    with torch.enable_grad():
+        # An alias keeps the derivatives partial when one weight depends on, or is, another.
+        weights = weights.map(lambda w: w.view_as(w))
+        norm = reference.path_norm(weights, order, power)
+    leaves = [w for w, want in zip(weights, wanted, strict=True) if want and w is not None]
+    found = iter(torch.autograd.grad(norm, leaves, grad_norm, graph, graph))
     return [next(found) if want else None for want in wanted]

@@ -9,7 +9,7 @@ from torch import Tensor
 from pathnet.dispatch import checks
 from pathnet.kernels import internals
 from pathnet.kernels.contract import Route
-from pathnet.kernels.products import LibraryProducts
+from pathnet.kernels.stored_step import StoringRoute
 from pathnet.optim import losses
 from pathnet.optim.losses import LossFunction
 from pathnet.optim.update import Update
@@ -31,7 +31,7 @@ class TrainingStep:
     def constants(self) -> Hashable:
         """The settings that a CUDA graph of this step would hold as they are now."""
         settings = self.update.settings
-        if not isinstance(self.route, LibraryProducts):
+        if not isinstance(self.route, StoringRoute):
             return settings.penalty.allowance
         return settings.penalty.allowance, *[row[1:] for row in settings.rows]
 

@@ -90,6 +90,28 @@ def test_is_exporting():
     assert torch.compile(Asking(), backend="eager", fullgraph=True)(X).equal(X)
 
 
+def test_is_awaited():
+    answers = []
+
+    class Sum(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, *terms):
+            return sum(terms)
+
+        @staticmethod
+        def backward(ctx, g):
+            answers.append([internals.is_awaited(node) for node, _ in ctx.next_functions])
+            return g, g, g
+
+    leaf, other = (torch.ones((), requires_grad=True) for _ in range(2))
+    total = Sum.apply(leaf, inner := 2 * other, torch.ones(()))
+    for inputs in (leaf, inner, other):
+        torch.autograd.grad(total, inputs, retain_graph=True)
+    total.backward(inputs=leaf, retain_graph=True)
+    total.backward()
+    assert answers == [[1, 0, 0], [0, 1, 0], [0, 1, 0], [1, 0, 0], [1, 1, 0]]
+
+
 def test_constant_when_compiled():
     untraceable = mock.Mock(return_value=3)
     constant = internals.constant_when_compiled(lambda: untraceable())

@@ -143,7 +143,10 @@ def test_backend_choice():
     x = torch.zeros(8, 3)
     assert pathnet.backend_for(x) == pathnet.backend_for(x, TwoLayerReLU(3, 40_000)) == "cpu"
     assert pathnet.backend_for(x, TwoLayerReLU(3, 4)) == "reference"
-    assert pathnet.backend_for(x.double()) == pathnet.backend_for(x.to("meta")) == "reference"
+    assert (pathnet.backend_for(x.double()), pathnet.backend_for(x.to("meta"))) == (
+        "cpu",
+        "reference",
+    )
     with pathnet.use_backend("reference"):
         assert pathnet.backend_for(x) == "reference"
     assert pathnet.backend_for(x) == "cpu"
@@ -152,8 +155,8 @@ def test_backend_choice():
 def test_a_forced_backend_raises_where_it_cannot_serve():
     with pytest.raises(ValueError, match="unknown back end 'gpu'"), pathnet.use_backend("gpu"):
         pass
-    with pathnet.use_backend("cpu"), pytest.raises(RuntimeError, match="float64"):
-        fused(*problem(2, 3, 4, dtype=torch.float64)[0])
+    with pathnet.use_backend("cpu"), pytest.raises(RuntimeError, match="on meta"):
+        fused(*problem(2, 3, 4, device="meta")[0])
     if not torch.cuda.is_available():
         with pytest.raises(RuntimeError, match="unavailable"), pathnet.use_backend("cuda"):
             pass

@@ -38,6 +38,10 @@ constexpr int kWord = 16;  // samples that the saved layouts keep together
 
 using Vec = float __attribute__((vector_size(4 * kLanes)));
 using IntVec = std::int32_t __attribute__((vector_size(4 * kLanes)));
+using DoubleVec = double __attribute__((vector_size(4 * kLanes)));
+
+template <class T>
+using VecOf = std::conditional_t<std::is_same_v<T, double>, DoubleVec, Vec>;
 
 PATHNET_INLINE Vec splat(float value) { return value - Vec{}; }
 
@@ -134,6 +138,22 @@ PATHNET_INLINE unsigned active_bits(Vec z) {
 
 // `value` in the lanes where z is active, and zero in the others.
 PATHNET_INLINE Vec where_active(Vec z, Vec value) { return (Vec)((IntVec)value & ~(z <= 0)); }
+
+// relu(z), which keeps NaN: x86's maximum is its second operand unless the first is greater.
+#if defined(PATHNET_AVX512)
+PATHNET_INLINE Vec rectified(Vec z) { return _mm512_maskz_max_ps(0xffff, Vec{}, z); }
+PATHNET_INLINE DoubleVec rectified(DoubleVec z) {
+  return _mm512_maskz_max_pd(0xff, DoubleVec{}, z);
+}
+#elif defined(PATHNET_AVX2)
+PATHNET_INLINE Vec rectified(Vec z) { return _mm256_max_ps(Vec{}, z); }
+PATHNET_INLINE DoubleVec rectified(DoubleVec z) { return _mm256_max_pd(DoubleVec{}, z); }
+#else
+template <class V>
+PATHNET_INLINE V rectified(V z) {
+  return z <= 0 ? V{} : z;
+}
+#endif
 
 PATHNET_INLINE Vec magnitude(Vec v) { return (Vec)((IntVec)v & INT32_MAX); }
 

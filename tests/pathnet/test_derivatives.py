@@ -1,0 +1,201 @@
+"""Second and third derivatives on each route, against autograd through eager PyTorch."""
+
+import functools
+import itertools
+import math
+from unittest import mock
+
+import pytest
+import torch
+from torch.autograd import grad
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import pathnet
+from pathnet.dispatch.derivatives import masked
+from pathnet.kernels import passes
+from pathnet.kernels.cpu.backend import CpuKernels
+from pathnet.kernels.planning import defaults
+from tests.oracle import assert_as_accurate, fused, problem, to
+from tests.pathnet.test_powers import eager
+
+F32, F64 = torch.float32, torch.float64
+
+# The route, the outputs and the power.
+WAYS = [("mask", 1, 1), ("dense", 3, 1), ("sparse", 3, 1), ("products", 1, 1), ("products", 2, 3)]
+WAYS += [("streamed", k, power) for k in (1, 3) for power in (1, 2, 3, 4)]
+each_way = pytest.mark.parametrize(("route", "k", "power"), WAYS)
+
+
+def three_orders(function, tensors, **options):
+    """Each order's gradients are paired with whole numbers, and differentiated in turn."""
+    leaves = [t if t is None else t.detach().requires_grad_() for t in tensors]
+    present, draws = [t for t in leaves if t is not None], torch.Generator().manual_seed(1)
+    y, norm = function(*leaves, **options)
+    results, found = [y * y, norm], []
+    for order in range(3):
+        seeds = [torch.randint(-1, 2, r.shape, generator=draws).to(r) for r in results]
+        total = sum((r * seed).sum() for r, seed in zip(results, seeds, strict=True)) + norm
+        results = grad(total, present, create_graph=order < 2, materialize_grads=True)
+        found += [r.detach() for r in results]
+    return found
+
+
+def assert_three_orders(tensors, **options):
+    cases = (fused, tensors), (eager, tensors), (eager, to(tensors, F64))
+    results = [three_orders(function, given, **options) for function, given in cases]
+    for index, (ours, theirs, exact) in enumerate(zip(*results, strict=True)):
+        if ours.dtype == F64:
+            assert_close(ours, exact, rtol=0, atol=1e-13 * max(1, exact.abs().max()))
+        else:  # a few elements can be small by luck, as can PyTorch's error in them
+            scale = max(r.abs().max() for r in results[2]) if exact.numel() < 32 else 0.0
+            assert_as_accurate(ours, theirs, exact, index, scale)
+
+
+@each_way
+@pytest.mark.parametrize("biases", [(True, True), (False, False)], ids=str)
+def test_three_orders(route, k, power, biases):
+    with pathnet.use_route(route):
+        for dtype in [F32, F64] if route in ("streamed", "products") else [F32]:
+            for n, d, norm in (37, 1, "l1"), (37, 5, "l2"), (masked.LONG_BATCH, 4, "l1"):
+                tensors, _ = problem(n, d, 53, k, dtype=dtype, biases=biases)
+                assert_three_orders(tensors, power=power, norm=norm)
+
+
+def slope(u, x):
+    return grad(u.sum(), x, create_graph=True)[0]
+
+
+def ritz(function, x, *weights):
+    return slope(function(x, *weights)[0], x).square().sum()
+
+
+def laplacian(function, x, *weights):
+    first = slope(function(x, *weights)[0], x)
+    return (sum(slope(first[:, i], x)[:, i] for i in range(x.shape[1])) + 1).square().sum()
+
+
+def gradient_norm(function, x, *weights):
+    found = grad(function(x, *weights)[0].square().sum(), weights, create_graph=True)
+    return sum(g.square().sum() for g in found)
+
+
+def leaves_of(*shape, **options):
+    return [t.requires_grad_() for t in problem(*shape, **options)[0]]
+
+
+@each_way
+@pytest.mark.parametrize("loss", [ritz, laplacian, gradient_norm])
+def test_a_derivative_that_vanishes_is_zero_as_in_eager(route, k, power, loss):
+    """And not None, which `autograd.grad` would refuse."""
+    leaves = leaves_of(9, 2, 20, k)
+    with pathnet.use_route(route):
+        ours, theirs = (
+            grad(loss(functools.partial(f, power=power), *leaves), leaves, allow_unused=True)
+            for f in (fused, eager)
+        )
+    for found, right in zip(ours, theirs, strict=True):
+        if right is None:
+            assert found is None or not found.any()
+        else:
+            assert_close(found, right, rtol=0, atol=1e-5 * right.abs().max())
+
+
+@each_way
+def test_what_is_not_finite_in_eager_is_not_finite(route, k, power, monkeypatch):
+    cases = itertools.product([ritz, laplacian, gradient_norm], [math.nan, math.inf], range(4))
+    for loss, bad, spoiled in cases:
+        monkeypatch.setattr(masked, "LONG_BATCH", 1 if math.isnan(bad) else 99)
+        leaves = leaves_of(6, 2, 9, k)
+        leaves[spoiled].detach().view(-1)[-1] = bad
+        with pathnet.use_route(route):
+            ours, theirs = (
+                grad(
+                    loss(functools.partial(f, power=power), *leaves), leaves, materialize_grads=True
+                )
+                for f in (fused, eager)
+            )
+        for index, (left, right) in enumerate(zip(ours, theirs, strict=True)):
+            assert not (left.isfinite() & ~right.isfinite()).any(), (loss, bad, spoiled, index)
+
+
+@pytest.mark.parametrize(
+    ("route", "k", "power"), [*WAYS[:5], ("streamed", 1, 3), ("streamed", 3, 2)]
+)
+def test_batched_gradients_checkpoints_and_strides(route, k, power):
+    x, *weights = leaves_of(5, 3, 20, k)
+
+    def results(function):
+        def u(x):
+            return function(x * weights[0][0], *weights, power=power)[0].square()
+
+        hessian = torch.autograd.functional.hessian(lambda x: u(x).sum(), x, vectorize=True)
+        first, recomputed = slope(u(x), x), slope(checkpoint(u, x, use_reentrant=False), x)
+        seeds = torch.arange(30.0).view(3, 2, 5).permute(1, 2, 0)
+        mapped = torch.vmap(lambda seed: grad(first, weights, seed, retain_graph=True))(seeds)
+        return hessian, *mapped, *grad(recomputed, weights, torch._neg_view(seeds[0]))
+
+    with pathnet.use_route(route):
+        for ours, theirs in zip(results(fused), results(eager), strict=True):
+            assert_close(ours, theirs, rtol=0, atol=1e-5 * theirs.abs().max())
+
+
+@pytest.mark.parametrize(("route", "k"), [("mask", 1), ("dense", 3)])
+def test_autocast(route, k):
+    tensors = to(problem(40, 9, 70, k, dtype=torch.bfloat16)[0], F32)
+
+    def results(function, tensors):
+        leaves = [t.detach().requires_grad_() for t in tensors]
+        narrow = torch.autocast("cpu", torch.bfloat16)(function)
+        return grad(ritz(narrow, *leaves) + gradient_norm(narrow, *leaves), leaves)
+
+    with pathnet.use_route(route):
+        found = results(fused, tensors), results(eager, tensors), results(eager, to(tensors, F64))
+    for ours, theirs, exact in zip(*found, strict=True):
+        assert ours.dtype == F32
+        assert_as_accurate(ours.bfloat16(), theirs.bfloat16(), exact)
+
+
+def test_the_dense_route_streams_its_derivatives_or_recomputes(monkeypatch):
+    monkeypatch.setattr(passes, "KEPT_ACTIVATIONS", 16 * 53)
+    for streams in (False, True):
+        monkeypatch.setattr(defaults, "streams_derivatives", lambda *_, s=streams: s)
+        tensors, _ = problem(37 + streams, 4, 53, 3)
+        with pathnet.use_route("dense"):
+            assert ("pair_sum" in calls(assert_three_orders, tensors)) == streams
+
+
+def calls(function, *arguments):
+    """The CPU's kernels that it runs."""
+    with mock.patch.object(CpuKernels, "call", autospec=True, side_effect=CpuKernels.call) as spy:
+        function(*arguments)
+    return [call.args[1].removeprefix("pathnet_") for call in spy.call_args_list]
+
+
+@pytest.mark.parametrize("graph", [False, True])
+def test_a_gradient_that_a_pass_does_not_need_is_not_computed(graph):
+    x, *weights = leaves = leaves_of(9, 2, 20)
+    with pathnet.use_route("streamed"):
+        y = fused(*leaves, power=3)[0].sum()
+    take = functools.partial(grad, retain_graph=True, create_graph=graph)
+    assert [len(calls(take, y, inputs)) for inputs in (x, weights, leaves)] == [1, 1, 2]
+    energy = slope(y, x).square().sum()
+    assert [len(calls(take, energy, inputs)) for inputs in (x, weights[2], leaves[:4])] == [1, 1, 3]
+
+
+@pytest.mark.parametrize(("route", "power"), [("mask", 1), ("streamed", 2)])
+def test_no_order_makes_an_array_of_all_pairs(route, power):
+    tensors, (n, m) = problem(700, 2, 900)[0], (700, 900)
+    with pathnet.use_route(route), torch.profiler.profile(profile_memory=True) as profiler:
+        three_orders(fused, tensors, power=power)
+    assert 0 < max(event.self_cpu_memory_usage for event in profiler.events()) < n * m / 4
+
+
+def test_a_weight_that_changes_before_the_second_pass_is_refused():
+    for route in ("mask", "streamed", "products"):
+        x, *weights = leaves_of(9, 2, 20)
+        with pathnet.use_route(route):
+            energy = ritz(fused, x, *weights)
+        weights[0].detach().add_(1)
+        with pytest.raises(RuntimeError, match="inplace"):
+            energy.backward()
