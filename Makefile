@@ -10,7 +10,7 @@ PER_BACKEND := tests/kernels/test_layer.py tests/kernels/test_steps.py
 INTERPRETED := $(addprefix tests/kernels/test_,triton.py first_use.py planted_terms.py)
 
 .PHONY: train setup test test-compiled test-interpreted lint test-full test-sanitized
-.PHONY: test-old-torch emulate benchmark gpu-check
+.PHONY: test-old-torch test-old-triton emulate benchmark gpu-check
 
 train: setup
 	$(BIN)/pathnet train $(ARGS)
@@ -43,7 +43,7 @@ lint: setup
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
 
 test-full: SLOW = 1
-test-full: test test-sanitized test-old-torch
+test-full: test test-sanitized test-old-torch test-old-triton
 	$(PYTEST) -m full
 	TRITON_INTERPRET=1 $(PYTEST) -m full $(INTERPRETED)
 
@@ -62,6 +62,13 @@ test-old-torch: setup
 	$(PYTHON) -m venv .venv-old
 	.venv-old/bin/pip install --quiet torch==$(OLD_TORCH) 'numpy<2.4' -e '.[dev]'
 	$(MAKE) --old-file=setup test BIN=.venv-old/bin
+
+# Each release schedules the products in its own way, so each gets the race scan and the emulator.
+test-old-triton: setup
+	for version in 3.6.0 3.7.1; do \
+		$(BIN)/pip install --quiet --no-deps --upgrade --target build/triton-$$version triton==$$version && \
+		PYTHONPATH=build/triton-$$version $(PYTEST) -m '' -k '90 and not first_use' \
+			tests/kernels/test_triton_compiles.py tests/kernels/test_emulated.py || exit; done
 
 # Trains through the code compiled for an H100, on the emulator in tests/.
 emulate: setup

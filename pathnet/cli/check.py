@@ -24,13 +24,20 @@ class Case(NamedTuple):
     m: int
     k: int
     density: float = 1.0
+    tf32: bool = False
 
     def __str__(self) -> str:
         sizes = f"n={self.n:<4} d={self.d:<4} m={self.m:<4} k={self.k:<2}"
-        return f"{self.dtype!s:<15} {sizes} {'sparse' if self.density < 1 else '':<6}"
+        remark = "TF32" if self.tf32 else "sparse" if self.density < 1 else ""
+        return f"{self.dtype!s:<15} {sizes} {remark:<6}"
+
+    @property
+    def last_place(self) -> float:
+        return torch.finfo(torch.float16 if self.tf32 else self.dtype).eps
 
 
 SMALL = [Case(dtype, 67, 83, 301, k) for dtype in backends.KERNEL_DTYPES for k in (1, 10)]
+TF32 = [Case(torch.float32, 67, 80, 304, k, tf32=True) for k in (1, 10)]
 MANY_BLOCKS = [
     Case(torch.float32, *shape, k, density)
     for shape, density in (
@@ -58,7 +65,7 @@ def _results(layer: pathnet.TwoLayerReLU, x: Tensor, grad_y: Tensor) -> list[Ten
 
 def error_of(name: str, case: Case) -> float:
     """The largest relative error, which is NaN if any is."""
-    generator, (dtype, n, d, m, k, density) = torch.Generator().manual_seed(0), case
+    generator, (dtype, n, d, m, k, density, tf32) = torch.Generator().manual_seed(0), case
 
     def draw(*shape: int, scale: float = 1.0) -> Tensor:
         return (scale * torch.randn(shape, generator=generator)).to(dtype)
@@ -70,9 +77,13 @@ def error_of(name: str, case: Case) -> float:
     grad_y = draw(n, k) + 1
     with pathnet.use_backend("reference"):
         exact = _results(copy.deepcopy(layer).double(), x.double(), grad_y.double())
-    device = backends.device_type(name)
-    with pathnet.use_backend(name):
-        found = _results(layer.to(device), x.to(device), grad_y.to(device))
+    device, matmul = backends.device_type(name), torch.backends.cuda.matmul
+    users, matmul.fp32_precision = matmul.fp32_precision, "tf32" if tf32 else "ieee"
+    try:
+        with pathnet.use_backend(name):
+            found = _results(layer.to(device), x.to(device), grad_y.to(device))
+    finally:
+        matmul.fp32_precision = users
     return oracle.worst_error(found, exact[: len(found)])
 
 
@@ -102,14 +113,14 @@ def run(options: argparse.Namespace) -> int:
             continue
         print(f"{name:<10} available: {_describe(name)}")
         has_blocks = name != "reference" and not (name == "triton" and backends.interpreting())
-        for case in SMALL + MANY_BLOCKS * has_blocks:
+        for case in SMALL + TF32 * (name == "triton") + MANY_BLOCKS * has_blocks:
             try:
                 error = error_of(name, case)
             except Unavailable as fault:
                 print(f"{'':<10} {case} FAILED: {fault}")
                 failed = True
                 continue
-            right = error <= TOLERANCE * torch.finfo(case.dtype).eps
+            right = error <= TOLERANCE * case.last_place
             print(f"{'':<10} {case} error {error:.1e}  {'ok' if right else 'MISMATCH'}", flush=True)
             failed |= not right
     return int(failed)

@@ -9,6 +9,7 @@ import torch
 pytest.importorskip("triton")
 
 import pathnet
+from pathnet.cli import check
 from pathnet.kernels import reference
 from pathnet.kernels.contract import Weights
 from pathnet.kernels.triton import path_norm, tiles
@@ -119,6 +120,14 @@ def test_each_update_rule(architecture, route, rule, shape):
 @pytest.mark.slow
 def test_training_follows_eager_pytorch():
     main_job.train(steps=2, width=64)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("case", check.SMALL + check.TF32, ids=str)
+def test_the_check_command_and_the_first_use_check_would_pass_on_a_card(case):
+    with emulated(90, checks=True) as launched:
+        assert check.error_of("cpu", case) <= check.TOLERANCE * case.last_place
+    assert "weight_backward_kernel" in {kernel.name for kernel in launched}
 
 
 def of_each_neuron(kernels, weights, order):
