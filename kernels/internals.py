@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch.autograd import forward_ad
 from torch.optim import optimizer as every_optimizer
+from torch.utils import _python_dispatch, _pytree
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -24,6 +25,15 @@ labelled = torch._C._profiler._RecordFunctionFast
 has_storage = torch._C._has_storage
 copy_each_ = torch._foreach_copy_
 in_functorch = torch._C._are_functorch_transforms_active
+leaves = _pytree.tree_leaves
+
+
+class DispatchMode(_python_dispatch.TorchDispatchMode):
+    """A context whose `__torch_dispatch__` gets each operator's call, even from TorchScript."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or the first call would import it, in over a second
 
 
 def allows_tf32() -> bool:

@@ -14,6 +14,9 @@ from pathnet.modules import finding
 from pathnet.modules.blocks import DROPOUT, Block
 from pathnet.modules.finding import KNOWN, OPT, T5, TORCH_PARTS
 
+REFUSED = ("__prepare_scriptable__", "_replicate_for_data_parallel")
+"""The methods that TorchScript and `nn.DataParallel` call on each module before they copy it."""
+
 
 class Mark(NamedTuple):
     """The attribute `_pathnet` of a model that was given to `fuse`, and of each block's owner."""
@@ -63,7 +66,7 @@ class Adapter:
     def __init__(self, owner: nn.Module, method: str) -> None:
         self.method, self._kind, self._attributes = method, type(owner), owner.__dict__
         attributes = owner.__dict__
-        attributes["__prepare_scriptable__"] = _refuse_to_script
+        attributes.update(dict.fromkeys(REFUSED, _refuse))
         self._owner = weakref.ref(owner, lambda _: attributes.pop(method, None))
 
     @property
@@ -100,8 +103,8 @@ class Adapter:
         return self.__wrapped__.__code__
 
 
-def _refuse_to_script() -> None:
-    raise TypeError("TorchScript cannot hold pathnet's kernels; call pathnet.unfuse first")
+def _refuse() -> None:
+    raise TypeError("TorchScript and DataParallel cannot copy a fused model; pathnet.unfuse it")
 
 
 def _with(owner: nn.Module, **attributes: Any) -> Any:

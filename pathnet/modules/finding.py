@@ -1,11 +1,14 @@
 """A module's blocks: those that its class is known or proved to have, or one that a user names."""
 
+import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from types import FunctionType
+from typing import Any
 
 import torch.nn.functional as F
 from torch import nn
 
+from pathnet.kernels import internals
 from pathnet.modules import proofs
 from pathnet.modules.blocks import Block, kind_of, role_of
 
@@ -63,12 +66,16 @@ def runs_in(sequential: nn.Module) -> list[Block]:
     return runs
 
 
+@internals.constant_when_compiled
+def _words_in(kind: type, name: str) -> tuple[str, ...]:
+    """A scripted module's class has no such method."""
+    method = inspect.unwrap(getattr(kind, name, len))
+    return method.__code__.co_names if isinstance(method, FunctionType) else ()
+
+
 def roles_in(module: nn.Module, named: tuple[str, ...] | None = None) -> proofs.Roles:
     """Those of the attributes that its method mentions, if they can make a block."""
-    method = getattr(type(module), method_of(module))
-    if len(module._modules) < 2 or not isinstance(method, FunctionType):
-        return ()
-    words, roles = method.__code__.co_names, []
+    words, roles = _words_in(type(module), method_of(module)), []
     for name in words:
         part = module._modules[name] if name in module._modules else module.__dict__.get(name)
         role = role_of(part) if callable(part) and part is not F.dropout else None
@@ -80,22 +87,28 @@ def roles_in(module: nn.Module, named: tuple[str, ...] | None = None) -> proofs.
 
 
 def proof_for(module: nn.Module, named: tuple[str, ...] | None = None) -> proofs.Proof:
-    if not (roles := roles_in(module, named)):
-        return proofs.Proof()
-    return proofs.prove(getattr(type(module), method_of(module)), roles)
+    return proofs.prove(type(module), method_of(module), roles_in(module, named))
+
+
+@internals.constant_when_compiled
+def _proved(kind: type, name: str, roles: proofs.Roles) -> tuple[Any, str]:
+    proof = proofs.prove(kind, name, roles)
+    return proof.blocks, proof.doubt
 
 
 def blocks_of(module: nn.Module, named: tuple[str, ...] | None) -> list[Block]:
     """Its own candidates, and not its children's. A name confines them to that block."""
+    if not module._modules:
+        return []
     kind = known_kind(module)
     if has_known_code(module):
         known = [Block(module, KNOWN[kind])] if kind else runs_in(module)
         if not named or (named[0], named[-1]) in [(b.names[0], b.names[-1]) for b in known]:
             return known
     named = named or (KNOWN[kind] if kind else None)
-    proof = proof_for(module, named)
-    found = [Block(module, names) for names in proof.blocks]
-    return [Block(module, named, proof.doubt)] if named and not found else found
+    proved, doubt = _proved(type(module), method_of(module), roles_in(module, named))
+    found = [Block(module, names) for names in proved]
+    return [Block(module, named, doubt)] if named and not found else found
 
 
 def named_modules(

@@ -9,7 +9,7 @@ from torch import nn
 
 from pathnet.dispatch import checks, inspection
 from pathnet.functional import NormName
-from pathnet.modules import finding
+from pathnet.modules import adapters, finding
 from pathnet.modules.adapters import Adapter, InProvedCode, Mark, adapters_for, is_adapted, mark_of
 from pathnet.modules.blocks import Block
 from pathnet.modules.finding import Named
@@ -93,7 +93,7 @@ def _hints(module: nn.Module) -> dict[str, str]:
         doubt = f"{type(module).__name__} has a forward of its own"
     else:
         roles = dict(finding.roles_in(module))
-        linears = [name for name in module._modules if roles.get(name) == "linear"]
+        linears = [name for name, _ in module.named_children() if roles.get(name) == "linear"]
         pairs = [
             (first, last)
             for first, last in itertools.pairwise(linears)
@@ -113,7 +113,7 @@ def unfuse(model: nn.Module) -> nn.Module:
         for name, value in list(module.__dict__.items()):
             if isinstance(value, Adapter) and name != value.method:
                 module.__dict__[name] = value.__wrapped__
-            elif isinstance(value, Adapter) or name in ("_pathnet", "__prepare_scriptable__"):
+            elif isinstance(value, Adapter) or name in ("_pathnet", *adapters.REFUSED):
                 del module.__dict__[name]
     return model
 

@@ -14,25 +14,23 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from pathnet.dispatch import checks
 from pathnet.kernels import internals
 from pathnet.layer import TwoLayerReLU
 from pathnet.modules import path_rules
-from pathnet.modules.path_rules import CONSTANT, INPUT, Sums, Undefined
+from pathnet.modules.path_rules import BRANCH, CONSTANT, INPUT, Sums, Undefined
 
 
 class _Memory(NamedTuple):
     """What is known of one storage."""
 
     source: int
-    sums: Sums | Undefined  # the latter, for a constant that no rule covers, may never be needed
+    sums: Sums | Undefined  # the latter, for a branch that no rule covers, may never be needed
 
 
 def _tensors(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+    return [leaf for leaf in internals.leaves(tree) if isinstance(leaf, Tensor)]
 
 
 def _key(value: Any) -> Any:
@@ -48,19 +46,19 @@ class _Follower(TorchFunctionMode):
         self.busy = False
 
     def source(self, *values: Any) -> int:
-        keys = [key for key in map(_key, tree_leaves(values)) if key in self.memory]
+        keys = [key for key in map(_key, internals.leaves(values)) if key in self.memory]
         return max([CONSTANT, *(self.memory[key].source for key in keys)])
 
     def size(self, constant: Any) -> Tensor:
         """As a weight."""
         if self.source(constant) == INPUT:
             raise Undefined("a product of two activations")
-        return torch.as_tensor(constant, dtype=torch.float64, device=self.device).abs()
+        return torch.as_tensor(constant, dtype=torch.float64, device=self.device).clone().abs()
 
     def sums(self, value: Any) -> Sums:
         """A constant starts paths, as a bias does."""
         if (known := self.memory.get(_key(value))) is None:
-            return Sums(self.size(value)).map(Tensor.clone)
+            return Sums(self.size(value)).map(lambda values: values)
         if isinstance(known.sums, Undefined):
             raise known.sums
         layout = value.shape, value.stride(), value.storage_offset()
@@ -107,10 +105,10 @@ class _Follower(TorchFunctionMode):
             is_new = p and training and not inplace  # or a later write would reach the input
             return self._follow(Tensor.clone, arguments[:1], {}) if is_new else arguments[0]
         given = _tensors((arguments, keywords))
-        if not given:
-            return function(*arguments, **keywords)
-        sums: Sums | Undefined
         source, rest = self.source(given[0] if function in path_rules.LIKE else given), None
+        if source == CONSTANT and function not in path_rules.LAYERS:
+            return function(*arguments, **keywords)  # a new constant, which counts by its value
+        sums: Sums | Undefined
         writes = path_rules.writes(function, keywords)
         try:
             with torch.set_grad_enabled(self.differentiable):
@@ -121,8 +119,7 @@ class _Follower(TorchFunctionMode):
                 raise
             sums = error
         result = function(*arguments, **keywords)
-        source = max(source, path_rules.BRANCH if function in path_rules.LAYERS else CONSTANT)
-        old = set(map(_key, given))
+        source, old = max(source, BRANCH), set(map(_key, given))
         written = _tensors(keywords.get("out", arguments[:1])) if writes else []
         for tensor in written or [t for t in _tensors(result) if _key(t) not in old]:
             if isinstance(sums, Sums) and _key(tensor) is not None and tensor.is_floating_point():
@@ -130,34 +127,30 @@ class _Follower(TorchFunctionMode):
                     self.write(tensor, source, sums, rest)
             elif source == INPUT:
                 raise Undefined(f"{path_rules.name_of(function)} to {tensor.dtype}")
-            elif source == CONSTANT:  # its values are a new constant
-                self.memory.pop(_key(tensor), None)
             else:
                 reason = sums if isinstance(sums, Undefined) else Undefined("a cast to integers")
                 self.memory[_key(tensor)] = _Memory(source, reason)
         return result
 
 
-class _Unseen(TorchDispatchMode):
-    """Notes the operations that pass Python by, as TorchScript's do. It would lose an error."""
+class _Unseen(internals.DispatchMode):
+    """Notes random draws, and operations that pass Python by. TorchScript would lose an error."""
 
     def __init__(self, follower: _Follower) -> None:
         super().__init__()
         self.follower = follower
         self.names: list[str] = []
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # or the first call would import it, in over a second
-
     def __torch_dispatch__(
         self, function: Any, _: Any, arguments: Any = (), keywords: Any = None
     ) -> Any:
+        if torch.Tag.nondeterministic_seeded in function.tags:
+            self.names.append(f"{function}, which is random; call eval()")
         if self.follower.busy:
             return function(*arguments, **(keywords or {}))
         with self.follower.working():
             if not function.is_view and self.follower.source(arguments, keywords) > CONSTANT:
-                self.names.append(str(function))
+                self.names.append(f"{function}, called from compiled code")
             return function(*arguments, **(keywords or {}))
 
 
@@ -190,12 +183,12 @@ def network_path_norm(model: nn.Module, example: Tensor, *, log: bool = False) -
     follower.write(x, INPUT, Sums(x.new_ones(x.shape, dtype=torch.float64)), None)
     try:
         with internals.no_autocast(), follower, _Unseen(follower) as unseen:
-            outputs = tree_leaves(model(x))
+            outputs = internals.leaves(model(x))
     finally:  # a batch norm in training counts the batch before it is refused
         for count, before in counts.items():
             count.copy_(before)
     if unseen.names:
-        raise Undefined(f"{unseen.names[0]}, called from compiled code")
+        raise Undefined(unseen.names[0])
     for output in outputs:
         if not (output is None or isinstance(output, Tensor | Number | str)):
             raise Undefined(f"an output that is a {type(output).__name__}")

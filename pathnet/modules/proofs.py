@@ -54,8 +54,14 @@ class _Step(NamedTuple):
         return old
 
 
+def prove(kind: type, name: str, roles: Roles) -> Proof:
+    return _prove(getattr(kind, name), roles) if roles else Proof()
+
+
 @functools.lru_cache(256)
-def prove(method: FunctionType, roles: Roles) -> Proof:
+def _prove(method: FunctionType, roles: Roles) -> Proof:
+    if hasattr(method, "__wrapped__"):
+        return Proof(doubt=f"its {method.__name__} has a decorator")
     code = method.__code__
     if not code.co_argcount or {"locals", "vars", "eval", "exec"} & set(code.co_names):
         return Proof()

@@ -120,6 +120,16 @@ def test_constant_when_compiled():
     assert untraceable.call_count == 1
 
 
+def test_leaves_and_dispatch_mode():
+    class Noting(internals.DispatchMode):
+        def __torch_dispatch__(self, function, _, arguments=(), keywords=None):
+            return torch.tensor(len(internals.leaves(arguments)))
+
+    with Noting():
+        count = torch.cat([X, X, X], 1)
+    assert count == 4
+
+
 def test_uncompiled():
     module = torch.nn.ReLU()
     assert internals.uncompiled(module) == (module, False)

@@ -162,6 +162,10 @@ def test_slicing_export_tracing_and_scripting():
     traced = torch.jit.trace(model, x)
     with pytest.raises(TypeError, match="unfuse"):
         torch.jit.script(model)
+    with pytest.raises(TypeError, match="unfuse"):
+        model._replicate_for_data_parallel()
+    assert pathnet.fuse(nn.ModuleList([traced, Own()])).fused == ["1.up"]
+    assert pathnet.total_path_norm(nn.ModuleList([traced, model])) == pathnet.total_path_norm(model)
     found = [model[:2](x), exported.module()(x), traced(x), torch.fx.symbolic_trace(model)(x)]
     assert_close(found, expected)
 

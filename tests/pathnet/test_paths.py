@@ -208,6 +208,8 @@ def test_a_computed_weight_counts_by_its_value():
     net = Net(lambda net, x: F.linear(x, net.a.weight @ net.b.weight - net.c.weight.tanh()))
     expected = net(torch.eye(4)).abs().sum()
     assert_close(network_path_norm(net, torch.randn(3, 4)).float(), expected)
+    net.body = lambda net, x: F.linear(x, torch.zeros(4, 4), net.a.bias - net.b.bias)
+    assert_close(network_path_norm(net, x := torch.ones(1, 4)).float(), net(x).abs().sum())
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -226,6 +228,7 @@ def test_a_computed_weight_counts_by_its_value():
         (lambda net, x: x + net.b(net.a(net.token).tanh()), "tanh"),
         (lambda net, x: torch.add(x, x, out=torch.zeros(1, 4)), "add"),
         (lambda net, x: torch.div(x, 2, rounding_mode="floor"), "div with rounding_mode"),
+        (lambda net, x: x * x.new_empty(1, 1).bernoulli_(), "aten.bernoulli_.*, which is random"),
         (lambda net, x: x + TANH(x), "aten.tanh.default, called from compiled code"),
     ],
 )

@@ -145,6 +145,15 @@ def test_a_source_that_is_missing_or_was_edited_proves_nothing(edited, written):
     assert "source of its code is missing, or has changed" in str(pathnet.fuse(model))
 
 
+def test_a_decorated_forward_gets_a_hint():
+    class Net(Parts):
+        @torch.no_grad()
+        def forward(self, x):
+            return self.down(self.act(self.up(x)))
+
+    assert "has a decorator; if it is a block, name it with blocks=" in str(pathnet.fuse(Net()))
+
+
 def test_a_closure_a_default_and_super_still_work():
     scale = 3
 

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 import pathnet
 from pathnet import TwoLayerReLU, total_path_norm
-from tests.pathnet.models import MODELS, mlp, on_numbers
+from tests.pathnet.models import MODELS, Own, mlp, on_numbers
 
 
 def by_hand(model, blocks=MODELS["mlp"][2], order=1):
@@ -74,10 +74,9 @@ def test_it_follows_later_edits():
 
 def test_it_compiles_whole():
     torch.compiler.reset()
-    pathnet.fuse(body := mlp())
-    model = nn.Sequential(body, TwoLayerReLU(3, 9))
+    pathnet.fuse(model := nn.Sequential(body := mlp(), TwoLayerReLU(3, 8, 8), own := Own()))
     compiled = torch.compile(lambda: total_path_norm(model), backend="eager", fullgraph=True)
-    assert_close(compiled(), by_hand(body) + model[1].path_norm())
+    assert_close(compiled(), by_hand(body) + model[1].path_norm() + by_hand(own, {"up": "down"}))
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
