@@ -5,6 +5,7 @@ import copy
 import gc
 import inspect
 import io
+import runpy
 import weakref
 from unittest import mock
 
@@ -18,6 +19,7 @@ from torch.utils.checkpoint import checkpoint
 import pathnet
 from pathnet import functional
 from pathnet.kernels.cpu import sparse
+from tests.conftest import ROOT
 from tests.pathnet.models import MODELS, TOKENS, Own, mlp, on_numbers, on_tokens, opt, results, t5
 from tests.pathnet.test_fit import FIXTURES
 
@@ -85,6 +87,17 @@ def test_the_kernels_serve_both_passes_and_show_in_the_profiler(name, route, on_
     assert names.count("pathnet::layer") == names.count("pathnet::layer_backward") == len(blocks)
     assert on_pairs.call_count == len(blocks) * (route == "sparse")
     assert_close(found, results(plain, call), **CLOSE)
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/models.md"])
+def test_the_manuals_fused_model_runs_a_kernel(page, tmp_path):
+    script = tmp_path / "example.py"
+    script.write_text((ROOT / page).read_text().split("```python")[1].split("```")[0])
+    scope = runpy.run_path(str(script))
+    with profiled() as names:
+        scope["model"](scope["x"]).sum().backward()
+    assert {"pathnet::layer", "pathnet::layer_backward"} <= set(names)
+    assert pathnet.plan_for(scope["model"], scope["x"]).route == "dense"
 
 
 def test_a_wide_block_with_few_active_pairs_takes_the_sparse_route_by_itself():
