@@ -6,14 +6,24 @@
 
 #include <cstdint>
 
+#if defined(_WIN32)
+#define PATHNET_EXPORT extern "C" __declspec(dllexport)
+#else
 #define PATHNET_EXPORT extern "C" __attribute__((visibility("default")))
+#endif
 
 namespace pathnet {
 
 // Raise this, and ABI_VERSION in kernels/native.py, when an exported signature changes.
-constexpr int kAbiVersion = 4;
+constexpr int kAbiVersion = 5;
 
 using Index = std::int64_t;
+
+// The type of `torch_parallel_for`, in PyTorch's stable C interface. It cuts [begin, end) into
+// chunks, one for each of its threads, and returns 0 when `chunk` has run on all of them.
+using ParallelFor = std::int32_t (*)(Index begin, Index end, Index least_size,
+                                     void (*chunk)(Index begin, Index end, void* context),
+                                     void* context);
 
 struct Layer {
   float* hidden_weight;  // (m, d)

@@ -28,8 +28,9 @@ if platform.machine() == "x86_64":
 LIBRARIES = [*INSTRUCTION_SETS, "cuda"]
 
 # Not -ffast-math: the kernels rely on NaN, and on the order of their sums.
+# -fopenmp-simd only reads the pragma that vectorises a loop. It links nothing.
 CPU_FLAGS = (
-    "-std=c++17 -O3 -shared -fPIC -fopenmp -fvisibility=hidden -ffp-contract=fast"
+    "-std=c++17 -O3 -shared -fPIC -fopenmp-simd -fvisibility=hidden -ffp-contract=fast"
     " -fno-math-errno -fno-trapping-math -Wall -Wextra -Wno-psabi"
 )
 CUDA_FLAGS = (

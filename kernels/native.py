@@ -14,7 +14,7 @@ from torch import Tensor
 from pathnet.kernels import contract
 from pathnet.kernels.contract import Weights
 
-ABI_VERSION = 4
+ABI_VERSION = 5
 DONE, SKIPPED_ZEROS, OUT_OF_MEMORY, NOT_SPARSE = range(4)
 
 Signatures = Mapping[str, Sequence[Any]]

@@ -1,6 +1,7 @@
 // The C interface of the CPU library. Callers have checked shapes: n, d, m >= 1, k = 1 on the mask
 // route, and 1 <= k <= kMostOutputs on the dense one. Each kernel returns a Status.
 #include "neurons.h"
+#include "primitives/cpuid.h"
 #include "route.h"
 #include "sparse/passes.h"
 #include "streamed/pair_sum.h"
@@ -23,16 +24,12 @@ Status guarded(Body body) {
 
 PATHNET_EXPORT int pathnet_abi_version() { return kAbiVersion; }
 
-// The widest build that this CPU runs: 0 portable, 1 AVX2, 2 AVX-512.
-PATHNET_EXPORT int pathnet_instruction_level() {
-#if defined(__x86_64__)
-  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 0;
-  const bool wide = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-                    __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-  return wide ? 2 : 1;
-#else
-  return 0;
-#endif
+PATHNET_EXPORT int pathnet_instruction_level() { return instruction_level(); }
+
+// Until it has been called, `threads` must be 1 in every kernel.
+PATHNET_EXPORT int pathnet_use_threads(ParallelFor pool) {
+  parallel_for = pool;
+  return kDone;
 }
 
 // The sizes that this build fixes, by what they divide. With the Tiles they are all the places at
@@ -170,8 +167,10 @@ PATHNET_EXPORT int pathnet_path_norm(const Layer* layer, float* norm, int thread
 PATHNET_EXPORT int pathnet_path_norm_backward(const Layer* layer, const float* grad_norm,
                                               const Gradients* out, int accumulate, int threads) {
   if (!accumulate) prefer_huge_pages(out->hidden_weight, layer->m * layer->d);
-  path_norm_backward(*layer, *grad_norm, *out, accumulate, threads);
-  return kDone;
+  return guarded([&] {
+    path_norm_backward(*layer, *grad_norm, *out, accumulate, threads);
+    return kDone;
+  });
 }
 
 PATHNET_EXPORT int pathnet_prox(const Layer* layer, double step, int threads) {

@@ -1,7 +1,9 @@
 // A fused route's calls, put together from its parts.
 #pragma once
 
+#if __has_include(<sys/mman.h>)
 #include <sys/mman.h>
+#endif
 
 #include "dense/input_backward.h"
 #include "dense/weight_backward.h"

@@ -4,7 +4,7 @@ import functools
 import os
 import sys
 from collections.abc import Sequence
-from ctypes import POINTER, c_double, c_int, c_int64, c_void_p
+from ctypes import CDLL, POINTER, c_double, c_int, c_int64, c_void_p
 from typing import Any
 
 import torch
@@ -42,10 +42,14 @@ TILINGS = {
 LAYOUTS = {"mask": Packed(bits=1, group=16), "dense": Packed(bits=32, group=16)}
 """In the order of csrc/cpu/route.h's codes."""
 
+# Windows looks for a function in the named library alone, and other systems in all that it loads.
+_TORCH_LIBRARY = "torch_cpu.dll" if sys.platform == "win32" else torch._C.__file__
+
 _LAYER, _GRADIENTS = POINTER(native.Layer), POINTER(native.Gradients)
 _PAIRS: list[Any] = [_LAYER, c_void_p, c_int64, POINTER(native.Dropout), c_void_p, c_int64]
 _BATCH: list[Any] = [c_int, POINTER(native.Tiles), _LAYER, c_void_p, c_int64, c_void_p]
 _SIGNATURES: native.Signatures = {
+    "pathnet_use_threads": [c_void_p],
     "pathnet_block_sizes": [POINTER(native.BlockSizes)],
     "pathnet_forward": [*_BATCH, c_void_p, c_void_p, c_int],
     "pathnet_backward": [*_BATCH, *[c_void_p] * 3, _GRADIENTS, c_int],
@@ -86,6 +90,7 @@ class CpuKernels:
     def __init__(self) -> None:
         self.instruction_set = best_instruction_set()
         self._library = native.load(self.instruction_set, _SIGNATURES)
+        self._library.pathnet_use_threads(CDLL(_TORCH_LIBRARY).torch_parallel_for)
 
     def backend(self) -> Backend:
         routes = {
@@ -110,7 +115,6 @@ class CpuKernels:
         return {name: sorted(set(getattr(sizes, name)) - {0}) for name, *_ in sizes._fields_}
 
     def call(self, function: str, *arguments: object) -> int:
-        # The thread count is explicit, since OpenMP's own is wrong in a new Python thread.
         status = getattr(self._library, function)(*arguments, torch.get_num_threads())
         if status == native.OUT_OF_MEMORY:
             raise MemoryError(f"{function} could not allocate its scratch memory")

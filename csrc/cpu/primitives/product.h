@@ -10,7 +10,7 @@
 namespace pathnet {
 
 constexpr int kTileRows = 6;
-constexpr int kTileVecs = kLanes == 16 ? 4 : 2;  // 24 of 32 registers, or 12 of 16
+constexpr int kTileVecs = kRegisters / 8;  // the sums take 24 of 32 registers, or 12 of 16
 constexpr int kPanel = kTileVecs * kLanes;
 
 // Element (r, t) is data[r * row_stride + t * step].

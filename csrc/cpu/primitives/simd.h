@@ -13,6 +13,8 @@
 
 #if defined(__SSE2__)
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 namespace pathnet {
@@ -29,8 +31,17 @@ constexpr int kLanes = 8;
 #elif defined(__SSE2__)
 #define PATHNET_SSE2
 constexpr int kLanes = 4;
+#elif defined(__aarch64__)
+#define PATHNET_NEON
+constexpr int kLanes = 4;
 #else
 constexpr int kLanes = 4;
+#endif
+
+#if defined(PATHNET_NEON)
+constexpr int kRegisters = 32;
+#else
+constexpr int kRegisters = kLanes == 16 ? 32 : 16;
 #endif
 
 constexpr int kLine = 16;  // floats in a cache line
@@ -129,6 +140,8 @@ PATHNET_INLINE unsigned active_bits(Vec z) {
   return _mm256_movemask_ps(_mm256_cmp_ps(z, Vec{}, _CMP_NLE_UQ));
 #elif defined(PATHNET_SSE2)
   return _mm_movemask_ps(_mm_cmpnle_ps(z, Vec{}));
+#elif defined(PATHNET_NEON)
+  return vaddvq_s32((int32x4_t)(IntVec{1, 2, 4, 8} & ~(z <= 0)));
 #else
   unsigned bits = 0;
   for (int i = 0; i < kLanes; ++i) bits |= unsigned{!(z[i] <= 0)} << i;
@@ -170,6 +183,8 @@ PATHNET_INLINE Vec root(Vec v) {
   return _mm256_sqrt_ps(v);
 #elif defined(PATHNET_SSE2)
   return _mm_sqrt_ps(v);
+#elif defined(PATHNET_NEON)
+  return (Vec)vsqrtq_f32((float32x4_t)v);
 #else
   for (int i = 0; i < kLanes; ++i) v[i] = std::sqrt(v[i]);
   return v;
@@ -213,6 +228,24 @@ class FlushDenormals {
 
  private:
   unsigned saved_ = _mm_getcsr();
+#elif defined(__aarch64__)
+ public:
+  FlushDenormals() { set_control(saved_ | kFlushToZero); }
+  ~FlushDenormals() { set_control(saved_); }
+
+ private:
+  static constexpr std::uint64_t kFlushToZero = 1 << 24;  // both operands and results
+
+  static std::uint64_t control() {
+    std::uint64_t bits;
+    asm volatile("mrs %0, fpcr" : "=r"(bits));
+    return bits;
+  }
+  static void set_control(std::uint64_t bits) {
+    asm volatile("msr fpcr, %0" ::"r"(bits) : "memory");
+  }
+
+  std::uint64_t saved_ = control();
 #endif
 };
 

@@ -23,18 +23,14 @@ void run_stretch(const Layer& layer, const Step& step, const Stretch& stretch, c
         std::make_unique<Worker<Route, Rule>>(layer, step, stretch, tiles, ranges[index]));
   // Steps alternate between two halves, so a thread may begin the next while another still reads.
   const Buffer<float> parts(2 * count * stride);
+  const auto parts_of = [&](Index at) { return parts.get() + at % 2 * count * stride; };
 
-#pragma omp parallel num_threads(threads) if (count > 1)
-  {
-    [[maybe_unused]] FlushDenormals flush;
-    const int first = omp_get_thread_num(), team = omp_get_num_threads();
-    for (Index at = 0; at < stretch.steps; ++at) {
-      const Out half = parts.get() + at % 2 * count * stride;
-      for (Index i = first; i < count; i += team) workers[i]->forward(at, half + i * stride);
-#pragma omp barrier
-      for (Index i = first; i < count; i += team) workers[i]->finish(at, half, count, stride);
-    }
-  }
+  // A round ends one step and begins the next.
+  run_rounds(stretch.steps + 1, count, [&](Index round, int index) {
+    auto& worker = *workers[index];
+    if (round != 0) worker.finish(round - 1, parts_of(round - 1), count, stride);
+    if (round != stretch.steps) worker.forward(round, parts_of(round) + index * stride);
+  });
   for (const auto& worker : workers) worker->write_back();
 }
 
