@@ -3,6 +3,7 @@ from pathnet import sklearn as sklearn  # an extra, and so not in __all__
 from pathnet.analysis.masses import feature_masses, neuron_masses, plot_masses, plot_neurons
 from pathnet.analysis.pruning import prune, subsample
 from pathnet.analysis.robustness import certified_radius
+from pathnet.analysis.tangent import tangent_kernel
 from pathnet.kernels.contract import Plan
 from pathnet.kernels.planning.overrides import use_backend, use_route
 from pathnet.layer import TwoLayerReLU, backend_for, plan_for
@@ -85,6 +86,7 @@ __all__ = [
     "rademacher_bound",
     "shard",
     "subsample",
+    "tangent_kernel",
     "theorem_penalty",
     "total_path_norm",
     "truncated_risk",

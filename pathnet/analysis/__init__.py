@@ -1,4 +1,4 @@
-"""What a trained layer holds: masses, radii and narrower copies."""
+"""What a trained layer holds: masses, radii, the tangent kernel and narrower copies."""
 
 from pathnet import moved
 

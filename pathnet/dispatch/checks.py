@@ -38,16 +38,16 @@ def check_weights(weights: Weights, mixed_dtypes: bool = False) -> None:
         raise ValueError(f"a layer of sizes {d}, {m} and {k} is past the limit of {MAX_SIZE} each")
     if hidden_weight.dtype not in FLOAT_DTYPES:
         raise TypeError(f"hidden_weight is {hidden_weight.dtype}, which is not floating-point")
-    _check_matches("hidden_bias", hidden_bias, hidden_weight, mixed_dtypes)
-    _check_matches("output_weight", output_weight, hidden_weight, mixed_dtypes)
-    _check_matches("output_bias", output_bias, hidden_weight, mixed_dtypes)
+    check_matches("hidden_bias", hidden_bias, hidden_weight, mixed_dtypes)
+    check_matches("output_weight", output_weight, hidden_weight, mixed_dtypes)
+    check_matches("output_bias", output_bias, hidden_weight, mixed_dtypes)
 
 
 def check_input(x: Tensor, weights: Weights, mixed_dtypes: bool = False) -> None:
     d = weights.hidden_weight.shape[1]
     if not isinstance(x, Tensor) or x.dim() == 0 or x.shape[-1] != d:
         raise _mismatch("x", x, f"(..., {d})")
-    _check_matches("x", x, weights.hidden_weight, mixed_dtypes)
+    check_matches("x", x, weights.hidden_weight, mixed_dtypes)
 
 
 def check_call(x: Tensor, weights: Weights, dropout: float = 0.0) -> None:
@@ -88,7 +88,7 @@ def _mismatch(name: str, value: object, shape: str) -> Exception:
     return TypeError(f"{name} is a {type(value).__name__}; expected a tensor of shape {shape}")
 
 
-def _check_matches(name: str, tensor: Tensor | None, weight: Tensor, mixed_dtypes: bool) -> None:
+def check_matches(name: str, tensor: Tensor | None, weight: Tensor, mixed_dtypes: bool) -> None:
     if tensor is None:
         return
     if tensor.device != weight.device:

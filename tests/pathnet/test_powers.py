@@ -50,6 +50,20 @@ def by_formula(layer, x):
     return eager(x, *layer.weights, norm=layer.norm, power=layer.power)
 
 
+def by_jacobians(layer, x, other=None):
+    """The tangent kernel of the parameters that require gradients."""
+    trained = {name: w for name, w in layer.named_parameters() if w.requires_grad}
+
+    def jacobian(rows):
+        def outputs(changed):
+            return eager(rows, *layer.weights._replace(**changed), power=layer.power)[0]
+
+        return torch.cat([j.flatten(2) for j in torch.func.jacrev(outputs)(trained).values()], 2)
+
+    gram = torch.einsum("iap,jbp->ijab", jacobian(x), jacobian(x if other is None else other))
+    return gram.detach().squeeze((2, 3))
+
+
 @pytest.mark.parametrize("route", ["products", "formula"])
 @pytest.mark.parametrize("norm", ["l1", "l2"])
 @pytest.mark.parametrize("power", POWERS)
@@ -288,6 +302,9 @@ HONOURED = {
     "prune": pruned,
     "shard": sharded,
     "subsample": subsampled,
+    "tangent_kernel": lambda layer: assert_close(
+        pathnet.tangent_kernel(layer, X[:9]), by_jacobians(layer, X[:9])
+    ),
     "total_path_norm": lambda layer: near(
         pathnet.total_path_norm(nn.Sequential(layer)).item(), masses(layer).sum()
     ),
