@@ -7,7 +7,7 @@ RESULTS := "$${OUT:-results}"
 LIBRARY := kernels/libpathnet_portable.so
 NATIVE := $(shell find csrc tests -name "*.h" -o -name "*.cpp" -o -name "*.cu")
 PER_BACKEND := tests/kernels/test_layer.py tests/kernels/test_steps.py
-INTERPRETED := $(addprefix tests/kernels/test_,triton.py first_use.py planted_terms.py)
+INTERPRETED := $(addprefix tests/kernels/test_,triton.py triton_streamed.py first_use.py planted_terms.py)
 
 .PHONY: train setup test test-compiled test-interpreted lint test-full test-sanitized
 .PHONY: test-old-torch test-old-triton emulate benchmark gpu-check

@@ -6,10 +6,10 @@ so the kernels get a few attempts. One in the check's own work says nothing of t
 """
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,6 +20,7 @@ from pathnet.kernels.contract import (
     FusedRoute,
     Gradients,
     NeuronKernels,
+    PairSum,
     Plan,
     Request,
     Weights,
@@ -29,11 +30,11 @@ from pathnet.kernels.native import Unavailable
 from pathnet.kernels.planning import trials
 from pathnet.kernels.planning.overrides import Choice, forced
 from pathnet.kernels.planning.trials import TRIALS, Problem, Results
-from pathnet.kernels.products import LibraryProducts
+from pathnet.kernels.products import LibraryProducts, chunk_rows
 
 ATTEMPTS = 3
 UNITS = 16
-"""Allowed beside a result's own rounding, in float32's last place of its largest value."""
+"""Allowed beside a result's own rounding, in its largest value's last place, of 32 or 64 bits."""
 
 Solver = Callable[[], Results]
 
@@ -129,7 +130,8 @@ def _equal(found: Results, exact: Results) -> bool:
 
 def _near(ours: Tensor, right: Tensor) -> bool:
     rounding = torch.finfo(ours.dtype).eps / 2 if ours.is_floating_point() else 0.0
-    noise = UNITS * 2**-23 * float(right.nan_to_num(0.0).abs().max().clamp(min=8))
+    unit = torch.finfo(norm_dtype(ours.dtype)).eps
+    noise = UNITS * unit * float(right.nan_to_num(0.0).abs().max().clamp(min=8))
     return torch.allclose(ours.cpu().double(), right.double(), rounding, noise, equal_nan=True)
 
 
@@ -193,3 +195,39 @@ class CheckedNeurons:
             return [weight for copy in results for weight in copy]
 
         self._serving(weights, ("prox", order), run).prox_(weights, order, step)
+
+
+class CheckedPairSum(NamedTuple):
+    """A back end's kernel. The reference stands in, by chunks, for a variant that fails its check.
+
+    Which variants a layer needs shows only as its derivatives are taken.
+    """
+
+    kernel: PairSum
+
+    def __call__(
+        self, power: int, lefts: Sequence[Tensor], rights: Sequence[Tensor], values: Tensor
+    ) -> Tensor:
+        shape = tuple([left.shape[1] for left in lefts]), values.shape[1], values.dtype
+        if self._passes(power, shape, values.device):
+            return self.kernel(power, lefts, rights, values)
+        chunks = zip(*(left.split(chunk_rows(values, len(values))) for left in lefts), strict=True)
+        with internals.no_autocast():
+            return torch.cat([reference.pair_sum(power, chunk, rights, values) for chunk in chunks])
+
+    def _passes(
+        self, power: int, shape: tuple[tuple[int, ...], int, torch.dtype], device: torch.device
+    ) -> bool:
+        key: Any = self.kernel, device, power, shape
+        if key not in faults and is_capturing(device):
+            return False
+
+        def solvers() -> Iterator[tuple[Solver, Solver]]:
+            ours, exact = (trials.pair_sum_operands(*shape, on) for on in (device, None))
+            yield lambda: [self.kernel(power, *ours)], lambda: [reference.pair_sum(power, *exact)]
+
+        if fault := _verdict(key, "the streamed route's kernel", device, solvers()):
+            if forced.choice != Choice():
+                raise Unavailable(fault.message)
+            backends.warn_once(fault.message)
+        return fault is None

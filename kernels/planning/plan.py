@@ -58,8 +58,9 @@ def _make(request: Request, forced: Choice) -> Plan:
     route, tiling, reason = _choose(request, forced, backend)
     if request.looped and not _loops(request, backend, route):
         return make(request._replace(looped=False), forced)
-    plan = _build(request, backend, route, tiling, reason)
-    if route not in backend.routes or not first_use.applies(backend, request.device, forced):
+    checked = first_use.applies(backend, request.device, forced)
+    plan = _build(request, backend, route, tiling, reason, checked=checked)
+    if route not in backend.routes or not checked:
         return plan
     if first_use.must_wait(request, plan):
         if forced != Choice():
@@ -174,6 +175,7 @@ def _build(
     tiling: str | None,
     reason: str,
     lasting: bool = True,
+    checked: bool = False,
 ) -> Plan:
     if route == "formula":
         if request.rule == "store":
@@ -184,7 +186,7 @@ def _build(
     kernels: Route
     pair_sum = None
     if route == "streamed" or (route == "dense" and defaults.streams_derivatives(request, backend)):
-        pair_sum = _pair_sum(backend)
+        pair_sum = _pair_sum(backend, checked)
     if pair_sum and route == "streamed":
         kernels = StreamedRoute(pair_sum, neurons, request.order, request.power)
     elif route == "products":
@@ -205,9 +207,10 @@ def _build(
     return Plan(name, route, reason, tiling, tiles, lasting, *parts)
 
 
-def _pair_sum(backend: Backend) -> PairSum:
+def _pair_sum(backend: Backend, checked: bool) -> PairSum:
     assert backend.streaming is not None
-    return backend.streaming.pair_sum
+    kernel = backend.streaming.pair_sum
+    return first_use.CheckedPairSum(kernel) if checked else kernel
 
 
 @functools.cache

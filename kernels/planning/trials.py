@@ -24,6 +24,9 @@ THREE_FULL_PARTS = 1 + 2**-8 - 2**-17 - 2**-23
 NEARLY_ONE = 1 - 2**-23
 """It rounds to 1 in TF32 and in 16 bits. Truncated, it does not."""
 
+BEYOND_FLOAT32 = 1 + 2**-30
+"""It rounds to 1 in float32. In float64 its small multiples are exact."""
+
 
 class Trial(NamedTuple):
     n: int
@@ -132,6 +135,30 @@ class Problem:
         grad_x = torch.empty_like(x) if wanted[0] else None
         route.backward(x, weights, saved, self.grad_y, grad_norm, grad_x, step)
         return *found, grad_x, *weights, step.skipped, *(t for s in step.states if s for t in s)
+
+
+def pair_sum_operands(
+    widths: Sequence[int], outputs: int, dtype: torch.dtype, device: torch.device | None
+) -> tuple[list[Tensor], list[Tensor], Tensor]:
+    """Past one block of rows and one range of terms. One row is NaN.
+
+    Most entries of a wide factor are zero, or the largest powers would hide the others.
+    """
+    draw, rows, terms = Draws(), 515, 135
+
+    def factor(count: int, width: int) -> Tensor:
+        drawn = draw((-1, 1, *[0] * (width // 2)), count, width)
+        drawn[:, -1] = draw((-1, 1), count)
+        return drawn
+
+    lefts, rights = ([factor(count, width) for width in widths] for count in (rows, terms))
+    lefts[0][1], lefts[0][2] = math.nan, 0
+    values = draw((-2, -1, 1, 2), terms, outputs)
+    for operand in *lefts, *rights[1:], values:  # each z that is zero must stay so
+        operand *= BEYOND_FLOAT32
+    found = [*lefts, *rights, values]
+    *found, values = placed(found, [dtype] * len(found), device)
+    return found[: len(widths)], found[len(widths) :], values
 
 
 def _add_fractions(

@@ -1,4 +1,4 @@
-"""The two fused routes, as sequences of Triton launches."""
+"""The Triton back end, with its mask and dense routes as sequences of launches."""
 
 import functools
 
@@ -10,6 +10,7 @@ from pathnet.kernels.contract import (
     FusedRoute,
     Packed,
     Request,
+    Streaming,
     UpdateRule,
     Weights,
 )
@@ -32,6 +33,7 @@ from pathnet.kernels.triton.mask import forward as mask_forward
 from pathnet.kernels.triton.mask import input_backward as mask_input
 from pathnet.kernels.triton.mask import weight_backward as mask_weights
 from pathnet.kernels.triton.operand import operand
+from pathnet.kernels.triton.streamed import pair_sum
 from pathnet.kernels.triton.tiles import Tiling, tilings
 
 
@@ -114,4 +116,5 @@ BACKEND = Backend(
         "mask": FusedRoute(1, functools.partial(tilings, dense=False), MaskRoute),
         "dense": FusedRoute(OUTPUTS.value, functools.partial(tilings, dense=True), DenseRoute),
     },
+    Streaming(pair_sum.pair_sum, pair_sum.MOST_FEATURES),
 )

@@ -19,7 +19,7 @@ F32, F64 = DTYPES = torch.float32, torch.float64
 
 def operands(rows, terms, widths, outputs, dtype, device="cpu"):
     def whole(*shape):
-        return torch.randint(-1, 2, shape).to(device, dtype)
+        return torch.randint(-1, 2, shape, device=device, dtype=dtype)
 
     lefts, rights = ([whole(size, width) for width in widths] for size in (rows, terms))
     return lefts, rights, whole(terms, outputs)
@@ -48,15 +48,20 @@ def test_threads_share_the_rows_and_the_terms(build, count):
             assert_exact(build.pair_sum, 2, rows, terms, (9, 8), 7, F32)
 
 
+def assert_sees_the_same_kink(pair_sum, dtype, device, rows, terms):
+    """Each z is zero but for rounding."""
+    place = {"dtype": dtype, "device": device}
+    scale = torch.randn(3, **place)
+    left = torch.randn(rows, 1, **place) * scale
+    right = torch.linalg.cross(torch.randn(terms, 3, **place), scale[None])
+    mask = pair_sum(0, [left], [right], torch.eye(terms, **place))
+    assert 0.1 < mask.mean() < 0.9
+    assert torch.equal(mask.T, pair_sum(0, [right], [left], torch.eye(rows, **place)))
+
+
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_both_sides_see_the_same_kink(build, dtype):
-    """Each z is zero but for rounding."""
-    x, scale = torch.randn(40, 1, dtype=dtype), torch.randn(3, dtype=dtype)
-    left = x * scale
-    right = torch.linalg.cross(torch.randn(50, 3, dtype=dtype), scale[None])
-    mask = build.pair_sum(0, [left], [right], torch.eye(50, dtype=dtype))
-    assert 0.1 < mask.mean() < 0.9
-    assert torch.equal(mask.T, build.pair_sum(0, [right], [left], torch.eye(40, dtype=dtype)))
+    assert_sees_the_same_kink(build.pair_sum, dtype, "cpu", 40, 50)
 
 
 def test_a_long_sum_keeps_its_digits(build):

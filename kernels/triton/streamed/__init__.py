@@ -1,0 +1,1 @@
+"""The streamed route's one kernel."""

@@ -1,0 +1,129 @@
+"""out[i] = Σⱼ relu(l₀[i]·r₀[j])ᵖ (l₁[i]·r₁[j]) … (lₛ[i]·rₛ[j]) values[j], in float32 or float64.
+
+left and right hold their factors side by side, values is (terms, OUTPUTS), and out is
+(ranges, rows, OUTPUTS). A program owns a block of rows and a range of terms. Each thread keeps its
+rows and their sums in registers, and all threads read the same term. The products are too short
+for tensor cores.
+"""
+
+import itertools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+import triton
+import triton.language as tl
+from pathnet.kernels.triton import arithmetic as ar
+from pathnet.kernels.triton import launch
+
+MOST_FEATURES = 16
+"""Inputs and outputs together. A row of a third derivative then fits in a thread's registers."""
+
+SPAN = tl.constexpr(64)  # terms that are summed apart, so that a long sum keeps its digits
+WARPS = 4
+ROW_REGISTERS = 96
+"""A thread takes several rows, which share each term's loads, while they need at most this many."""
+
+PROGRAMS_AT_ONCE = 4
+"""On each multiprocessor."""
+
+
+@triton.jit
+def _activation(z: tl.tensor, POWER: tl.constexpr) -> tl.tensor:
+    if POWER == 0:
+        result = tl.where(ar.is_active(z), 1.0, 0.0).to(z.dtype)
+    else:
+        hidden = ar.relu(z)
+        result = hidden
+        for _ in tl.static_range(1, POWER):
+            result *= hidden
+    return result
+
+
+@triton.jit
+def _pairs(lefts: tl.tuple, term: tl.tensor, POWER: tl.constexpr, EDGES: tl.constexpr) -> tl.tensor:
+    """Each product is one chain in the order of its columns, so both sides round it alike."""
+    for factor in tl.static_range(len(EDGES) - 1):
+        z = lefts[EDGES[factor]] * tl.load(term + EDGES[factor])
+        for column in tl.static_range(EDGES[factor] + 1, EDGES[factor + 1]):
+            z = tl.fma(lefts[column], tl.load(term + column), z)
+        if factor == 0:
+            pairs = _activation(z, POWER)
+        else:
+            pairs *= z
+    return pairs
+
+
+@launch.kernel("rows", "terms", "range_terms")
+def pair_sum_kernel(
+    left: tl.tensor,
+    right: tl.tensor,
+    values: tl.tensor,
+    out: tl.tensor,
+    rows: int,
+    terms: int,
+    range_terms: int,
+    POWER: tl.constexpr,
+    EDGES: tl.constexpr,  # each factor's first column, and then the number of all
+    OUTPUTS: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    width: tl.constexpr = EDGES[len(EDGES) - 1]
+    program, blocks = tl.program_id(0), tl.cdiv(rows, ROWS)
+    own, part = (program % blocks).to(tl.int64) * ROWS + tl.arange(0, ROWS), program // blocks
+    lefts: tl.tuple = ()
+    for column in tl.static_range(width):
+        lefts += (tl.load(left + own * width + column, own < rows, 0.0),)
+    zeros: tl.tuple = ()
+    for _ in tl.static_range(OUTPUTS):
+        zeros += (tl.zeros((ROWS,), out.dtype.element_ty),)
+
+    totals, begin = zeros, part * range_terms
+    end = tl.minimum(begin + range_terms, terms)
+    for first in range(begin, end, SPAN):
+        sums = zeros
+        for index in range(first, tl.minimum(first + SPAN, end)):
+            term = tl.cast(index, tl.int64)
+            pairs = _pairs(lefts, right + term * width, POWER, EDGES)
+            added: tl.tuple = ()
+            for output in tl.static_range(OUTPUTS):
+                added += (tl.fma(pairs, tl.load(values + term * OUTPUTS + output), sums[output]),)
+            sums = added
+        merged: tl.tuple = ()
+        for output in tl.static_range(OUTPUTS):
+            merged += (totals[output] + sums[output],)
+        totals = merged
+
+    out += (part.to(tl.int64) * rows + own) * OUTPUTS
+    for output in tl.static_range(OUTPUTS):
+        tl.store(out + output, totals[output], own < rows)
+
+
+def tiles_for(width: int, outputs: int, dtype: torch.dtype) -> launch.Tiles:
+    registers = (width + 2 * outputs) * dtype.itemsize // 4
+    each = next((rows for rows in (4, 2) if rows * registers <= ROW_REGISTERS), 1)
+    return launch.Tiles(32 * WARPS * each, outputs, 1, WARPS, 1)
+
+
+def pair_sum(
+    power: int, lefts: Sequence[Tensor], rights: Sequence[Tensor], values: Tensor
+) -> Tensor:
+    left, right = (side[0] if len(side) == 1 else torch.cat([*side], 1) for side in (lefts, rights))
+    (rows, width), (terms, outputs) = left.shape, values.shape
+    tiles = tiles_for(width, outputs, values.dtype)
+    blocks = launch.blocks(rows, tiles.rows)
+    wanted = launch.blocks(PROGRAMS_AT_ONCE * launch.card(values.device).multiprocessors, blocks)
+    range_terms = max(launch.blocks(terms, wanted), 2 * SPAN.value)
+    ranges = launch.blocks(terms, range_terms)
+    out = values.new_empty(ranges, rows, outputs)
+    pair_sum_kernel(
+        blocks * ranges,
+        tiles,
+        *(left, right, values, out, rows, terms, range_terms),
+        POWER=power,
+        EDGES=(0, *itertools.accumulate(factor.shape[1] for factor in lefts)),
+        OUTPUTS=outputs,
+        ROWS=tiles.rows,
+    )
+    return out.sum(0)
