@@ -24,6 +24,7 @@ from pathnet.optim.losses import LossFunction
 from pathnet.optim.step import TrainingStep
 from pathnet.optim.update import Update
 from pathnet.sharding.ranks import Ranks
+from pathnet.sharding.state import refuse
 
 MOST_PREPARED = 4
 
@@ -66,6 +67,16 @@ class FusedOptimizer(LayerOptimizer):
                 "an optimiser with a group cannot be copied or pickled; use state_dict()"
             )
         return {**super().__getstate__(), "graph": self.graph}
+
+    def state_dict(self) -> dict[str, Any]:
+        state = super().state_dict()
+        if self._ranks is not None and self._ranks.size > 1:
+            reason = "this is the optimiser's state for one rank's share"
+            state["state"] = {
+                index: {k: t if t is None else refuse(t.detach(), reason) for k, t in own.items()}
+                for index, own in state["state"].items()
+            }
+        return state
 
     def train_step(
         self,

@@ -17,6 +17,7 @@ from pathnet import hooks
 from pathnet.dispatch import inspection
 from pathnet.kernels.contract import Weights
 from pathnet.layer import TwoLayerReLU
+from pathnet.sharding.state import set_place
 
 
 def ranges_of(widths: Sequence[int]) -> list[range]:
@@ -128,5 +129,4 @@ def shard(layer: TwoLayerReLU, group: "dist.ProcessGroup", *, device: Any = None
             torch.Generator(share.hidden_weight.device).manual_seed(seed + ranks.rank)
         )
         share.output_weight.data *= math.sqrt(len(own) / layer.width)
-    share.is_share = True
-    return share
+    return set_place(share, own, layer.width)

@@ -112,7 +112,9 @@ def fit(
     with torch.inference_mode(False):
         ranks = None if group is None else Ranks(group)
         _check_layer(layer, ranks, method)
-        saved = storage.read(path, ranks) if resume and path is not None and path.exists() else None
+        saved = storage.on_all(
+            ranks, lambda: storage.read(path, ranks) if resume and path and path.exists() else None
+        )
         if seed is None:
             seed = (
                 saved[1]["settings"]["seed"]

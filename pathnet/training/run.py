@@ -80,8 +80,11 @@ class Run:
     def _adopt(self, neurons: Neurons) -> None:
         self._stepper.adopt(neurons)
 
-    def gathered(self) -> Neurons:
+    def _own(self) -> Neurons:
         return self._stepper.neurons()
+
+    def gathered(self) -> Neurons:
+        return self._own()
 
     def any(self, flag: bool) -> bool:
         """Whether it is set on any rank."""
@@ -194,7 +197,7 @@ class Run:
 
     def as_checkpoint(self, whole: bool = True) -> tuple[dict[str, Tensor], dict[str, Any]]:
         self.check_finite()
-        neurons = self.gathered() if whole else self._stepper.neurons()
+        neurons = self.gathered() if whole else self._own()
         kept, course = self._policy.saved()
         outputs, loss_value = self._loss_fingerprint()
         return neurons.tensors | kept | outputs, {

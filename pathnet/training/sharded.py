@@ -10,6 +10,7 @@ from pathnet.kernels.contract import Weights
 from pathnet.layer import TwoLayerReLU
 from pathnet.optim.losses import LossFunction
 from pathnet.sharding.ranks import Ranks, ranges_of
+from pathnet.sharding.state import set_place
 from pathnet.training.data.batches import Source, checksum
 from pathnet.training.run import Run
 from pathnet.training.settings import RunSettings
@@ -73,24 +74,25 @@ class ShardedRun(Run):
     def _on_first(self, width: int) -> list[range]:
         return [range(width), *[range(0)] * (self.ranks.size - 1)]
 
+    def _own(self) -> Neurons:
+        return self._stepper.neurons().first(len(self._ranges[self.ranks.rank]))
+
     def gathered(self) -> Neurons:
         """On rank 0. The others get no neuron."""
-        neurons = self._stepper.neurons()
-        return self._moved(neurons, self._held(neurons), self._on_first(self.width))
+        return self._moved(self._own(), self._ranges, self._on_first(self.width))
 
     def _evened(self, neurons: Neurons) -> Neurons:
-        """If there are fewer neurons than ranks, the last ranks get one of zeros."""
         held = self._held(neurons)
-        moved = self._moved(neurons, held, self.ranks.even(held[-1].stop))
-        return moved.padded(max(1, moved.width))
+        return self._moved(neurons, held, self.ranks.even(held[-1].stop))
 
     def _take(self, neurons: Neurons) -> None:
-        self._stepper.adopt(neurons)
-        self._width = self._held(neurons)[-1].stop
+        """A rank that is left with no neuron steps one of zeros, which is no part of the layer."""
+        self._ranges = self._held(neurons)
+        self._stepper.adopt(neurons.padded(max(1, neurons.width)))
 
     @property
     def width(self) -> int:
-        return self._width
+        return self._ranges[-1].stop
 
     def _adopt(self, neurons: Neurons) -> None:
         """Those of a whole layer, or of this rank's part of a checkpoint."""
@@ -99,7 +101,7 @@ class ShardedRun(Run):
             for key, t in neurons.tensors.items()
             if not (self.ranks.rank and "output_bias" in key)
         }
-        self._take(Neurons(tensors).padded(max(1, neurons.width)).cloned())
+        self._take(Neurons(tensors).cloned())
 
     def start(self) -> None:
         neurons, policy = self._original_neurons(), self._policy
@@ -151,14 +153,15 @@ class ShardedRun(Run):
         if self.any(len(dead) > 0):
             living, before = shrink.without(neurons, dead), objective.value(*whole)
             if self._value(living.weights) <= before + 1e-4 * before.abs():
-                self._take(self._evened(living))
+                self._take(self._evened(living if len(dead) else self._own()))
 
     def layer(self) -> TwoLayerReLU:
         """Whole on every rank, unless the original was a share."""
         if self._original.is_share:
-            return super().layer()
-        own = self._stepper.neurons().without_state()
-        weights = self._moved(own, self._held(own), [range(self.width)] * self.ranks.size).weights
+            held = ranges_of([max(1, len(own)) for own in self._ranges])
+            return set_place(super().layer(), held[self.ranks.rank], held[-1].stop)
+        own = self._own().without_state()
+        weights = self._moved(own, self._ranges, [range(self.width)] * self.ranks.size).weights
         if (like := self._original.output_bias) is not None:
             bias = (
                 torch.zeros_like(like)

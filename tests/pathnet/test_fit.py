@@ -1,6 +1,7 @@
 """The training loop: the paper's recipe, shrinking, checkpoints and bad input."""
 
 import copy
+import json
 import math
 import os
 import signal
@@ -192,10 +193,10 @@ def test_ctrl_c_keeps_the_work_and_resuming_gives_the_same_bits(tmp_path, form, 
 
 def test_a_killed_run_resumes(tmp_path):
     script = f"""
-import os, sys, torch
+import os, sys, torch, pathnet
 from tests.pathnet.test_fit import fit
 torch.set_num_threads({torch.get_num_threads()})
-sys.modules["pathnet.training.fit"].CHECKPOINT_SECONDS = 0
+pathnet.fit.__globals__["CHECKPOINT_SECONDS"] = 0
 fit(checkpoint=sys.argv[1], callback=lambda result: result.steps == 100 and os.kill(os.getpid(), 9))
 """
     command = [sys.executable, "-c", script, tmp_path / "run"]
@@ -231,6 +232,17 @@ def test_a_damaged_checkpoint_is_refused(tmp_path, damage, message):
     path.write_bytes(damage(path.read_bytes()))
     with pytest.raises(ValueError, match=message):
         fit(steps=1, checkpoint=path, resume=True)
+
+
+def test_a_foreign_file_is_refused_from_its_header(tmp_path):
+    """It claims a terabyte, which a sparse file does not take up."""
+    header = json.dumps({"w": {"dtype": "U8", "shape": [2**40], "data_offsets": [0, 2**40]}})
+    with (tmp_path / "model").open("wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header.encode())
+        file.truncate(8 + len(header) + (2**40 if sys.platform == "linux" else 0))
+    with pytest.raises(ValueError, match=r"no pathnet checkpoint|damaged"):
+        pathnet.load_layer(tmp_path / "model")
+    (tmp_path / "model").unlink()
 
 
 @pytest.mark.parametrize(("change", "name"), [({"lr": 0.1}, "lr"), ({"y": 1 - Y}, "data")])

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import shutil
 import signal
 import sys
 import warnings
@@ -10,10 +11,13 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torch.testing import assert_close
 
 import pathnet
 from pathnet import TwoLayerReLU
+from pathnet.dispatch import inspection
+from pathnet.sharding import state
 from tests.pathnet.test_fit import FIXTURES, X, Y, fit, objective
 from tests.processes import spawn, start
 from tests.test_packaging import call
@@ -89,11 +93,86 @@ def shares_have_no_spare_neurons(group):
     assert steps.call_args.args[0].layer.width == 600 // group.size()
 
 
+def fewer_neurons_than_ranks(group, folder):
+    x = X[:300] - X.mean(0)
+    options = {"x": x, "y": x[:, 20].relu(), "penalty": 0.05, "lr": 0.01, "steps": 600}
+    whole = fit(seeded(8), group=group, **options).layer
+    assert whole.width == 1
+    options |= {"group": group, "checkpoint": folder / "few", "resume": True}
+    for last in (550, 600):
+        stop = lambda result, last=last: result.steps == last  # noqa: E731
+        share = fit(pathnet.shard(seeded(8), group), callback=stop, **options).layer
+    assert_close(summed(share(x)), whole(x), rtol=1e-4, atol=1e-4)
+    assert pathnet.load_layer(folder / "few").width == 1
+
+
+def distributed_checkpoints(rank, group, folder):
+    whole = seeded(k=3)
+    share = fit(pathnet.shard(whole, group), y=X[:, :3], steps=1, shrink=False, group=group).layer
+    dcp.save({"model": share}, checkpoint_id=folder / "plain")
+    dcp.async_save({"model": share}, checkpoint_id=folder / "staged").result()
+    for name in ("plain", "staged"):
+        dcp.load({"model": (fresh := pathnet.shard(whole, group))}, checkpoint_id=folder / name)
+        assert_close(fresh.weights, share.weights, rtol=0, atol=0)
+    dcp.load({"model": whole}, checkpoint_id=folder / "plain")
+    assert_close(whole(X), summed(share(X)))
+
+    optimizer = pathnet.FusedAdam(share, group=group)
+    optimizer.train_step(X, X[:, :3])
+    narrowed = inspection.with_weights(share, share.weights.neurons(torch.arange(2)))
+    refused = {"optimiser": optimizer.state_dict(), "has changed": narrowed.state_dict()}
+    with mock.patch("pathnet.sharding.state._has_protocol", return_value=False):
+        refused["version of torch"] = share.state_dict()
+    for reason, saved in refused.items():
+        with pytest.raises(dcp.CheckpointException, match=reason):
+            dcp.save(saved, checkpoint_id=folder / "refused")
+    for owner, saved in [
+        (optimizer, refused["optimiser"]),
+        (share, refused["version of torch"]),
+        (share, share.state_dict()),
+    ]:
+        torch.save(saved, folder / f"{rank}.pt")
+        owner.load_state_dict(torch.load(folder / f"{rank}.pt", weights_only=True))
+
+
+def saves_touch_only_their_own_files(rank, group, folder):
+    def run(name, **options):
+        fit(never_whole(group), shrink=False, group=group, checkpoint=folder / name, **options)
+        return sorted(file.name for file in folder.glob("*.share"))
+
+    others = run("run-0.5", steps=1)
+    moved = run("run-0", steps=1)
+    if rank == 0:
+        (folder / "run-0").rename(folder / "moved")
+    dist.barrier()
+    with mock.patch.dict(pathnet.fit.__globals__, CHECKPOINT_SECONDS=0):
+        files = run("run-0", callback=lambda result: result.steps == 100)
+        assert set(others) < set(moved) < set(files)
+        assert len(files) == 3 * group.size()
+        dist.barrier()
+        full_disk = mock.patch("os.fsync", side_effect=OSError("no space") if rank else None)
+        with full_disk, pytest.raises(OSError, match="no space"), pytest.warns(match="goes on"):
+            run("run-0", resume=True)
+    assert sorted(file.name for file in folder.glob("*.share")) == files
+    assert len(run("run-0", resume=True)) == len(files)
+
+    dist.barrier()
+    if rank == 0:
+        (folder / others[-1]).write_bytes((folder / others[0]).read_bytes())
+    dist.barrier()
+    with pytest.raises(ValueError, match="not the share that the index"):
+        run("run-0.5", steps=1, resume=True)
+
+
 def everything(rank, group, folder):
     warnings.filterwarnings("ignore", ".*drift apart")
     steps_match(rank, group)
     fits_match(rank, group, folder)
     shares_have_no_spare_neurons(group)
+    fewer_neurons_than_ranks(group, folder)
+    saves_touch_only_their_own_files(rank, group, folder / "saves")
+    if state._has_protocol():
+        distributed_checkpoints(rank, group, folder)
 
 
 @pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.slow)])
@@ -152,6 +231,23 @@ def test_format_2_still_opens():
     layer = pathnet.load_layer(FIXTURES / "format_2" / "unbroken")
     assert (layer.width, layer.output_bias.shape) == (41, (1,))
     assert objective(layer) < 0.5
+
+
+@pytest.mark.filterwarnings("ignore:.*drift apart")
+def test_format_2_resumes_and_its_files_are_checked(tmp_path):
+    folder = shutil.copytree(FIXTURES / "format_2", tmp_path / "run")
+    first, second = sorted(folder.glob("*.share"))
+    with pytest.raises(ValueError, match="only one rank's share"):
+        pathnet.load_layer(first)
+    content = second.read_bytes()
+    second.unlink()
+    with pytest.raises(FileNotFoundError, match="lacks its share"):
+        pathnet.load_layer(folder / "unbroken")
+    second.write_bytes(content)
+    before = pathnet.load_layer(folder / "unbroken")
+    result = fit(seeded(), shrink=False, checkpoint=folder / "unbroken", resume=True)
+    assert_close(result.layer.weights, before.weights)
+    assert [file.name for file in folder.iterdir()] == ["unbroken"]
 
 
 @pytest.mark.slow

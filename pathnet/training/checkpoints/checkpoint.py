@@ -7,11 +7,13 @@ The metadata has "pathnet_format", "run" (JSON: settings, step, history) and "cr
 Tensors with a "/" in their names belong to the width policy, or identify a callable loss.
 
 Format 2 is the index of a sharded run. Its "run" lists "shares": files that hold the neurons.
+Each name ends in the checksum of that file's tensors and the step.
 """
 
 import json
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -49,23 +51,37 @@ def write(
     write_atomically(path, safetensors.torch.save(tensors, metadata), before_replacing)
 
 
-def read(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+@contextmanager
+def _opened(path: Path) -> Iterator[tuple[Any, dict[str, str]]]:
+    """The file and its metadata. Any other file is refused before a tensor of it is read."""
     if not path.is_file():
         raise FileNotFoundError(f"there is no checkpoint at {path}")
     try:
-        with torch.device("cpu"), safetensors.safe_open(path, "pt") as file:
+        # PyTorch would reserve memory for the whole file on opening it; NumPy maps it read-only.
+        with safetensors.safe_open(path, "numpy") as file:
             metadata = file.metadata() or {}
-            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+            if "pathnet_format" not in metadata or "run" not in metadata:
+                raise ValueError(f"{path} is damaged, or is no pathnet checkpoint")
+            if metadata["pathnet_format"] not in FORMATS:
+                raise ValueError(
+                    f"the checkpoint {path} has format {metadata['pathnet_format']}, and this "
+                    f"pathnet reads formats {FORMATS[0]} to {FORMATS[-1]}; upgrade pathnet"
+                )
+            yield file, metadata
     except safetensors.SafetensorError as error:
         raise ValueError(f"the checkpoint {path} is damaged: {error}") from error
-    if "pathnet_format" not in metadata:
-        raise ValueError(f"{path} is damaged, or is no pathnet checkpoint")
-    if metadata["pathnet_format"] not in FORMATS:
-        raise ValueError(
-            f"the checkpoint {path} has format {metadata['pathnet_format']}, and this pathnet "
-            f"reads formats 1 and 2; upgrade pathnet"
-        )
-    if metadata.get("crc32") != checksum(tensors, metadata.get("run", "")):
+
+
+def record(path: Path) -> dict[str, Any]:
+    """Its "run", from the header alone."""
+    with _opened(path) as (_, metadata):
+        return json.loads(metadata["run"])
+
+
+def read(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    with _opened(path) as (file, metadata):
+        tensors = {name: torch.from_numpy(file.get_tensor(name)) for name in file.keys()}  # noqa: SIM118
+    if metadata.get("crc32") != checksum(tensors, metadata["run"]):
         raise ValueError(f"the checkpoint {path} is damaged: its checksum does not match")
     return tensors, json.loads(metadata["run"])
 

@@ -4,7 +4,6 @@ import itertools
 import os
 import time
 import warnings
-from collections.abc import Callable
 from pathlib import Path
 
 from pathnet.training.checkpoints import checkpoint, storage
@@ -27,35 +26,13 @@ def checked_path(name: str | Path | None, resume: bool) -> Path | None:
 
 class Saver:
     def __init__(self, path: Path, run: Run, resumed: bool) -> None:
-        self.path, self.run = path, run
+        self.path, self.run, self._writer = path, run, storage.Writer(path, run.ranks, resumed)
         self._owns_file, self._saved_at, self._warned = resumed, time.monotonic(), False
 
     def save(self) -> None:
-        run, ranks = self.run, self.run.ranks
-        content = run.as_checkpoint(whole=not run.is_share)
-        if ranks is not None and run.is_share:
-            storage.write_shares(self.path, content, ranks, self._keep_other_run, self._on_all)
-        else:
-            self._on_all(lambda: self._write_whole(content))
+        is_share = self.run.is_share
+        self._writer.write(self.run.as_checkpoint(not is_share), is_share, self._keep_other_run)
         self._owns_file = True
-
-    def _write_whole(self, content: storage.Content) -> None:
-        if self.run.ranks and self.run.ranks.rank:
-            return
-        checkpoint.write(self.path, *content, self._keep_other_run)
-        storage.remove_unused(self.path)
-
-    def _on_all(self, write: Callable[[], object]) -> None:
-        """A failure on one rank is one on all."""
-        failure = None
-        try:
-            write()
-        except OSError as error:
-            failure = error
-        for found in filter(
-            None, self.run.ranks.from_each(failure) if self.run.ranks else [failure]
-        ):
-            raise found
 
     def save_if_older(self, seconds: float) -> None:
         """A failure does not end the run: the next write may succeed."""

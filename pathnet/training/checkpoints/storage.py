@@ -5,6 +5,8 @@ either kind.
 """
 
 import glob
+import re
+import secrets
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -21,47 +23,75 @@ from pathnet.training.width.neurons import Neurons
 Content = tuple[dict[str, Tensor], dict[str, Any]]
 
 
-def write_shares(
-    path: Path,
-    content: Content,
-    ranks: Ranks,
-    before_replacing: Callable[[], object],
-    on_all: Callable[[Callable[[], object]], None],
-) -> None:
-    """`on_all` runs its argument, and raises on every rank if that does on one."""
-    tensors, run = content
-    share = Neurons({key: tensor for key, tensor in tensors.items() if "/" not in key})
-    name = f"{path.name}.{ranks.rank}-{checkpoint.checksum(share.tensors, str(run['step']))}.share"
-    on_all(lambda: checkpoint.write(path.with_name(name), share.tensors, {}))
-    shares = ranks.from_each((name, share.width))
+class Writer:
+    """Writes one run's checkpoint, and removes no other run's files.
 
-    def write_index() -> None:
-        rest = {key: tensor for key, tensor in tensors.items() if "/" in key}
-        checkpoint.write(path, rest, run | {"shares": shares}, before_replacing)
-        remove_unused(path)
+    A run's shares carry its random tag in their names. A resumed run takes over the tag.
+    """
 
-    on_all(write_index if ranks.rank == 0 else lambda: None)
+    def __init__(self, path: Path, ranks: Ranks | None, resumed: bool) -> None:
+        self.path, self._ranks = path, ranks
+        index = checkpoint.record(path) if resumed else {}
+        tag = index.get("tag") or secrets.token_hex(4)
+        self._tag = ranks.from_each(tag)[0] if ranks else tag
+        untagged = re.compile(re.escape(path.name) + r"\.\d+-\d+\.share")
+        self._inherited = [name for name, _ in index.get("shares", ()) if untagged.fullmatch(name)]
+
+    def write(self, content: Content, is_share: bool, before_replacing: Callable[[], None]) -> None:
+        """A failure on one rank is one on all. The last checkpoint is then as it was."""
+        (tensors, run), ranks = content, self._ranks
+        is_first = ranks is None or ranks.rank == 0
+        try:
+            if ranks is not None and is_share:
+                share = Neurons({key: t for key, t in tensors.items() if "/" not in key})
+                name = f"{self.path.name}.{self._tag}.{ranks.rank}-{_ending(share.tensors, run)}"
+                self._on_all(lambda: checkpoint.write(self.path.with_name(name), share.tensors, {}))
+                tensors = {key: tensor for key, tensor in tensors.items() if "/" in key}
+                run = run | {"shares": ranks.from_each((name, share.width)), "tag": self._tag}
+            self._on_all(
+                lambda: checkpoint.write(self.path, tensors, run, before_replacing), is_first
+            )
+        except OSError:
+            self._on_all(self._remove_unused, is_first)
+            raise
+        self._on_all(self._remove_unused, is_first)
+
+    def _on_all(self, work: Callable[[], object], here: bool = True) -> None:
+        on_all(self._ranks, work if here else lambda: None)
+
+    def _remove_unused(self) -> None:
+        path, pattern = self.path, f"{glob.escape(self.path.name)}.{self._tag}.*.share"
+        files = [*path.parent.glob(pattern), *path.parent.glob(f".{pattern}.*.partial*")]
+        if files := files + [path.with_name(name) for name in self._inherited]:
+            used = set()
+            with suppress(FileNotFoundError, ValueError):
+                used = {name for name, _ in checkpoint.record(path).get("shares", ())}
+            for file in files:
+                if file.name not in used:
+                    file.unlink(missing_ok=True)
 
 
-def remove_unused(path: Path) -> None:
-    """The share files that neither this index nor a kept copy of an earlier one names."""
-    pattern, used = glob.escape(path.name), set()
-    if not (
-        files := list(path.parent.glob(f"{pattern}.*.share"))
-        + list(path.parent.glob(f".{pattern}.*.share.*.partial"))
-    ):
-        return
-    for index in (path, *path.parent.glob(f"{pattern}.*.old")):
-        with suppress(ValueError):
-            used |= {name for name, _ in checkpoint.read(index)[1].get("shares", ())}
-    for file in files:
-        if file.name not in used:
-            file.unlink(missing_ok=True)
+def _ending(share: dict[str, Tensor], run: dict[str, Any]) -> str:
+    return f"{checkpoint.checksum(share, str(run['step']))}.share"
+
+
+def on_all(ranks: Ranks | None, work: Callable[[], Any]) -> Any:
+    """Its result. If one rank cannot read or write a file, all raise."""
+    result, failure = None, None
+    try:
+        result = work()
+    except (OSError, ValueError) as error:
+        failure = error
+    for found in filter(None, ranks.from_each(failure) if ranks else [failure]):
+        raise found
+    return result
 
 
 def read(path: Path, ranks: Ranks | None = None) -> Content:
-    """A checkpoint of either format: all its neurons, or this rank's even share of them."""
+    """A checkpoint of any format: all its neurons, or this rank's even share of them."""
     tensors, run = checkpoint.read(path)
+    if "settings" not in run:
+        raise ValueError(f"{path} holds only one rank's share; name the index beside it")
     rest = {key: tensors.pop(key) for key in list(tensors) if "/" in key}
     files = run.pop("shares", None) or [(None, Neurons(tensors).width)]
     held = ranges_of([width for _, width in files])
@@ -70,13 +100,26 @@ def read(path: Path, ranks: Ranks | None = None) -> Content:
     for (name, _), own in zip(files, held, strict=True):
         first, count = overlap(own, wanted)
         if count or (not parts and own is held[-1]):
-            found = tensors if name is None else checkpoint.read(path.with_name(Path(name).name))[0]
+            found = tensors if name is None else _share(path, name, run)
             parts.append(Neurons(found).select(torch.arange(first, first + count, device="cpu")))
     joined = {
         key: torch.cat([part.tensors[key] for part in parts], axis)
         for key, axis in parts[0].axes.items()
     }
     return parts[0].tensors | joined | rest, run
+
+
+def _share(index: Path, name: str, run: dict[str, Any]) -> dict[str, Tensor]:
+    path = index.with_name(Path(name).name)
+    if not path.is_file():
+        raise FileNotFoundError(f"the checkpoint {index} lacks its share {path.name}")
+    tensors = checkpoint.read(path)[0]
+    if not name.endswith(f"-{_ending(tensors, run)}"):
+        raise ValueError(
+            f"{path} is not the share that the index {index.name} names: it comes from another "
+            "rank, step or run"
+        )
+    return tensors
 
 
 def load_layer(path: str | Path) -> TwoLayerReLU:

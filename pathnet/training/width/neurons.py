@@ -9,9 +9,7 @@ from torch import Tensor
 
 from pathnet.kernels.contract import Weights
 from pathnet.layer import TwoLayerReLU
-
-AXES = {"hidden_weight": 0, "hidden_bias": 0, "output_weight": 1}
-"""The axis along which each parameter lists its neurons."""
+from pathnet.sharding.state import AXES
 
 POWERS = {"": 1, "exp_avg": -1, "exp_avg_sq": -2, "momentum_buffer": -1}
 """How a parameter, and each part of its state, follows a change of its unit."""
