@@ -118,6 +118,10 @@ def _divide(known: Known, _: Any, input: Any, other: Any) -> Sums:
     return known.sums(input).map(lambda values: values / known.size(other))
 
 
+def _power(known: Known, function: Any, *rest: Any, **keywords: Any) -> Sums:
+    raise Undefined(f"{name_of(function)}: paths multiply under no power but 1")
+
+
 def _affine(
     known: Known,
     function: Any,
@@ -233,6 +237,7 @@ _TABLE: dict[Callable[..., Sums], set[Any]] = {
     _add: _functions("add add_ __add__ __radd__ __iadd__ sub sub_ __sub__ __rsub__ __isub__"),
     _multiply: _functions("mul mul_ __mul__ __rmul__ __imul__"),
     _divide: _functions("div div_ __truediv__ __itruediv__"),
+    _power: _functions("pow pow_ __pow__ __ipow__"),
     _matmul: _MATMUL,
     _einsum: _functions("einsum"),
     _affine: _AFFINE,

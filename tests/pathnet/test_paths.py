@@ -11,6 +11,7 @@ from torch.testing import assert_close
 
 import pathnet
 from pathnet import network_path_norm
+from pathnet.functional import two_layer_relu
 
 
 def enumerated(*stages):
@@ -219,6 +220,10 @@ def test_a_computed_weight_counts_by_its_value():
         (lambda net, x: net.a(x) * net.b(x), "a product of two activations"),
         (lambda net, x: x / net.a(x), "a division by an activation"),
         (lambda net, x: net.a(x) * (x > 0), "gt"),
+        (
+            lambda net, x: two_layer_relu(x, x.new_ones(4, 4), None, net.token, power=2),
+            "pow.*power",
+        ),
         (lambda net, x: net.a(x) * x.sum().item(), "item"),
         (lambda net, x: net.a(x) + x.new_full((4,), x.sum()), "new_full"),
         (lambda net, x: net.a(x) if x.sum() else x, "bool"),
