@@ -10,7 +10,7 @@ PER_BACKEND := tests/kernels/test_layer.py tests/kernels/test_steps.py
 INTERPRETED := $(addprefix tests/kernels/test_,triton.py triton_streamed.py first_use.py planted_terms.py)
 
 .PHONY: train setup test test-compiled test-interpreted lint test-full test-sanitized
-.PHONY: test-old-torch test-old-triton emulate benchmark gpu-check
+.PHONY: test-old-torch test-old-triton test-platforms emulate benchmark gpu-check
 
 train: setup
 	$(BIN)/pathnet train $(ARGS)
@@ -43,7 +43,7 @@ lint: setup
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
 
 test-full: SLOW = 1
-test-full: test test-sanitized test-old-torch test-old-triton
+test-full: test test-sanitized test-old-torch test-old-triton test-platforms
 	$(PYTEST) -m full
 	TRITON_INTERPRET=1 $(PYTEST) -m full $(INTERPRETED)
 
@@ -69,6 +69,11 @@ test-old-triton: setup
 		$(BIN)/pip install --quiet --no-deps --upgrade --target build/triton-$$version triton==$$version && \
 		PYTHONPATH=build/triton-$$version $(PYTEST) -m '' -k '90 and not first_use' \
 			tests/kernels/test_triton_compiles.py tests/kernels/test_emulated.py || exit; done
+
+# Installs its compilers and emulators with apt. TARGETS="arm windows" picks some.
+TARGETS ?= all
+test-platforms: setup
+	$(BIN)/python -m tests.platforms.run $(TARGETS)
 
 # Trains through the code compiled for an H100, on the emulator in tests/.
 emulate: setup

@@ -111,6 +111,8 @@ struct PairSum {
   Index element_size;  // of float32 or float64
 };
 
+enum RouteCode { kMask, kDense };
+
 // What a CPU kernel returns.
 enum Status { kDone, kSkippedZeros, kOutOfMemory, kNotSparse };
 

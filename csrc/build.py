@@ -1,37 +1,39 @@
 """Compile the native libraries with ninja, in parallel and incrementally.
 
-`setup.py` calls this, and `python csrc/build.py` builds in place. A library that fails to build
-leaves its compiler's message in a `.log` file, which pathnet quotes when it has to do without.
+`setup.py` calls this, and `python csrc/build.py` builds in place. They are built for the system
+that `CXX` compiles for, and are named `.so` on all of them. A library that fails to build leaves
+its compiler's message in a `.log` file, which pathnet quotes when it has to do without.
 """
 
 import argparse
 import os
-import platform
 import shlex
 import shutil
 import subprocess
 import sys
 import zlib
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import ninja
 from filelock import FileLock
 
 SOURCES = Path(__file__).resolve().parent
+ON_WINDOWS = sys.platform == "win32"
 
-INSTRUCTION_SETS = {"portable": ""}
-if platform.machine() == "x86_64":
-    INSTRUCTION_SETS["avx2"] = "-mavx2 -mfma"
-    INSTRUCTION_SETS["avx512"] = "-mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma"
-
+INSTRUCTION_SETS = {
+    "portable": "",
+    "avx2": "-mavx2 -mfma",
+    "avx512": "-mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma",
+}
 LIBRARIES = [*INSTRUCTION_SETS, "cuda"]
 
 # Not -ffast-math: the kernels rely on NaN, and on the order of their sums.
 # -fopenmp-simd only reads the pragma that vectorises a loop. It links nothing.
 CPU_FLAGS = (
-    "-std=c++17 -O3 -shared -fPIC -fopenmp-simd -fvisibility=hidden -ffp-contract=fast"
-    " -fno-math-errno -fno-trapping-math -Wall -Wextra -Wno-psabi"
+    "-std=c++17 -O3 -shared -fopenmp-simd -ffp-contract=fast -fno-math-errno -fno-trapping-math"
+    " -Wall -Wextra -Wno-psabi"
 )
 CUDA_FLAGS = (
     "-std=c++17 -O3 -shared -cudart=static -Xcompiler=-fPIC,-fvisibility=hidden"
@@ -39,58 +41,86 @@ CUDA_FLAGS = (
 )
 
 
-def command(library: str, extra_flags: Sequence[str]) -> list[str]:
-    if library == "cuda":
-        compiler = shlex.split(os.environ.get("NVCC", "nvcc"))
-        return [*compiler, *CUDA_FLAGS.split(), str(SOURCES / "cuda/library.cu")]
-    compiler = shlex.split(os.environ.get("CXX", "c++"))
-    flags = [*CPU_FLAGS.split(), *INSTRUCTION_SETS[library].split(), *extra_flags]
-    return [*compiler, *flags, str(SOURCES / "cpu/library.cpp")]
+def words(line: str) -> list[str]:
+    """On Windows a backslash belongs to a path, and escapes nothing."""
+    return shlex.split(line.replace("\\", "\\\\") if ON_WINDOWS else line)
 
 
-def run_ninja(work: Path, commands: dict[str, list[str]]) -> None:
-    """Bring each <name>.so in `work` up to date. One that fails is absent, and has <name>.log."""
+def run(arguments: Sequence[str | Path]) -> subprocess.CompletedProcess[str]:
+    return subprocess.run(arguments, input="", capture_output=True, text=True, errors="replace")
+
+
+def macros_of(compiler: list[str]) -> set[str]:
+    """They say which compiler this is, and for which system and processor."""
+    if not shutil.which(compiler[0]):
+        return set()
+    return set(run([*compiler, "-dM", "-E", "-x", "c++", "-"]).stdout.split())
+
+
+def system_flags(macros: set[str]) -> list[str]:
+    if "_WIN32" not in macros:
+        return ["-fPIC", "-fvisibility=hidden"]
+    # Static, since a user has none of the compiler's DLLs. There, gcc aligns the stack to only 16
+    # bytes, and spills wider vectors to it with moves that fault unless they are aligned.
+    return ["-static", *["-Wa,-muse-unaligned-vector-move"] * ("__clang__" not in macros)]
+
+
+def commands(extra_flags: Sequence[str]) -> dict[str, list[str]]:
+    """For each library that the target system can use."""
+    compiler = words(os.environ.get("CXX") or "c++")
+    macros = macros_of(compiler)
+    shared = [*compiler, *CPU_FLAGS.split(), *system_flags(macros)]
+    found = {
+        name: [*shared, *flags.split(), *extra_flags, str(SOURCES / "cpu/library.cpp")]
+        for name, flags in INSTRUCTION_SETS.items()
+        if name == "portable" or "__x86_64__" in macros
+    }
+    if sys.platform == "linux":  # it serves beside Triton, which runs nowhere else
+        nvcc = words(os.environ.get("NVCC") or "nvcc")
+        found["cuda"] = [*nvcc, *CUDA_FLAGS.split(), str(SOURCES / "cuda/library.cu")]
+    return found
+
+
+def run_ninja(work: Path, command: list[str]) -> subprocess.CompletedProcess[str]:
+    """Bring library.so in `work` up to date. On Windows ninja has no shell, so this needs none."""
+    line = subprocess.list2cmdline(command) if ON_WINDOWS else shlex.join(command)
     with (work / "build.ninja").open("w", encoding="utf-8") as file:
         writer = ninja.Writer(file, width=10_000)  # type: ignore[arg-type]
-        writer.rule(
-            "compile",
-            "rm -f $out && $compiler -MMD -MF $out.d -o $out 2> $log",
-            description="building $out",
-            depfile="$out.d",
-            deps="gcc",
-        )
-        for name, arguments in commands.items():
-            variables = {"compiler": ninja.escape(shlex.join(arguments)), "log": f"{name}.log"}
-            writer.build([f"{name}.so"], "compile", variables=variables)
-    subprocess.run([Path(ninja.BIN_DIR, "ninja"), "--quiet", "-k", "0"], cwd=work, check=False)
+        rule = f"{ninja.escape(line)} -MMD -MF $out.d -o $out"
+        writer.rule("compile", rule, depfile="$out.d", deps="gcc")
+        writer.build(["library.so"], "compile")
+    return run([Path(ninja.BIN_DIR, "ninja"), "--quiet", "-C", work])
+
+
+def build_one(target: Path, command: list[str]) -> bool:
+    """Leaves either `target`, or a log beside it that says why not."""
+    work = SOURCES.parent / "build" / f"ninja-{zlib.crc32(bytes(target.resolve())):08x}"
+    work.mkdir(parents=True, exist_ok=True)
+    log, compiler = target.with_suffix(".log"), command[0]
+    with FileLock(work / "lock"):
+        result = run_ninja(work, command) if shutil.which(compiler) else None
+        said = result.stdout + result.stderr if result else ""
+        print(said, end="", file=sys.stderr)
+        if result and result.returncode == 0:
+            # A rename, since a process may have the old file loaded.
+            Path(shutil.copy(work / "library.so", target.with_suffix(".partial"))).replace(target)
+            log.unlink(missing_ok=True)
+            return True
+        target.unlink(missing_ok=True)
+        missing = f"the compiler `{compiler}` was not found"
+        log.write_text(f"`{compiler}` failed: {said[:1500]}" if result else missing, "utf-8")
+        return result is None
 
 
 def build(
     folder: Path, libraries: Sequence[str] = LIBRARIES, extra_flags: Sequence[str] = ()
 ) -> bool:
     """Put the libraries in `folder`. False means that a compiler is there and failed."""
-    commands = {name: command(name, extra_flags) for name in libraries}
-    found = {name: arguments for name, arguments in commands.items() if shutil.which(arguments[0])}
-    work = SOURCES.parent / "build" / f"ninja-{zlib.crc32(bytes(folder.resolve())):08x}"
-    work.mkdir(parents=True, exist_ok=True)
+    wanted = {name: line for name, line in commands(extra_flags).items() if name in libraries}
     folder.mkdir(parents=True, exist_ok=True)
-    with FileLock(work / "lock"):
-        run_ninja(work, found)
-        for name, (compiler, *_) in commands.items():
-            built, target = work / f"{name}.so", folder / f"libpathnet_{name}.so"
-            log = target.with_suffix(".log")
-            said = built.with_suffix(".log").read_text(errors="replace") if name in found else ""
-            print(said, end="", file=sys.stderr)
-            if name in found and built.exists():
-                # A rename, since a process may have the old file loaded.
-                Path(shutil.copy(built, target.with_suffix(".partial"))).replace(target)
-                log.unlink(missing_ok=True)
-            else:
-                target.unlink(missing_ok=True)
-                missing = f"the compiler `{compiler}` was not found"
-                cause = f"`{compiler}` failed: {said[:1000]}" if name in found else missing
-                log.write_text(cause, errors="replace")
-        return all((work / f"{name}.so").exists() for name in found)
+    with ThreadPoolExecutor() as pool:
+        targets = [folder / f"libpathnet_{name}.so" for name in wanted]
+        return all(list(pool.map(build_one, targets, wanted.values())))
 
 
 if __name__ == "__main__":
@@ -99,4 +129,4 @@ if __name__ == "__main__":
     parser.add_argument("--only", nargs="+", choices=LIBRARIES, default=LIBRARIES)
     parser.add_argument("--flags", default="", help="further flags for the C++ compiler")
     options = parser.parse_args()
-    sys.exit(not build(options.out, options.only, shlex.split(options.flags)))
+    sys.exit(not build(options.out, options.only, words(options.flags)))

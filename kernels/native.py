@@ -89,7 +89,7 @@ def load(name: str, signatures: Signatures) -> ctypes.CDLL:
     path = folder / f"libpathnet_{name}.so"
     if not path.exists():
         log = path.with_suffix(".log")
-        cause = f": {log.read_text(errors='replace')}" if log.exists() else ""
+        cause = f": {log.read_text('utf-8', 'replace')}" if log.exists() else ""
         raise Unavailable(f"{path.name} was not built{cause}")
     try:
         library = ctypes.CDLL(str(path))

@@ -1,13 +1,11 @@
-// The C interface of the CPU library. Callers have checked shapes: n, d, m >= 1, k = 1 on the mask
-// route, and 1 <= k <= kMostOutputs on the dense one. Each kernel returns a Status.
+// The functions of exports.h.
+#include "exports.h"
 #include "neurons.h"
 #include "primitives/cpuid.h"
 #include "route.h"
 #include "sparse/passes.h"
 #include "streamed/pair_sum.h"
 #include "stretch/stretch.h"
-
-using namespace pathnet;
 
 namespace {
 
@@ -26,19 +24,10 @@ PATHNET_EXPORT int pathnet_abi_version() { return kAbiVersion; }
 
 PATHNET_EXPORT int pathnet_instruction_level() { return instruction_level(); }
 
-// Until it has been called, `threads` must be 1 in every kernel.
 PATHNET_EXPORT int pathnet_use_threads(ParallelFor pool) {
   parallel_for = pool;
   return kDone;
 }
-
-// The sizes that this build fixes, by what they divide. With the Tiles they are all the places at
-// which a kernel changes its path. Each list ends at its first zero.
-struct BlockSizes {
-  Index samples[16], inputs[16], neurons[16], outputs[16];
-  Index lists[16];  // both the samples and the neurons, on the sparse route
-  Index pair_rows[16], pair_terms[16], pair_outputs[16];  // of a PairSum
-};
 
 PATHNET_EXPORT int pathnet_block_sizes(BlockSizes* sizes) {
   *sizes = {{kLanes, kWord, kPanel, mask::kGroup, kTileRows, mask::kLookUpRows, mask::kTableTerms,
@@ -55,7 +44,6 @@ PATHNET_EXPORT int pathnet_block_sizes(BlockSizes* sizes) {
   return kDone;
 }
 
-// `saved` and `norm` may be null.
 PATHNET_EXPORT int pathnet_forward(int route, const Tiles* tiles, const Layer* layer,
                                    const float* x, Index n, float* saved, float* y, float* norm,
                                    int threads) {
@@ -65,7 +53,6 @@ PATHNET_EXPORT int pathnet_forward(int route, const Tiles* tiles, const Layer* l
       [&] { return on_route(route, [&](auto chosen) { return chosen.forward(call, y, norm); }); });
 }
 
-// `grad_norm` and `grad_x` may be null.
 PATHNET_EXPORT int pathnet_backward(int route, const Tiles* tiles, const Layer* layer,
                                     const float* x, Index n, float* saved, const float* grad_y,
                                     const float* grad_norm, float* grad_x, const Gradients* out,
@@ -82,8 +69,6 @@ PATHNET_EXPORT int pathnet_backward(int route, const Tiles* tiles, const Layer* 
   });
 }
 
-// The same, with an optimiser's step in place of storing. It changes no weight unless the loss,
-// the norm, x and grad_y are all finite.
 PATHNET_EXPORT int pathnet_step(int route, const Tiles* tiles, const Layer* layer, const float* x,
                                 Index n, float* saved, const float* grad_y, const float* grad_norm,
                                 float* grad_x, const Step* step, const float* loss,
@@ -108,7 +93,6 @@ PATHNET_EXPORT int pathnet_step(int route, const Tiles* tiles, const Layer* laye
   });
 }
 
-// `saved` has room for `capacity` pairs. `activity` and `grad_activity` may be null.
 PATHNET_EXPORT int pathnet_sparse_forward(const Layer* layer, const float* x, Index n,
                                           const Dropout* dropout, void* saved, Index capacity,
                                           const Tiles* tiles, float* y, float* activity,
@@ -131,7 +115,6 @@ PATHNET_EXPORT int pathnet_sparse_backward(const Layer* layer, const float* x, I
   });
 }
 
-// A centre needs Adam, a hidden bias, and no frozen parameter.
 PATHNET_EXPORT int pathnet_stretch(int route, const Tiles* tiles, const Layer* layer,
                                    const Step* step, const Stretch* stretch, int threads) {
   return guarded([&] {
@@ -146,7 +129,6 @@ PATHNET_EXPORT int pathnet_stretch(int route, const Tiles* tiles, const Layer* l
   });
 }
 
-// No size is zero.
 PATHNET_EXPORT int pathnet_pair_sum(const PairSum* sum, int threads) {
   return guarded([&] {
     if (sum->element_size == sizeof(double))

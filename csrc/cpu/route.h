@@ -61,8 +61,6 @@ struct Route {
   }
 };
 
-enum RouteCode { kMask, kDense };
-
 template <class Body>
 Status on_route(int route, Body body) {
   return route == kMask ? body(Route<mask::Saved, mask::WeightBackward>{})

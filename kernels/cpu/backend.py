@@ -40,7 +40,7 @@ TILINGS = {
     "large": native.Tiles(384, 512, 384, 832, 4096),
 }
 LAYOUTS = {"mask": Packed(bits=1, group=16), "dense": Packed(bits=32, group=16)}
-"""In the order of csrc/cpu/route.h's codes."""
+"""In the order of csrc/abi.h's route codes."""
 
 # Windows looks for a function in the named library alone, and other systems in all that it loads.
 _TORCH_LIBRARY = "torch_cpu.dll" if sys.platform == "win32" else torch._C.__file__

@@ -8,7 +8,6 @@
 
 namespace pathnet {
 
-// The widest: 0 portable, 1 AVX2, 2 AVX-512.
 inline int instruction_level() {
 #if defined(__x86_64__)
   const auto has = [](unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; };

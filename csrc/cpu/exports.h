@@ -1,0 +1,68 @@
+// The C interface of the CPU library. Callers have checked shapes: n, d, m >= 1, k = 1 on the mask
+// route, and 1 <= k <= kMostOutputs on the dense one. Each kernel returns a Status.
+#pragma once
+
+#include "../abi.h"
+
+using namespace pathnet;
+
+PATHNET_EXPORT int pathnet_abi_version();
+
+// The widest build that this CPU runs: 0 portable, 1 AVX2, 2 AVX-512.
+PATHNET_EXPORT int pathnet_instruction_level();
+
+// Until it has been called, `threads` must be 1 in every kernel.
+PATHNET_EXPORT int pathnet_use_threads(ParallelFor pool);
+
+// The sizes that this build fixes, by what they divide. With the Tiles they are all the places at
+// which a kernel changes its path. Each list ends at its first zero.
+struct BlockSizes {
+  Index samples[16], inputs[16], neurons[16], outputs[16];
+  Index lists[16];  // both the samples and the neurons, on the sparse route
+  Index pair_rows[16], pair_terms[16], pair_outputs[16];  // of a PairSum
+};
+
+PATHNET_EXPORT int pathnet_block_sizes(BlockSizes* sizes);
+
+// `saved` and `norm` may be null.
+PATHNET_EXPORT int pathnet_forward(int route, const Tiles* tiles, const Layer* layer,
+                                   const float* x, Index n, float* saved, float* y, float* norm,
+                                   int threads);
+
+// `grad_norm` and `grad_x` may be null.
+PATHNET_EXPORT int pathnet_backward(int route, const Tiles* tiles, const Layer* layer,
+                                    const float* x, Index n, float* saved, const float* grad_y,
+                                    const float* grad_norm, float* grad_x, const Gradients* out,
+                                    int threads);
+
+// The same, with an optimiser's step in place of storing. It changes no weight unless the loss,
+// the norm, x and grad_y are all finite.
+PATHNET_EXPORT int pathnet_step(int route, const Tiles* tiles, const Layer* layer, const float* x,
+                                Index n, float* saved, const float* grad_y, const float* grad_norm,
+                                float* grad_x, const Step* step, const float* loss,
+                                const float* norm, int threads);
+
+// `saved` has room for `capacity` pairs. `activity` and `grad_activity` may be null.
+PATHNET_EXPORT int pathnet_sparse_forward(const Layer* layer, const float* x, Index n,
+                                          const Dropout* dropout, void* saved, Index capacity,
+                                          const Tiles* tiles, float* y, float* activity,
+                                          int threads);
+
+PATHNET_EXPORT int pathnet_sparse_backward(const Layer* layer, const float* x, Index n,
+                                           const Dropout* dropout, void* saved, Index capacity,
+                                           const float* grad_y, const float* grad_activity,
+                                           float* grad_x, const Gradients* out, int threads);
+
+// A centre needs Adam, a hidden bias, and no frozen parameter.
+PATHNET_EXPORT int pathnet_stretch(int route, const Tiles* tiles, const Layer* layer,
+                                   const Step* step, const Stretch* stretch, int threads);
+
+// No size is zero.
+PATHNET_EXPORT int pathnet_pair_sum(const PairSum* sum, int threads);
+
+PATHNET_EXPORT int pathnet_path_norm(const Layer* layer, float* norm, int threads);
+
+PATHNET_EXPORT int pathnet_path_norm_backward(const Layer* layer, const float* grad_norm,
+                                              const Gradients* out, int accumulate, int threads);
+
+PATHNET_EXPORT int pathnet_prox(const Layer* layer, double step, int threads);
