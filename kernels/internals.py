@@ -56,6 +56,10 @@ def is_transformed() -> bool:
     )
 
 
+def has_saved_tensor_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
 def is_awaited(node: torch.autograd.graph.Node | None) -> bool:
     """Whether the backward pass that is running will use the gradient that goes to this node."""
     try:

@@ -124,7 +124,7 @@ def evaluate(
             if chosen.request.training:
                 if not weights.hidden_weight.requires_grad:
                     tensors[0] = tensors[0].clone()  # after a frozen Linear, x may be overwritten
-                y, total = autograd.Layer.apply(chosen, *tensors)
+                y, total, _ = autograd.Layer.apply(chosen, *tensors)
             else:
                 y, total = chosen.kernels.forward(tensors[0], Weights(*tensors[1:]), None)
     return y if x.dim() == 2 else y.view(*x.shape[:-1], -1), total

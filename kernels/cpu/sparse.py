@@ -10,6 +10,7 @@ from pathnet.kernels import internals, native, stored_step
 from pathnet.kernels.contract import (
     Gradients,
     NeuronKernels,
+    Packed,
     Request,
     Route,
     SavedLayout,
@@ -147,6 +148,8 @@ class SparseRoute:
     def activations(self, saved: Tensor, n: int, m: int) -> Tensor:
         if saved[0]:
             return as_matrix(saved[HEAD:], n, m)
+        if isinstance(self.dense.layout, Packed):
+            return self.dense.layout.activations(saved[HEAD:], n, m, torch.float32)
         return saved[HEAD : HEAD + n * m].view(torch.float32).view(n, m)
 
     def _room(self, saved: Tensor | None, x: Tensor, words: int, is_pairs: bool) -> Tensor:

@@ -3,6 +3,7 @@
 import torch
 
 from pathnet.kernels.contract import KERNEL_DTYPES, Backend, Request
+from pathnet.kernels.passes import KEPT_ACTIVATIONS
 
 _FEATURES = torch.cpu.get_capabilities()
 _HAS_INSTRUCTIONS = {
@@ -63,6 +64,12 @@ def _streams(request: Request, backend: Backend) -> bool:
     return features <= (6 if request.k == 1 else 16) and pairs >= 2**22
 
 
+def _spares_passes(request: Request) -> bool:
+    """Whether a power trains faster on the products route than on the formula, at any order."""
+    pairs = (request.n or 0) * request.m
+    return request.power > 1 and request.dtype.itemsize >= 4 and 2**22 <= pairs <= KEPT_ACTIVATIONS
+
+
 def may_be_sparse(request: Request) -> bool:
     """Whether a call is large enough for a look at its fraction of active pairs to cost nothing."""
     n = request.n or 1024
@@ -83,7 +90,7 @@ def route(request: Request, backend: Backend) -> tuple[str, str]:
     if not _is_plain(request):
         reason = "only streaming serves a power or float64, and it does not pay at this shape"
         stays = request.rule == "store" and (request.training or request.power == 1 or n is None)
-        return "formula" if stays else "products", reason
+        return "formula" if stays and not _spares_passes(request) else "products", reason
     if fused == "products":
         reason = f"the dense route serves up to {backend.routes['dense'].most_outputs} outputs"
     elif request.device.type == "cuda" and _split_loses(request):

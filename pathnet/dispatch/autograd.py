@@ -15,28 +15,37 @@ from pathnet.kernels.planning import plan as planner
 
 class Layer(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, plan: Any, x: Tensor, *tensors: Any) -> tuple[Tensor, Tensor | None]:
+    def forward(ctx: Any, plan: Any, x: Tensor, *tensors: Any) -> tuple[Tensor | None, ...]:
+        """The output, the total, and the link of `stored`."""
         y, total, kept = passes.forward(plan.kernels, plan.most_kept, x, Weights(*tensors))
         ctx.plan = plan  # the backward may run on another thread, outside use_backend
-        engine.save(ctx, kept, x, *tensors)
+        link = stored.link_for(plan, x)
+        engine.save(ctx, link, kept, x, *tensors)
         ctx.set_materialize_grads(False)
-        # The activity depends on x, W and c, and the norm on W, c and A.
+        # The link and the activity depend on x, W and c, and the norm on W, c and A.
         wanted = plan.request.wanted
-        if total is not None and not any(wanted[:3] if plan.request.activity else wanted[1:4]):
-            ctx.mark_non_differentiable(total)
-        return y, total
+        if not wanted[1]:
+            sources = (
+                (link, wanted[:3]),
+                (total, wanted[:3] if plan.request.activity else wanted[1:4]),
+            )
+            ctx.mark_non_differentiable(*(t for t, on in sources if t is not None and not any(on)))
+        return y, total, link
 
     @staticmethod
-    def backward(ctx: Any, grad_y: Any, grad_total: Any) -> tuple[Tensor | None, ...]:
-        saved, plan = engine.saved(ctx), ctx.plan
-        if grad_y is None and grad_total is None:
+    def backward(
+        ctx: Any, grad_y: Any, grad_total: Any, grad_link: Any
+    ) -> tuple[Tensor | None, ...]:
+        (link, *saved), plan = engine.saved(ctx), ctx.plan
+        if grad_y is None and grad_total is None and grad_link is None:
             return (None,) * 6
-        if torch.is_grad_enabled() or engine.bars_kernels(grad_y, grad_total):
+        if grad_y is not None and stored.is_kink(grad_link):
+            grad_link = None
+        seeds = grad_y, grad_total, grad_link
+        if grad_link is not None or torch.is_grad_enabled() or engine.bars_kernels(*seeds):
             kept, x, *tensors = saved
             needed = engine.needed(ctx, saved[1:])
-            return None, *_differentiable(
-                plan, kept, x, Weights(*tensors), grad_y, grad_total, needed
-            )
+            return None, *_differentiable(plan, kept, link, x, Weights(*tensors), seeds, needed)
         route, wanted = plan.kernels, plan.request.wanted
         if (used := _used(ctx, wanted)) != wanted:
             route, wanted = planner.variant(plan, {"wanted": used}), used
@@ -62,13 +71,9 @@ class PathNorm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_norm: Tensor) -> tuple[Tensor | None, ...]:
         weights, wanted = Weights._make(engine.saved(ctx)), ctx.needs_input_grad[2:]
-        if torch.is_grad_enabled() or engine.bars_kernels(grad_norm):
-            needed = engine.needed(ctx, weights)
-            return None, None, *_norm_gradients(weights, ctx.order, 1, grad_norm, needed)
-        weights, grad_norm = dense_weights(weights), dense(grad_norm)
-        with internals.labelled("pathnet::path_norm_backward"):
-            found = passes.norm_backward(ctx.neurons, weights, ctx.order, grad_norm, wanted)
-        return None, None, *found
+        if torch.is_grad_enabled():
+            wanted = engine.needed(ctx, weights)
+        return None, None, *_norm_gradients(ctx.neurons, weights, ctx.order, 1, grad_norm, wanted)
 
 
 def _used(ctx: Any, wanted: tuple[bool, ...]) -> tuple[bool, ...]:
@@ -89,36 +94,48 @@ def _used(ctx: Any, wanted: tuple[bool, ...]) -> tuple[bool, ...]:
 def _differentiable(
     plan: Any,
     saved: Tensor,
+    link: Tensor | None,
     x: Tensor,
     weights: Weights,
-    grad_y: Tensor | None,
-    grad_total: Tensor | None,
+    seeds: Sequence[Tensor | None],
     wanted: Sequence[bool],
 ) -> list[Tensor | None]:
-    """The gradients of x and of each weight, for a backward that is differentiated or batched."""
-    order, power = plan.request.order, plan.request.power
+    """The gradients of x and of each weight, where a route's own backward cannot give them."""
+    (grad_y, grad_total, grad_link), order, power = seeds, plan.request.order, plan.request.power
     found: list[Tensor | None] = [None] * 5
-    grad_activity, fused = None if order else grad_total, not engine.bars_kernels(grad_y)
+    seeds, fused = (
+        (grad_y, None if order else grad_total, grad_link),
+        not engine.bars_kernels(grad_y),
+    )
     if grad_y is not None and fused and plan.route == "mask":
         found = masked.gradients(plan, saved, x, weights, grad_y, wanted)
     elif grad_y is not None and fused and plan.pair_sum:
         sums = pair_sums.Differentiable(plan.pair_sum)
         found = streamed.gradients(sums, power, x, weights, grad_y, wanted)
-    elif grad_y is not None or grad_activity is not None:
-        found = stored.gradients(plan, saved, x, weights, grad_y, grad_activity, wanted)
+    elif any(seed is not None for seed in seeds):
+        found = stored.gradients(plan, saved, link, x, weights, seeds, wanted)
     if order and grad_total is not None:
-        found[1:] = engine.added(
-            found[1:], _norm_gradients(weights, order, power, grad_total, wanted[1:])
-        )
+        of_norm = _norm_gradients(plan.neurons, weights, order, power, grad_total, wanted[1:])
+        found[1:] = engine.added(found[1:], of_norm)
     return found
 
 
 def _norm_gradients(
-    weights: Weights, order: int, power: int, grad_norm: Tensor, wanted: Sequence[bool]
+    neurons: NeuronKernels,
+    weights: Weights,
+    order: int,
+    power: int,
+    grad_norm: Tensor,
+    wanted: Sequence[bool],
 ) -> list[Tensor | None]:
     graph, wanted = torch.is_grad_enabled(), [*wanted[:3], False]
     if not any(wanted):
         return [None] * 4
+    if not (graph or engine.bars_kernels(grad_norm)):
+        with internals.labelled("pathnet::path_norm_backward"):
+            return passes.norm_backward(
+                neurons, dense_weights(weights), order, dense(grad_norm), wanted
+            )
     with torch.enable_grad():
         # An alias keeps the derivatives partial when one weight depends on, or is, another.
         weights = weights.map(lambda w: w.view_as(w))

@@ -130,6 +130,12 @@ def test_leaves_and_dispatch_mode():
     assert count == 4
 
 
+def test_has_saved_tensor_hooks():
+    assert not internals.has_saved_tensor_hooks()
+    with torch.autograd.graph.save_on_cpu():
+        assert internals.has_saved_tensor_hooks()
+
+
 def test_uncompiled():
     module = torch.nn.ReLU()
     assert internals.uncompiled(module) == (module, False)

@@ -73,6 +73,7 @@ def test_it_runs_in_a_compiled_graph():
         ({"power": 2, "rule": "adam"}, "streamed"),
         ({"power": 2, "n": None}, "streamed"),
         ({"power": 2, "d": 784}, "formula"),
+        ({"power": 2, "d": 784, "n": 1000}, "products"),
         ({"power": 2, "n": 4, "m": 20}, "formula"),
         ({"power": 2, "dtype": torch.bfloat16}, "formula"),
         ({"dtype": F64, "weight_dtypes": (F64,) * 4}, "streamed"),

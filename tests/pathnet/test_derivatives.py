@@ -12,8 +12,9 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import pathnet
-from pathnet.dispatch.derivatives import masked
+from pathnet import functional
 from pathnet.kernels import passes
+from pathnet.kernels.contract import Weights
 from pathnet.kernels.cpu.backend import CpuKernels
 from pathnet.kernels.planning import defaults
 from tests.oracle import assert_as_accurate, fused, problem, to
@@ -23,6 +24,7 @@ F32, F64 = torch.float32, torch.float64
 
 # The route, the outputs and the power.
 WAYS = [("mask", 1, 1), ("dense", 3, 1), ("sparse", 3, 1), ("products", 1, 1), ("products", 2, 3)]
+WAYS += [("products", 1, 2)]
 WAYS += [("streamed", k, power) for k in (1, 3) for power in (1, 2, 3, 4)]
 each_way = pytest.mark.parametrize(("route", "k", "power"), WAYS)
 
@@ -57,9 +59,16 @@ def assert_three_orders(tensors, **options):
 def test_three_orders(route, k, power, biases):
     with pathnet.use_route(route):
         for dtype in [F32, F64] if route in ("streamed", "products") else [F32]:
-            for n, d, norm in (37, 1, "l1"), (37, 5, "l2"), (masked.LONG_BATCH, 4, "l1"):
+            for n, d, norm in (37, 1, "l1"), (37, 5, "l2"), (3, 4, "l1"):
                 tensors, _ = problem(n, d, 53, k, dtype=dtype, biases=biases)
                 assert_three_orders(tensors, power=power, norm=norm)
+
+
+def test_three_orders_from_few_active_pairs():
+    tensors, _ = problem(37, 5, 53, 3)
+    tensors[2] -= 3
+    with pathnet.use_route("sparse"):
+        assert "sparse_forward" in calls(assert_three_orders, tensors)
 
 
 def slope(u, x):
@@ -102,10 +111,9 @@ def test_a_derivative_that_vanishes_is_zero_as_in_eager(route, k, power, loss):
 
 
 @each_way
-def test_what_is_not_finite_in_eager_is_not_finite(route, k, power, monkeypatch):
+def test_what_is_not_finite_in_eager_is_not_finite(route, k, power):
     cases = itertools.product([ritz, laplacian, gradient_norm], [math.nan, math.inf], range(4))
     for loss, bad, spoiled in cases:
-        monkeypatch.setattr(masked, "LONG_BATCH", 1 if math.isnan(bad) else 99)
         leaves = leaves_of(6, 2, 9, k)
         leaves[spoiled].detach().view(-1)[-1] = bad
         with pathnet.use_route(route):
@@ -120,7 +128,7 @@ def test_what_is_not_finite_in_eager_is_not_finite(route, k, power, monkeypatch)
 
 
 @pytest.mark.parametrize(
-    ("route", "k", "power"), [*WAYS[:5], ("streamed", 1, 3), ("streamed", 3, 2)]
+    ("route", "k", "power"), [*WAYS[:6], ("streamed", 1, 3), ("streamed", 3, 2)]
 )
 def test_batched_gradients_checkpoints_and_strides(route, k, power):
     x, *weights = leaves_of(5, 3, 20, k)
@@ -163,6 +171,59 @@ def test_the_dense_route_streams_its_derivatives_or_recomputes(monkeypatch):
         tensors, _ = problem(37 + streams, 4, 53, 3)
         with pathnet.use_route("dense"):
             assert ("pair_sum" in calls(assert_three_orders, tensors)) == streams
+
+
+@pytest.mark.parametrize("route", ["dense", "sparse", "products"])
+def test_a_hessian_product_multiplies_by_x_as_often_as_eager(route):
+    """The forward's product aside, since a fused route runs its own."""
+    x, *weights = leaves_of(9, 5, 20, 3)
+
+    def products(function):
+        loss = function(x.detach(), *weights)[0].square().sum()
+        with torch.profiler.profile(record_shapes=True) as profiler:
+            grad(grad(loss, weights, create_graph=True), weights, weights)
+        shapes = [event.input_shapes for event in profiler.events() if event.name == "aten::mm"]
+        wide = [pair for pair in shapes if 5 in pair[0] + pair[1]]
+        return len(wide), [e.name for e in profiler.events()].count("pathnet::layer_backward")
+
+    with pathnet.use_route(route):
+        assert products(fused) == products(eager) == (3, 0)
+
+
+def test_a_saved_tensor_hook_sees_nothing_but_the_activations_at_full_size():
+    sizes, leaves = [], leaves_of(9, 2, 20, 3)
+    hooks = torch.autograd.graph.saved_tensors_hooks(
+        lambda t: sizes.append(t.shape) or t, lambda t: t
+    )
+    with pathnet.use_route("products"), hooks:
+        fused(*leaves)
+    assert sizes.count((9, 20)) == 1
+
+
+def test_dropout_is_the_same_with_and_without_the_link():
+    tensors, _ = problem(9, 2, 20, 3, dtype=F64)
+
+    def dropped(x, *weights):
+        torch.manual_seed(1)
+        return functional.evaluate(x, Weights(*weights), 1, 0.5)
+
+    with pathnet.use_route("products"):
+        linked = three_orders(dropped, tensors)
+        with torch.autograd.graph.save_on_cpu():
+            assert_close(three_orders(dropped, tensors), linked)
+
+
+@each_way
+def test_only_the_output_weights_train(route, k, power):
+    x, b, c, a, _ = problem(9, 2, 20, k)[0]
+
+    def product(function):
+        loss = function(x, b, c, a.requires_grad_(), power=power)[0].square().sum()
+        return grad(grad(loss, a, create_graph=True), a, a.detach())[0]
+
+    with pathnet.use_route(route):
+        ours, theirs = product(fused), product(eager)
+    assert_close(ours, theirs, rtol=0, atol=1e-5 * theirs.abs().max())
 
 
 def calls(function, *arguments):

@@ -18,9 +18,6 @@ from pathnet.kernels import internals, passes
 from pathnet.kernels.contract import Plan, Weights
 from pathnet.kernels.planning import plan as planner
 
-LONG_BATCH = 128
-"""From this many samples, a product with the mask costs more than three passes over the weights."""
-
 
 class Mask(NamedTuple):
     """What the forward saved, and what it came from."""
@@ -46,12 +43,9 @@ def gradients(
 ) -> list[Tensor | None]:
     """Those of x and of each weight, where `wanted`."""
     mask, form = Mask(saved, x, *weights[:2]), Form(grad_y, x, *weights[:3])
-    if len(x) < LONG_BATCH or not any(wanted[1:4]):
-        _, *found = _gradients_of(plan, mask, form, [False, *wanted[:4]])
-    else:
-        of_x = _gradients_of(plan, mask, form, [False, wanted[0], False, False, False])[1]
-        found = [of_x, *_by_shared_sums(plan, mask, form, wanted[1:4])]
-    return [*found, grad_y.sum(0) if wanted[4] else None]
+    of_x = _gradients_of(plan, mask, form, [False, wanted[0], False, False, False])[1]
+    of_weights = _by_shared_sums(plan, mask, form, wanted[1:4]) if any(wanted[1:4]) else [None] * 3
+    return [of_x, *of_weights, grad_y.sum(0) if wanted[4] else None]
 
 
 def _by_shared_sums(
@@ -59,16 +53,48 @@ def _by_shared_sums(
 ) -> list[Tensor | None]:
     """The weights' gradients from Mᵀ(g ⊙ x) and Mᵀg, which autograd then keeps for the next order.
 
-    That order takes one product with the mask where it would take four, and more passes over B.
+    That order takes one product with the mask where it would take four.
     """
     g, x, b, c, a = form
     unscaled = Form(g, x, b.detach(), None if c is None else c.detach(), torch.ones_like(a))
     sums: Any = _gradients_of(plan, mask, unscaled, [False, False, True, c is not None, False])
-    found = [a.T * sums[2] if wanted[0] else None, a[0] * sums[3] if wanted[1] else None]
-    if not wanted[2]:
-        return [*found, None]
-    dots = (b * sums[2]).sum(1)
-    return [*found, (dots if c is None else dots + c * sums[3])[None]]
+    scaled, dots = _ScaledAndDots.apply(sums[2], b, a[0], *wanted[::2])
+    if dots is not None:
+        dots = (dots if c is None else dots + c * sums[3])[None]
+    return [scaled, a[0] * sums[3] if wanted[1] else None, dots]
+
+
+class _ScaledAndDots(torch.autograd.Function):
+    """aⱼ Gⱼ and bⱼ·Gⱼ for each row j, in fewer passes than autograd would take."""
+
+    @staticmethod
+    def forward(ctx: Any, sums: Tensor, b: Tensor, a: Tensor, *wanted: bool) -> Any:
+        engine.save(ctx, sums, b, a)
+        ctx.set_materialize_grads(False)
+        return a[:, None] * sums if wanted[0] else None, _dots(b, sums) if wanted[1] else None
+
+    @staticmethod
+    def backward(ctx: Any, of_scaled: Any, of_dots: Any) -> tuple[Tensor | None, ...]:
+        sums, b, a = tensors = engine.saved(ctx)
+        needs = engine.needed(ctx, tensors)
+        found: list[Any] = [None] * 5
+        if of_scaled is not None:
+            found[0] = a[:, None] * of_scaled if needs[0] else None
+            found[2] = _dots(of_scaled, sums) if needs[2] else None
+        if of_dots is not None:
+            found[1] = of_dots[:, None] * sums if needs[1] else None
+        if of_dots is not None and needs[0]:
+            if found[0] is None or engine.bars_kernels(of_dots):
+                (found[0],) = engine.added(found[:1], [of_dots[:, None] * b])
+            else:
+                found[0].addcmul_(of_dots[:, None], b)
+        return tuple(found)
+
+
+def _dots(left: Tensor, right: Tensor) -> Tensor:
+    """Row by row, with no array of the products."""
+    with internals.no_autocast():
+        return torch.bmm(left.to(right.dtype)[:, None], right[:, None].mT)[:, 0, 0]
 
 
 def _gradients_of(
