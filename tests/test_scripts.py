@@ -40,6 +40,14 @@ def test_the_autoencoder_example():
 
 
 @pytest.mark.full
+def test_the_deep_ritz_example(tmp_path):
+    flags = "--width", "300", "--out", tmp_path / "plot.png"
+    output = call(sys.executable, ROOT / "examples/deep_ritz.py", *flags).stdout
+    assert [float(error) < 2 for error in re.findall(r"error (\S+)%", output)] == [True, True]
+    assert (tmp_path / "plot.png").exists()
+
+
+@pytest.mark.full
 def test_the_pruning_example(tmp_path):
     flags = "--data", "digits", "--steps", "1000", "--out", tmp_path
     output = call(sys.executable, ROOT / "examples/prune.py", *flags).stdout
@@ -68,6 +76,7 @@ def test_the_distributed_example(flags):
                 "layer",
                 "host",
                 "counts",
+                "derivatives",
                 "outputs",
                 "sharding",
                 "solver",
