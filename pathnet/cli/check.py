@@ -25,18 +25,23 @@ class Case(NamedTuple):
     k: int
     density: float = 1.0
     tf32: bool = False
+    power: int = 1
 
     def __str__(self) -> str:
         sizes = f"n={self.n:<4} d={self.d:<4} m={self.m:<4} k={self.k:<2}"
         remark = "TF32" if self.tf32 else "sparse" if self.density < 1 else ""
+        remark = f"p={self.power}" if self.power > 1 else remark
         return f"{self.dtype!s:<15} {sizes} {remark:<6}"
 
     @property
     def last_place(self) -> float:
-        return torch.finfo(torch.float16 if self.tf32 else self.dtype).eps
+        """In float64 the measure has an error of its own."""
+        own = torch.finfo(torch.float16 if self.tf32 else self.dtype).eps
+        return 16 * own if self.dtype == torch.float64 else own
 
 
 SMALL = [Case(dtype, 67, 83, 301, k) for dtype in backends.KERNEL_DTYPES for k in (1, 10)]
+SMALL += [Case(torch.float32, 67, 3, 131, 2, power=2), Case(torch.float64, 67, 2, 131, 1, power=3)]
 TF32 = [Case(torch.float32, 67, 80, 304, k, tf32=True) for k in (1, 10)]
 MANY_BLOCKS = [
     Case(torch.float32, *shape, k, density)
@@ -50,12 +55,19 @@ MANY_BLOCKS = [
 
 
 def _results(layer: pathnet.TwoLayerReLU, x: Tensor, grad_y: Tensor) -> list[Tensor]:
-    """What each operation gives: forward, backward, the norm alone, Adam's step and prox."""
+    """What each operation gives: forward, backward, the norm alone and Adam's step.
+
+    At power 1 there is also prox, and at another a second derivative.
+    """
     x, parameters = x.clone().requires_grad_(), list(layer.parameters())
     y, norm = layer(x, return_path_norm=True)
     results = [y, norm, *torch.autograd.grad([y, norm / 8], [x, *parameters], [grad_y, None])]
     results += [layer.path_norm(), *torch.autograd.grad(layer.path_norm(), parameters[:3])]
-    results += pathnet.prox_(copy.deepcopy(layer), 0.01).parameters()
+    if layer.power == 1:
+        results += pathnet.prox_(copy.deepcopy(layer), 0.01).parameters()
+    else:
+        (slope,) = torch.autograd.grad(layer(x), x, grad_y, create_graph=True)
+        results += torch.autograd.grad(slope.square().sum(), [x, *parameters[:3]])
     if x.element_size() > 2:
         optimizer = pathnet.FusedAdam(layer, lr=0.1, penalty=0.01, eps=1.0)
         optimizer.train_step(x.detach(), grad_y)
@@ -65,14 +77,14 @@ def _results(layer: pathnet.TwoLayerReLU, x: Tensor, grad_y: Tensor) -> list[Ten
 
 def error_of(name: str, case: Case) -> float:
     """The largest relative error, which is NaN if any is."""
-    generator, (dtype, n, d, m, k, density, tf32) = torch.Generator().manual_seed(0), case
+    generator, (dtype, n, d, m, k, density, tf32, power) = torch.Generator().manual_seed(0), case
 
     def draw(*shape: int, scale: float = 1.0) -> Tensor:
         return (scale * torch.randn(shape, generator=generator)).to(dtype)
 
     # Whole inputs, weights in eighths and biases in between keep clear of ReLU's kink.
     hidden = draw(m, d).round() / 8, draw(m).round() / 8 + 1 / 16
-    layer = pathnet.TwoLayerReLU.from_weights(*hidden, draw(k, m, scale=0.1), draw(k))
+    layer = pathnet.TwoLayerReLU.from_weights(*hidden, draw(k, m, scale=0.1), draw(k), power=power)
     x = draw(n, d).round() * (torch.rand(n, d, generator=generator) < density)
     grad_y = draw(n, k) + 1
     with pathnet.use_backend("reference"):

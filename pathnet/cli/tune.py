@@ -10,11 +10,11 @@ from pathnet.cli.options import add_device, check_memory
 from pathnet.dispatch.checks import check_count
 from pathnet.kernels.planning import tuned
 
-DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+DTYPES = {name: getattr(torch, name) for name in ("float32", "bfloat16", "float16", "float64")}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    sizes = {"batch": 100, "in-features": 784, "width": 10_000, "out-features": 1}
+    sizes = {"batch": 100, "in-features": 784, "width": 10_000, "out-features": 1, "power": 1}
     for name, default in sizes.items():
         parser.add_argument(f"--{name}", type=int, default=default, help=f"(default: {default})")
     add_device(parser)
@@ -28,7 +28,8 @@ def run(options: argparse.Namespace) -> int:
     check_count("--batch", options.batch)
     check_memory(options.in_features, options.width, options.out_features, options.device)
     place = {"device": options.device, "dtype": DTYPES[options.dtype]}
-    layer = pathnet.TwoLayerReLU(options.in_features, options.width, options.out_features, **place)
+    sizes = options.in_features, options.width, options.out_features
+    layer = pathnet.TwoLayerReLU(*sizes, power=options.power, **place)
     x = torch.randn(options.batch, options.in_features, **place)
     x.requires_grad_(options.input_gradient)
     result = pathnet.tune(layer, x, modes=options.modes, seconds=options.seconds)

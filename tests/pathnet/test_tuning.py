@@ -141,6 +141,9 @@ def test_the_command(capsys):
     assert main(["tune", "--width", "50", "--in-features", "9", "--seconds", "0.2"]) == 0
     assert capsys.readouterr().out.count("kept") == 4
     assert json.loads(tuned.path().read_text())["format"] == 1
+    flags = "--width 50 --in-features 2 --power 3 --dtype float64 --modes step --seconds 0.1"
+    assert main(["tune", *flags.split()]) == 0
+    assert "float64 on float64, step, power 3" in tuned.path().read_text()
 
 
 def test_a_tiling_that_is_gone_leaves_steps_and_fits_as_they_were():
