@@ -1,7 +1,8 @@
 """Losses that hold derivatives, with their weight gradients. Writes derivatives.csv.
 
 The peers are eager autograd, and `torch.compile` of the same formula with its inner derivatives
-worked out by hand. `torch.compile` cannot differentiate twice by itself.
+worked out by hand. `torch.compile` cannot differentiate twice by itself. The tangent kernel's
+peer is the product of the Jacobians, by `torch.func`.
 """
 
 import functools
@@ -47,10 +48,13 @@ GROUPS = {
         Case("ritz", 2048, 40, 2),
         Case("ritz", 512, 100, 2),
         Case("ritz", 256, 2, 2, m=512),
+        Case("ritz", 64, 20, 2, m=256),
+        Case("hessian", 512, 64, 1, m=2000, k=40),
         Case("ritz", 100, 784, 1, k=10),
         Case("hessian", 100, 784, 1, k=10),
     ],
     "long": [Case("ritz", 100_000, 2, 2, F64)],
+    "tangent": [Case("tangent", 512, 2, 2), Case("tangent", 512, 100, 1, m=2000)],
 }
 MOST_PAIRS = 2**26
 """Past this many the peers are not timed, since each of their arrays holds all pairs."""
@@ -136,20 +140,42 @@ def eager_by_chunks(case: Case, x: Tensor, weights: Results, dtype: torch.dtype)
     return totals
 
 
+def by_jacobians(power: int, x: Tensor, weights: Results) -> Results:
+    def output(weights: Results, row: Tensor) -> Tensor:
+        return reference.raised(F.linear(row, *weights[:2]).relu(), power) @ weights[2][0]
+
+    fixed = [w.detach().to(x.dtype) for w in weights]
+    jacobians = [j.flatten(1) for j in torch.vmap(torch.func.grad(output), (None, 0))(fixed, x)]
+    return [torch.stack([j @ j.T for j in jacobians]).sum(0)]
+
+
+def contenders_of(
+    case: Case, layer: pathnet.TwoLayerReLU, x: Tensor
+) -> tuple[dict[str, Callable[[], Results]], Results]:
+    """And the results in float64."""
+    weights = list(layer.parameters())
+    if case.job == "tangent":
+        return {
+            "pathnet": lambda: [pathnet.tangent_kernel(layer, x)],
+            "eager": functools.partial(by_jacobians, case.power, x, weights),
+        }, by_jacobians(case.power, x.double(), weights)
+    found: dict[str, Callable[[], Results]]
+    found = {"pathnet": functools.partial(by_autograd, case.job, layer, x, weights)}
+    if case.n * case.m <= MOST_PAIRS:
+        found["eager"] = functools.partial(eager, case, x, weights)
+        found["compile"] = compiled_by_hand(case, x, weights)
+    return found, eager_by_chunks(case, x, weights, F64)
+
+
 def run_case(case: Case, device: torch.device, budget: float) -> Iterator[measure.Row]:
     torch.manual_seed(0)
     job, n, d, power, dtype, m, k = case
     layer = pathnet.TwoLayerReLU(d, m, k, bias_scale=1.0, power=power, device=device, dtype=dtype)
-    x, weights = torch.randn(n, d, device=device, dtype=dtype), list(layer.parameters())
+    x = torch.randn(n, d, device=device, dtype=dtype)
     if dtype == F32:
         oracle.clear_of_kink_(x, layer.weights, dtype)
-    contenders: dict[str, Callable[[], Results]]
-    contenders = {"pathnet": functools.partial(by_autograd, job, layer, x, weights)}
-    plain = exact = eager_by_chunks(case, x, weights, F64)
-    if n * m <= MOST_PAIRS:
-        contenders["eager"] = functools.partial(eager, case, x, weights)
-        contenders["compile"] = compiled_by_hand(case, x, weights)
-        plain = contenders["eager"]()
+    contenders, exact = contenders_of(case, layer, x)
+    plain = contenders["eager"]() if "eager" in contenders else exact
     errors = {
         name: measure.verified_error(f"{name} on {case}", work(), plain, exact)
         for name, work in contenders.items()
@@ -160,7 +186,7 @@ def run_case(case: Case, device: torch.device, budget: float) -> Iterator[measur
     for name, work in contenders.items():
         yield {
             **case._asdict() | {"dtype": str(dtype).removeprefix("torch.")},
-            **{"route": route, "contender": name},
+            **{"route": "" if job == "tangent" else route, "contender": name},
             **timings[name]._asdict(),
             "over_pathnet": timings[name].median_ms / timings["pathnet"].median_ms,
             "peak_mb": measure.peak_megabytes(work, device)[0],
