@@ -61,6 +61,8 @@ def _streams(request: Request, backend: Backend) -> bool:
     pairs, features = (request.n or 0) * request.m, request.d + request.k
     if request.device.type != "cpu":  # unmeasured, so only where the mask's memory would count
         return features <= 6 and pairs >= 2**28
+    if request.k == 1 and request.training:  # the mask's backward is hard to beat
+        return features <= 5 and min(request.n or 0, request.m) >= 1024 and pairs >= 2**22
     return features <= (6 if request.k == 1 else 16) and pairs >= 2**22
 
 

@@ -12,6 +12,9 @@ from pathnet.kernels import internals, passes, reference, streamed
 from pathnet.kernels.contract import NeuronKernels, Weights
 from pathnet.kernels.planning import plan as planner
 
+ASKING_WORK = 2**26
+"""The multiply-adds from which a first derivative asks what its pass needs. That can take 70 µs."""
+
 
 class Layer(torch.autograd.Function):
     @staticmethod
@@ -43,7 +46,7 @@ class Layer(torch.autograd.Function):
             grad_link = None
         seeds = grad_y, grad_total, grad_link
         if grad_link is not None or torch.is_grad_enabled() or engine.bars_kernels(*seeds):
-            kept, x, *tensors = saved
+            ctx.is_differentiated, (kept, x, *tensors) = True, saved
             needed = engine.needed(ctx, saved[1:])
             return None, *_differentiable(plan, kept, link, x, Weights(*tensors), seeds, needed)
         route, wanted = plan.kernels, plan.request.wanted
@@ -82,6 +85,9 @@ def _used(ctx: Any, wanted: tuple[bool, ...]) -> tuple[bool, ...]:
     The weights share one product, and asking about each would cost a small call too much.
     """
     if not wanted[0]:
+        return wanted
+    asked = ctx.plan.request
+    if asked.n * asked.m * (asked.d + 16) < ASKING_WORK and not hasattr(ctx, "is_differentiated"):
         return wanted
     (of_x, _), *of_weights = ctx.next_functions
     if not internals.is_awaited(of_x):

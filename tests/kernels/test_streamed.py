@@ -70,6 +70,8 @@ def test_it_runs_in_a_compiled_graph():
         ({}, "streamed"),
         ({"rule": "adam"}, "mask"),
         ({"d": 100}, "mask"),
+        ({"m": 256}, "mask"),
+        ({"m": 256, "k": 3}, "streamed"),
         ({"power": 2, "rule": "adam"}, "streamed"),
         ({"power": 2, "n": None}, "streamed"),
         ({"power": 2, "d": 784}, "formula"),

@@ -13,6 +13,8 @@ from torch.utils.checkpoint import checkpoint
 
 import pathnet
 from pathnet import functional
+from pathnet.dispatch import autograd
+from pathnet.dispatch.derivatives import stored
 from pathnet.kernels import passes
 from pathnet.kernels.contract import Weights
 from pathnet.kernels.cpu.backend import CpuKernels
@@ -27,6 +29,12 @@ WAYS = [("mask", 1, 1), ("dense", 3, 1), ("sparse", 3, 1), ("products", 1, 1), (
 WAYS += [("products", 1, 2)]
 WAYS += [("streamed", k, power) for k in (1, 3) for power in (1, 2, 3, 4)]
 each_way = pytest.mark.parametrize(("route", "k", "power"), WAYS)
+
+
+@pytest.fixture(autouse=True)
+def as_if_large(monkeypatch):
+    monkeypatch.setattr(autograd, "ASKING_WORK", 0)
+    monkeypatch.setattr(stored, "LINKED_WORK", 0)
 
 
 def three_orders(function, tensors, **options):
@@ -56,7 +64,8 @@ def assert_three_orders(tensors, **options):
 
 @each_way
 @pytest.mark.parametrize("biases", [(True, True), (False, False)], ids=str)
-def test_three_orders(route, k, power, biases):
+def test_three_orders(route, k, power, biases, monkeypatch):
+    monkeypatch.setattr(stored, "LINKED_WORK", 37 * 53)  # which the last shape does not reach
     with pathnet.use_route(route):
         for dtype in [F32, F64] if route in ("streamed", "products") else [F32]:
             for n, d, norm in (37, 1, "l1"), (37, 5, "l2"), (3, 4, "l1"):

@@ -15,13 +15,18 @@ from pathnet.dispatch.derivatives import engine, kink
 from pathnet.kernels import internals, reference
 from pathnet.kernels.contract import Weights, cast
 
+LINKED_WORK = 2**22
+"""Under this many multiply-adds, the link would cost each call more than recomputing costs some."""
+
 
 def link_for(plan: Any, x: Tensor) -> Tensor | None:
     """None if the activations are not all kept, or if a hook might store the link at full size."""
-    if plan.route == "mask" or plan.pair_sum or internals.has_saved_tensor_hooks():
+    n, m = plan.request.n, plan.request.m
+    if plan.route == "mask" or plan.pair_sum or n * m * plan.request.d < LINKED_WORK:
         return None
-    n = x.shape[0]
-    return x.new_empty_strided((n, plan.request.m), (0, 0)) if n <= (plan.most_kept or n) else None
+    if n > (plan.most_kept or n) or internals.has_saved_tensor_hooks():
+        return None
+    return x.new_empty_strided((n, m), (0, 0))
 
 
 def is_kink(grad_link: Tensor | None) -> bool:
