@@ -56,22 +56,27 @@ def _by_shared_sums(
     That order takes one product with the mask where it would take four.
     """
     g, x, b, c, a = form
-    unscaled = Form(g, x, b.detach(), None if c is None else c.detach(), torch.ones_like(a))
-    sums: Any = _gradients_of(plan, mask, unscaled, [False, False, True, c is not None, False])
-    scaled, dots = _ScaledAndDots.apply(sums[2], b, a[0], *wanted[::2])
+    unscaled = Form(
+        g, x, b.detach(), None if c is None else torch.zeros_like(c), torch.ones_like(a)
+    )
+    sums: Any = _gradients_of(plan, mask, unscaled, [False, False, True, c is not None, wanted[2]])
+    known = sums[4][0].detach() if wanted[2] else None
+    scaled, dots = _ScaledAndDots.apply(sums[2], b, a[0], wanted[0], known)
     if dots is not None:
         dots = (dots if c is None else dots + c * sums[3])[None]
     return [scaled, a[0] * sums[3] if wanted[1] else None, dots]
 
 
 class _ScaledAndDots(torch.autograd.Function):
-    """aⱼ Gⱼ and bⱼ·Gⱼ for each row j, in fewer passes than autograd would take."""
+    """aⱼ Gⱼ, and the bⱼ·Gⱼ that the kernel has found, in fewer passes than autograd would take."""
 
     @staticmethod
-    def forward(ctx: Any, sums: Tensor, b: Tensor, a: Tensor, *wanted: bool) -> Any:
+    def forward(
+        ctx: Any, sums: Tensor, b: Tensor, a: Tensor, scales: bool, dots: Tensor | None
+    ) -> tuple[Tensor | None, Tensor | None]:
         engine.save(ctx, sums, b, a)
         ctx.set_materialize_grads(False)
-        return a[:, None] * sums if wanted[0] else None, _dots(b, sums) if wanted[1] else None
+        return a[:, None] * sums if scales else None, None if dots is None else dots.clone()
 
     @staticmethod
     def backward(ctx: Any, of_scaled: Any, of_dots: Any) -> tuple[Tensor | None, ...]:
