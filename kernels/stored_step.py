@@ -23,7 +23,7 @@ def all_finite(tensors: Sequence[Tensor]) -> Tensor:
 def take(
     weights: Weights, gradients: Gradients, step: Step, only_if_finite: Sequence[Tensor]
 ) -> None:
-    """It never waits for the device, and it may overwrite the gradients.
+    """It never waits for a CUDA device, and it may overwrite the gradients.
 
     Of the settings it reads only the rates from `step.table`, so a CUDA graph holds the others.
     """
@@ -44,6 +44,10 @@ def _take(
 ) -> None:
     spoiled = ~all_finite([*only_if_finite, step.loss, step.norm])
     step.skipped.add_(spoiled)
+    # On MPS, fused Adam has ignored `found_inf` and fused SGD has refused it.
+    found_inf = spoiled.float() if spoiled.is_cpu or spoiled.is_cuda else None
+    if found_inf is None and spoiled:
+        return
     groups: dict[int, list[tuple[Any, ...]]] = {}
     for index, state in enumerate(step.states):
         if state is not None:
@@ -53,7 +57,7 @@ def _take(
     for index, members in groups.items():
         settings = step.settings[index]
         lr = step.table[index, 0].float() if step.table.is_cuda else settings.lr
-        shared = {"lr": lr, "fused": True, "found_inf": spoiled.float(), "maximize": False}
+        shared = {"lr": lr, "fused": True, "found_inf": found_inf, "maximize": False}
         columns = [list(column) for column in zip(*members, strict=True)]
         (_adam if step.name == "adam" else _sgd)(columns, settings, shared)
 

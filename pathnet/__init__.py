@@ -5,8 +5,17 @@
 
 import ast
 import importlib
+import sys
+from importlib.machinery import ModuleSpec
+from importlib.util import module_from_spec
 from pathlib import Path
 from typing import Any
+
+# In a checkout this is a link to ../kernels. An sdist has no links, and nor has git on Windows.
+if not (_link := Path(__file__).with_name("kernels")).is_dir():
+    _spec = ModuleSpec("pathnet.kernels", None)
+    _spec.submodule_search_locations = [str(_link.parents[1] / "kernels")]
+    sys.modules[_spec.name] = globals()["kernels"] = module_from_spec(_spec)
 
 from pathnet import kernels, layer, moved  # noqa: F401
 

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tarfile
 from pathlib import Path
 
 import pytest
@@ -33,7 +34,7 @@ def call(*command, **options):
 
 @pytest.fixture
 def checkout(tmp_path):
-    ignore = shutil.ignore_patterns(".*", "*.so", "*.log", "*.egg-info", "__pycache__", "build")
+    ignore = shutil.ignore_patterns(".[!c]*", "*.so", "*.log", "*.egg-info", "__pycache__", "build")
     return shutil.copytree(ROOT, tmp_path / "checkout", symlinks=True, ignore=ignore)
 
 
@@ -57,6 +58,11 @@ def test_a_wheel_built_from_the_sdist(checkout, tmp_path, monkeypatch):
     monkeypatch.setenv("CXX", f"""sh -c '"$@" -O0' - {os.environ.get("CXX", "c++")}""")
     wheel = built(checkout, "--no-isolation")  # the other installations are isolated
     assert "-py3-none-" in wheel.name
+    with tarfile.open(next(wheel.parent.glob("*.tar.gz"))) as sdist:
+        held = {Path(*Path(name).parts[1:]) for name in sdist.getnames()}
+    folders = ".ci", "benchmarks", "csrc", "docs", "examples", "kernels", "tests"
+    needed = [path for name in folders for path in (checkout / name).rglob("*") if path.is_file()]
+    assert [path for path in needed if path.relative_to(checkout) not in held] == []
     printed = install_and_use(wheel, tmp_path, ROOT / ".ci/check_wheel.py").stdout
     assert printed == f"cpu\npathnet {wheel.name.split('-')[1]}\n"
 
@@ -64,6 +70,33 @@ def test_a_wheel_built_from_the_sdist(checkout, tmp_path, monkeypatch):
 @pytest.mark.full
 def test_an_sdist(checkout, tmp_path):
     assert install_and_use(built(checkout, "--sdist"), tmp_path).stdout == "cpu\n"
+
+
+@pytest.mark.full
+def test_the_sdists_own_tests_run_in_it(checkout, tmp_path):
+    shutil.unpack_archive(built(checkout, "--sdist", "--no-isolation"), tmp_path / "unpacked")
+    (source,) = (tmp_path / "unpacked").iterdir()
+    environment = {**os.environ, "PATHNET_LIBRARY_DIR": str(ROOT / "kernels")}
+    chosen = "test_imports_run_one_way or test_released or README"  # it collects them all
+    call(sys.executable, "-m", "pytest", "-k", chosen, cwd=source, env=environment)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("flags", [[], ["--editable"]], ids=["copied", "editable"])
+def test_a_clone_without_links(checkout, tmp_path, flags):
+    (checkout / "pathnet/kernels").unlink(missing_ok=True)
+    (checkout / "pathnet/kernels").write_text("../kernels")
+    site = tmp_path / "site"
+    install = [sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, *flags]
+    call(*install, checkout, env={**os.environ, "NVCC": "no-such-nvcc"})
+    # The first hook that knows `pathnet` wins, and this Python may have one from its own checkout.
+    script = f"""
+import site, sys
+sys.meta_path[:] = [finder for finder in sys.meta_path if "editable" not in str(finder)]
+sys.path.insert(0, {str(site)!r}), site.addsitedir({str(site)!r})
+{USE}"""
+    home, environment = checkout if flags else site, {**os.environ, "PYTHONPATH": ""}
+    assert call(sys.executable, "-c", script, home, cwd=tmp_path, env=environment).stdout == "cpu\n"
 
 
 @pytest.mark.full

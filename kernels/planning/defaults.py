@@ -1,5 +1,7 @@
 """The route that a request takes when nothing has been tuned or forced."""
 
+import sys
+
 import torch
 
 from pathnet.kernels.contract import KERNEL_DTYPES, Backend, Request
@@ -10,6 +12,9 @@ _HAS_INSTRUCTIONS = {
     torch.bfloat16: any(_FEATURES.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16")),
     torch.float16: any(_FEATURES.get(name) for name in ("avx512_fp16", "amx_fp16", "fp16_arith")),
 }
+
+HAS_MATRIX_UNIT = sys.platform == "darwin"
+"""PyTorch's products run on Apple's, through Accelerate. The kernels have only the vector units."""
 
 SLOW_TENSOR_CORES = {(8, 6), (8, 9), (12, 0)}
 """Cards whose bfloat16 rate may be only twice that of float32. Nine split products then take as
@@ -78,8 +83,22 @@ def may_be_sparse(request: Request) -> bool:
     return n >= 32 and n * request.m * (request.d + request.k) >= 2**28
 
 
+def matrix_unit_may_win(request: Request) -> bool:
+    """Whether the products outweigh the calls and the other passes. The limits are unmeasured."""
+    features = request.d + request.k
+    return (
+        HAS_MATRIX_UNIT
+        and (request.device.type, request.dtype, request.power) == ("cpu", torch.float32, 1)
+        and features > 64
+        and (request.n or 1024) * request.m * features >= 2**24
+    )
+
+
 def route(request: Request, backend: Backend) -> tuple[str, str]:
     """A route, and the reason for it."""
+    if matrix_unit_may_win(request):
+        reason = "Apple's matrix unit may beat the kernels here, which `tune` can measure"
+        return "formula" if request.needs_activations else "products", reason
     n, d, m, k = request.n, request.d, request.m, request.k
     fused, sparse = fused_route(request, backend), backend.routes.get("sparse")
     wide = k > FEW_OUTPUTS or request.needs_activations

@@ -143,9 +143,10 @@ def _choose(request: Request, forced: Choice, backend: Backend) -> tuple[str, st
         return "formula", None, "forced by use_backend" if forced.backend else absent
     fused = defaults.fused_route(request, backend)
     loops = request.looped and _loops(request, backend, fused)
+    loops = loops and not defaults.matrix_unit_may_win(request)
     if forced.backend is not None and not loops:
         return fused, None, "forced by use_backend"
-    # With no call to pay for, the native loop wins at every shape.
+    # With no call to pay for, the native loop wins at every other shape.
     route, reason = (fused, "the native loop") if loops else defaults.route(request, backend)
     found = None if request.needs_activations else tuned.look_up(request)
     if found and route == "sparse":  # what was measured holds only for calls with many pairs

@@ -175,6 +175,7 @@ def as_finite_tensor(
     if values.is_complex() or values.layout != torch.strided:
         raise TypeError(f"{name} is complex or sparse; expected dense, real numbers")
     integers = keep_integers and not values.is_floating_point()
+    values = values.cpu() if like.is_cpu else values  # first, as its device may have no float64
     tensor = values.detach().to(like.device, torch.int64 if integers else like.dtype).contiguous()
     if tensor.numel() and not torch.stack(tensor.aminmax()).isfinite().all():
         row = (~torch.atleast_1d(tensor).isfinite()).nonzero()[0, 0]

@@ -1,17 +1,24 @@
-"""What Windows lacks or refuses."""
+"""What Windows and a Mac lack or refuse. tests/platforms has the native libraries' side."""
 
 import io
 import os
 import re
+import shutil
+import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
+import torch
 
 import pathnet
+from csrc import build
 from pathnet.cli.main import COMMANDS, main
 from pathnet.io import tables
+from pathnet.kernels.cpu.backend import CpuKernels
+from pathnet.kernels.planning import defaults, plan, tuned
 from tests.conftest import ROOT
 
 TRAIN = ["train", "--width", "32", "--steps", "20"]
@@ -52,3 +59,50 @@ def test_a_table_is_read_as_it_was_written_in_any_locale(tmp_path, monkeypatch):
     tables.write(tmp_path / "table.csv", [{"λ": 0.5}])
     monkeypatch.setattr(io, "text_encoding", lambda encoding, *_: encoding or "cp1252")
     assert tables.read(tmp_path / "table.csv") == [{"λ": 0.5}]
+
+
+def test_a_compilers_path_keeps_its_backslashes(monkeypatch):
+    monkeypatch.setattr(build, "ON_WINDOWS", True)
+    line = r'"C:\Program Files\LLVM\bin\clang++.exe" -I..\new'
+    assert build.words(line) == [r"C:\Program Files\LLVM\bin\clang++.exe", r"-I..\new"]
+
+
+def test_a_failed_build_leaves_its_cause_and_no_old_library(tmp_path):
+    (tmp_path / "libpathnet_portable.so").write_text("stale")
+    assert not build.build(tmp_path, ["portable"], ["--no-such-flag"])
+    assert os.listdir(tmp_path) == ["libpathnet_portable.log"]
+    assert "no-such-flag" in (tmp_path / "libpathnet_portable.log").read_text("utf-8")
+
+
+def test_a_clone_without_links_trains_on_a_device_like_mps(tmp_path):
+    """Each needs a process of its own, so they share one."""
+    for folder in ("pathnet", "kernels"):
+        shutil.copytree(ROOT / folder, tmp_path / folder, symlinks=True)
+    (tmp_path / "pathnet/kernels").unlink(missing_ok=True)
+    (tmp_path / "pathnet/kernels").write_text("../kernels")  # as git writes it then
+    script = f"""
+import pathnet, pathnet.kernels.native as native, tests.platforms.like_mps
+assert native.__file__.startswith({str(tmp_path / "kernels")!r}) and pathnet.kernels.plan.Plan
+"""
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=environment, check=True)
+
+
+def test_beside_a_matrix_unit_large_products_are_pytorchs_until_tuned(monkeypatch):
+    monkeypatch.setattr(defaults, "HAS_MATRIX_UNIT", True)
+
+    def loops(layer, x):
+        spy = mock.patch.object(CpuKernels, "call", autospec=True, side_effect=CpuKernels.call)
+        with spy as calls:
+            pathnet.fit(layer, x, x[:, 0], penalty=1e-3, steps=2, shrink=False, progress=False)
+        return "pathnet_stretch" in {call.args[1] for call in calls.call_args_list}
+
+    small, large = (pathnet.TwoLayerReLU(200, width) for width in (100, 1000))
+    x = torch.rand(100, 200)
+    assert pathnet.plan_for(small, x, return_path_norm=True).route == "mask"
+    assert pathnet.plan_for(large, x, return_path_norm=True).route == "products"
+    assert [loops(small, x), loops(large, x)] == [True, False]
+    monkeypatch.setattr(tuned, "look_up", lambda request: ("mask", "default"))
+    plan.forget()
+    assert pathnet.plan_for(large, x, return_path_norm=True).route == "mask"
+    assert loops(large, x)

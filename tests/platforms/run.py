@@ -96,6 +96,7 @@ def check(name):
     for level, library in enumerate(built):
         called = set(output(*emulator.split(), driver, library, str(level), **wine).split())
         assert called == EXPORTS or (level > 0 and not called), f"unchecked: {EXPORTS - called}"
+        assert not re.search(rb"lib[gi]?omp", library.read_bytes()), "a second pool of threads"
         if emulator == "wine":
             headers = output("x86_64-w64-mingw32-objdump", "-p", library).lower()
             assert set(re.findall(r"dll name: (\S+)", headers)) == SYSTEM_DLLS

@@ -47,7 +47,7 @@ class Pace:
         neurons.rescale_((wanted / typical).nan_to_num(1, 1).clamp(1e-2, 1e2))
 
     def longest_rate(self, weights: Weights) -> float:
-        masses = torch.mul(*self._sizes(weights)).double()
+        masses = torch.mul(*self._sizes(weights)).cpu().double()
         heavy = float((masses.square().sum() / masses.sum()).nan_to_num())
         return LONGEST_STEP * (_balance(len(self.centre)) * heavy) ** 0.5
 
