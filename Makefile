@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 # The shell reads OUT, so that it may be empty or hold any character.
 RESULTS := "$${OUT:-results}"
 LIBRARY := kernels/libpathnet_portable.so
-NATIVE := $(shell find csrc tests -name "*.h" -o -name "*.cpp" -o -name "*.cu")
+NATIVE := $(shell find csrc tests benchmarks -name "*.h" -o -name "*.cpp" -o -name "*.cu")
 PER_BACKEND := tests/kernels/test_layer.py tests/kernels/test_steps.py
 INTERPRETED := $(addprefix tests/kernels/test_,triton.py triton_streamed.py first_use.py planted_terms.py)
 

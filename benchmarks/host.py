@@ -25,7 +25,7 @@ def host_times(budget: float) -> Iterator[measure.Row]:
     layer, x, target = pathnet.TwoLayerReLU(16, 16), torch.randn(4, 16), torch.randn(4, 1)
     model, trained = layer.to_sequential(), copy.deepcopy(layer).to_sequential()
     parameters, objective = list(layer.parameters()), peers.objective(model)
-    eager_step = peers.stepper(trained, peers.objective(trained), fused=True)
+    eager_step = peers.stepper(trained, peers.objective(trained))
     plain, replayed = (
         pathnet.FusedAdam(copy.deepcopy(layer), penalty=peers.PENALTY, graph=graph)
         for graph in (False, True)

@@ -2,38 +2,54 @@
 
 import copy
 import functools
+import statistics
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 import pathnet
-from benchmarks import measure, peers, plots
+from benchmarks import floors, measure, peers, plots
 from pathnet.kernels import oracle
 
-# n, d, m, k
-CASES = [(n, 784, 10_000, 1) for n in (16, 100, 1024, 8192, 16_384)]
-CASES += [(100, d, 10_000, 1) for d in (64, 3072)]
-CASES += [(100, 784, m, 1) for m in (1000, 30_000, 100_000)]
-CASES += [(n, 784, 10_000, 10) for n in (100, 1024, 16_384)]
-MNIST_DENSITY = 0.19
-HEADLINE_CASES = [(n, 784, 10_000, 1) for n in (100, 8192)]
-SPARSE_CASES = [(n, 784, 10_000, k) for k in (1, 10) for n in (100, 1024)]
+
+class Case(NamedTuple):
+    n: int
+    d: int = 784
+    m: int = 10_000
+    k: int = 1
+    density: float = 1.0  # of x's nonzeros
+    active: float = 0.5  # about this fraction of the pairs
+    dtype: torch.dtype = torch.float32
 
 
-def run_case(
-    n: int,
-    d: int,
-    m: int,
-    k: int,
-    dtype: torch.dtype,
-    density: float,
-    device: torch.device,
-    budget: float,
-) -> Iterator[measure.Row]:
+CASES = [Case(n) for n in (16, 100, 1024, 8192)]
+CASES += [Case(100, d) for d in (64, 3072)] + [Case(2048, 10)]
+CASES += [Case(100, m=m) for m in (1000, 100_000)]
+CASES += [Case(100, k=10), Case(1024, k=10), Case(1024, k=10, active=0.25)]
+HEADLINE_CASES = [Case(100), Case(8192)]
+MNIST_CASES = [Case(n, k=k, density=0.19) for k in (1, 10) for n in (100, 1024)]
+
+
+def least_work(case: Case, device: torch.device) -> list[floors.Pass]:
+    """The forward reads the weights, and the backward reads them and writes their gradient."""
+    n, d, m, k, density, active, dtype = case
+    density = density if device.type == "cpu" else 1.0
+    weights, inputs = dtype.itemsize * m * d, dtype.itemsize * n * d
+    part = min(density, floors.backward_part(k, active, device))
+    return [
+        floors.Pass(n * m * (density * d + k), weights + inputs),
+        floors.Pass(n * m * (part * d + 2 * k * (k > 1)), 2 * weights + inputs),
+    ]
+
+
+def run_case(case: Case, device: torch.device, budget: float) -> Iterator[measure.Row]:
+    n, d, m, k, density, active, dtype = case
     torch.manual_seed(0)
     layer = pathnet.TwoLayerReLU(d, m, k, device=device, dtype=dtype)
+    list(layer.parameters())[1].data += 2**0.5 * statistics.NormalDist().inv_cdf(active)
     model, parameters = layer.to_sequential(), list(layer.parameters())
     x, target = (torch.randn(n, size, device=device, dtype=dtype) for size in (d, k))
     x *= torch.rand(n, d, device=device) < density
@@ -56,29 +72,25 @@ def run_case(
     wide = copy.deepcopy(model).double()
     value = peers.objective(wide)(x.double(), target.double())
     exact = value.detach(), *torch.autograd.grad(value, list(wide.parameters()))
-    eager, case = contenders["eager"](), f"at n={n}, d={d}, m={m}, k={k}"
+    eager = contenders["eager"]()
     errors = {
-        name: measure.verified_error(f"{name} {case}", work(), eager, exact)
+        name: measure.verified_error(f"{name} at {case}", work(), eager, exact)
         for name, work in contenders.items()
     }
     del wide, exact, eager
 
-    product = functools.partial(torch.mm, x, layer.hidden_weight.detach().T, out=x.new_empty(n, m))
-    timings = measure.race({**contenders, "product": product}, device, budget, least_rounds=3)
-
-    moved = x.element_size() * (3 * m * d + 2 * n * d)
+    timings = measure.race(contenders, device, budget, least_rounds=3)
     for name, work in contenders.items():
         peak, _ = measure.peak_megabytes(work, device)
         yield {
-            **{"n": n, "d": d, "m": m, "k": k, "dtype": str(dtype).removeprefix("torch.")},
-            "density": density,
+            **case._asdict(),
+            "dtype": str(dtype).removeprefix("torch."),
             "contender": name,
             **timings[name]._asdict(),
             "over_pathnet": timings[name].median_ms / timings["pathnet"].median_ms,
             "peak_mb": peak,
             "error": errors[name],
-            "floor_ms": measure.floor_ms(4 * n * d * m, moved, device, dtype),
-            "product_ms": timings["product"].median_ms,
+            **floors.distance(timings[name].median_ms, least_work(case, device), device, dtype),
         }
 
 
@@ -86,17 +98,15 @@ def main() -> None:
     parser = measure.arguments(__doc__)
     parser.add_argument("--headline", action="store_true", help="only the README's shapes")
     options = parser.parse_args()
-    cases = [(*case, torch.float32, 1.0) for case in CASES]
+    cases = HEADLINE_CASES if options.headline else CASES
     if options.device.type == "cuda":
-        cases += [(*case, torch.bfloat16, 1.0) for case in HEADLINE_CASES]
-    else:
-        cases += [(*case, torch.float32, MNIST_DENSITY) for case in SPARSE_CASES]
-    if options.headline:
-        cases = [case for case in cases if case[:4] in HEADLINE_CASES and case[5] == 1]
+        cases = cases + [case._replace(dtype=torch.bfloat16) for case in HEADLINE_CASES]
+    elif not options.headline:
+        cases = cases + MNIST_CASES
     if options.quick:
-        cases = [(128, 400, 64, 2, torch.float32, 1.0), (100, 64, 500, 1, torch.float32, 1.0)]
+        cases = [Case(128, 400, 64, 2), Case(100, 64, 500)]
     budget = 0.1 if options.quick else 1.0 if options.device.type == "cuda" else 5.0
-    rows = measure.reported(r for case in cases for r in run_case(*case, options.device, budget))
+    rows = measure.reported(r for case in cases for r in run_case(case, options.device, budget))
     measure.record(options.out / "layer.csv", rows, options.device)
     plots.layer(options.out / "layer.csv")
 

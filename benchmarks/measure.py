@@ -1,12 +1,13 @@
-"""Timing, peak memory, the machine's ceilings, and result files."""
+"""Timing, peak memory, and result files."""
 
 import argparse
 import ctypes
-import functools
 import gc
+import os
 import random
 import re
 import statistics
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -23,8 +24,16 @@ DIGITS = 4
 Row = tables.Row
 Work = Callable[[], object]
 
+WARM_ALLOCATOR = (
+    "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=17179869184:glibc.malloc.hugetlb=1"
+)
+"""With these, a large tensor reuses freed memory. Eager otherwise pays for fresh pages."""
+
 
 def arguments(description: str | None) -> argparse.ArgumentParser:
+    """glibc reads its settings as a process starts, so this restarts one that was given none."""
+    if sys.platform == "linux" and "GLIBC_TUNABLES" not in os.environ:
+        os.execve(sys.executable, sys.orig_argv, os.environ | {"GLIBC_TUNABLES": WARM_ALLOCATOR})
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument("--out", type=Path, default=Path("results"), help="folder for the results")
@@ -105,26 +114,11 @@ def peak_megabytes(work: Work, device: torch.device) -> tuple[float, Any]:
     return (resident_peak() - before) / 1e6, result
 
 
-@functools.cache
-def ceilings(device: torch.device, dtype: torch.dtype) -> tuple[float, float]:
-    """The best rate of a large product in FLOP/s, and of a large in-place pass in bytes/s."""
-    size = 8192 if device.type == "cuda" else 1536
-    square = torch.randn(size, size, device=device, dtype=dtype)
-    out, long = torch.empty_like(square), torch.randn(2**26, device=device)
-    product = min(seconds(lambda: torch.mm(square, square.T, out=out), device) for _ in range(6))
-    sweep = min(seconds(long.neg_, device) for _ in range(6))
-    return 2 * size**3 / product, 2 * long.nbytes / sweep
-
-
-def floor_ms(flops: float, moved_bytes: float, device: torch.device, dtype: torch.dtype) -> float:
-    rate, bandwidth = ceilings(device, dtype)
-    return 1e3 * max(flops / rate, moved_bytes / bandwidth)
-
-
 def record(path: Path, rows: Sequence[Row], device: torch.device) -> None:
     """Each row also gets the hardware and the versions."""
     context = {"hardware": hardware(device), "threads": torch.get_num_threads()}
     context["torch"] = torch.__version__
+    context["warm_allocator"] = os.environ.get("GLIBC_TUNABLES") == WARM_ALLOCATOR
     if device.type == "cuda":
         context["triton"] = backends.triton_version()
     tables.write(path, [row | context for row in rows], DIGITS)

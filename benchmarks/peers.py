@@ -48,8 +48,8 @@ def onednn_objective(model: nn.Sequential) -> Objective:
     return function
 
 
-def stepper(model: nn.Module, function: Objective, fused: bool) -> Callable[[Tensor, Tensor], None]:
-    return steps_of(torch.optim.Adam(model.parameters(), fused=fused or None), function)
+def stepper(model: nn.Module, function: Objective) -> Callable[[Tensor, Tensor], None]:
+    return steps_of(torch.optim.Adam(model.parameters(), fused=True), function)
 
 
 def steps_of(

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import pathnet
-from benchmarks import measure, peers
+from benchmarks import floors, measure, peers
 from pathnet.kernels import oracle
 
 # n, d, m
@@ -44,7 +44,7 @@ def run_step(n: int, d: int, m: int, device: torch.device, budget: float) -> Ite
     ) -> Trainer:
         model = copy.deepcopy(layer).to(dtype).to_sequential()
         objective, kind = peers.objective(model, norm=norm), TWINS[rule][1]
-        optimizer = kind(model.parameters(), RATES[rule], fused=compiles or None)
+        optimizer = kind(model.parameters(), RATES[rule], fused=True)
         step = peers.steps_of(optimizer, peers.compiled(objective) if compiles else objective)
         return Trainer(optimizer, functools.partial(step, x.to(dtype), target.to(dtype)))
 
@@ -67,11 +67,13 @@ def run_step(n: int, d: int, m: int, device: torch.device, budget: float) -> Ite
 
     arrays = [torch.randn(m, d, device=device) for _ in range(3)]
     yardsticks = {
-        "product": functools.partial(torch.mm, x, arrays[0].T, out=x.new_empty(n, m)),
         "forward": functools.partial(torch.no_grad()(layer), x, True),
         "pass": functools.partial(torch._foreach_neg_, arrays),
     }
     timings = measure.race({**contenders, **yardsticks}, device, budget)
+    # The forward reads the weights, and the rest reads and writes them with their moments.
+    passes = [floors.Pass(n * d * m, 4 * m * d)]
+    passes += [floors.Pass(floors.backward_part(1, 0.5, device) * n * d * m, 6 * 4 * m * d)]
     for name, work in contenders.items():
         yield {
             **{"n": n, "d": d, "m": m, "contender": name},
@@ -79,7 +81,7 @@ def run_step(n: int, d: int, m: int, device: torch.device, budget: float) -> Ite
             "over_pathnet": timings[name].median_ms / timings["pathnet"].median_ms,
             "peak_mb": measure.peak_megabytes(work, device)[0],
             "error": errors[name],
-            "floor_ms": measure.floor_ms(4 * n * d * m, 7 * 4 * m * d, device, torch.float32),
+            **floors.distance(timings[name].median_ms, passes, device, x.dtype),
             **{f"{each}_ms": timings[each].median_ms for each in yardsticks},
         }
 
@@ -110,12 +112,14 @@ def run_prox(d: int, m: int, k: int, device: torch.device, budget: float) -> Ite
 
 
 def main() -> None:
-    options = measure.arguments(__doc__).parse_args()
+    parser = measure.arguments(__doc__)
+    parser.add_argument("--headline", action="store_true", help="only the paper's shape")
+    options = parser.parse_args()
     device, budget = (
         options.device,
         0.1 if options.quick else 2.0 if options.device.type == "cuda" else 8.0,
     )
-    cases = [(100, 64, 500)] if options.quick else CASES
+    cases = [(100, 64, 500)] if options.quick else CASES[:1] if options.headline else CASES
     rows = measure.reported(row for case in cases for row in run_step(*case, device, budget))
     measure.record(options.out / "step.csv", rows, device)
     _, d, m = cases[0]

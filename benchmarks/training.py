@@ -63,7 +63,7 @@ class Race:
         function = peers.objective(model, self.penalty)
         function = peers.compiled(function) if compiles else function
         function(x[:100], y[:100, None]).backward()  # which compiles
-        optimizer = torch.optim.Adam(model.parameters(), fused=compiles or None)
+        optimizer = torch.optim.Adam(model.parameters(), fused=True)
         schedule = torch.optim.lr_scheduler.MultiStepLR(
             optimizer, [self.steps * i // 10 for i in (7, 9)]
         )
