@@ -15,7 +15,7 @@
 namespace pathnet {
 
 // Raise this, and ABI_VERSION in kernels/native.py, when an exported signature changes.
-constexpr int kAbiVersion = 5;
+constexpr int kAbiVersion = 6;
 
 using Index = std::int64_t;
 
@@ -45,8 +45,7 @@ struct Gradients {
 // The CPU kernels' cache blocks. Each is a multiple of 16.
 struct Tiles {
   Index samples, depth;  // of the forward's product
-  Index rows, columns;   // of a backward product's result; at most 384 rows
-  Index long_columns;    // in place of `columns`, where a task streams over the weights
+  Index rows, columns;   // of a backward product's result; at most 768 rows
 };
 
 // One parameter's optimiser settings. SGD's momentum is beta1.

@@ -14,7 +14,7 @@ from torch import Tensor
 from pathnet.kernels import contract
 from pathnet.kernels.contract import Weights
 
-ABI_VERSION = 5
+ABI_VERSION = 6
 DONE, SKIPPED_ZEROS, OUT_OF_MEMORY, NOT_SPARSE = range(4)
 
 Signatures = Mapping[str, Sequence[Any]]
@@ -33,7 +33,7 @@ class Gradients(Structure):
 
 
 class Tiles(Structure):
-    _fields_ = _fields(c_int64, "samples", "depth", "rows", "columns", "long_columns")
+    _fields_ = _fields(c_int64, "samples", "depth", "rows", "columns")
 
     def __repr__(self) -> str:
         return f"Tiles({', '.join(f'{name}={getattr(self, name)}' for name, *_ in self._fields_)})"
@@ -74,8 +74,8 @@ class PairSum(Structure):
 
 class BlockSizes(Structure):
     _fields_ = [
-        *_fields(c_int64 * 16, "samples", "inputs", "neurons", "outputs", "lists"),
-        *_fields(c_int64 * 16, "pair_rows", "pair_terms", "pair_outputs"),
+        *_fields(c_int64 * 24, "samples", "inputs", "neurons", "outputs", "lists"),
+        *_fields(c_int64 * 24, "pair_rows", "pair_terms", "pair_outputs"),
     ]
 
 

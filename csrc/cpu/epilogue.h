@@ -10,21 +10,20 @@
 
 namespace pathnet {
 
-constexpr Index kStaysInCache = 1 << 16;  // weights, with their optimiser's state
+constexpr Index kFetchAhead = 512;  // weights
 
 template <class Rule>
 class Epilogue {
  public:
   // The columns are those of x with its column of ones. Without `needs_rows` only that one is left.
-  Epilogue(const Call& call, const Update<Rule>& update, bool needs_rows, Index most_rows,
-           Index most_columns)
+  Epilogue(const Call& call, const Update<Rule>& update, bool needs_rows)
       : layer_(call.layer),
         incoming_(call.incoming),
         update_(update),
         needs_rows_(needs_rows),
         first_column_(needs_rows ? 0 : layer_.d),
-        grid_(layer_.m, most_rows, layer_.d + 1 - first_column_, most_columns,
-              backward_threads(call), layer_.k),
+        grid_(layer_.m, call.tiles.rows, layer_.d + 1 - first_column_, call.tiles.columns,
+              backward_threads(call)),
         outgoing_(layer_.m),
         bias_sums_(layer_.m) {}
 
@@ -45,21 +44,6 @@ class Epilogue {
   Range weight_columns(Index chunk) const {
     const Range all = columns(chunk);
     return {all.begin, std::min(all.end(), layer_.d) - all.begin};
-  }
-
-  // What finish_row will touch, to be fetched during the end of the product.
-  Prefetcher rows_to_finish(Range neurons, Index chunk) const {
-    const Range weights = weight_columns(chunk);
-    Prefetcher prefetcher;
-    const auto fetch = [&](In array) {
-      prefetcher.add(array + neurons.begin * layer_.d + weights.begin, neurons.size, weights.size,
-                     layer_.d);
-    };
-    if (weights.size > 0 && layer_.m * layer_.d > kStaysInCache) {
-      fetch(layer_.hidden_weight);
-      if (update_.hidden_weight.wanted()) update_.hidden_weight.for_each_array(fetch);
-    }
-    return prefetcher;
   }
 
   // Calls finish(neuron, its sums) if the rows are needed, and keeps the sums of the bias's column.
@@ -92,8 +76,14 @@ class Epilogue {
       if (wanted) rule.put(offset + c, scale * sum + pulled(norm, pull, weight), count);
     };
     Index c = 0;
-    for (; c + kLanes <= weights.size; c += kLanes) finish(c, kLanes);
-    if (c < weights.size) finish(c, weights.size - c);
+    const Index ahead = offset + layer_.d * ceil_div(kFetchAhead, weights.size + 1);
+    for (; c + kLine <= weights.size; c += kLine) {
+      prefetch<2>(layer_.hidden_weight + ahead + c);
+      if (wanted) rule.for_each_array([&](In array) { prefetch<2>(array + ahead + c); });
+#pragma GCC unroll 4
+      for (int v = 0; v < kLine; v += kLanes) finish(c + v, kLanes);
+    }
+    for (; c < weights.size; c += kLanes) finish(c, weights.size - c);
     return sum_lanes(dot);
   }
 

@@ -17,9 +17,9 @@ PATHNET_EXPORT int pathnet_use_threads(ParallelFor pool);
 // The sizes that this build fixes, by what they divide. With the Tiles they are all the places at
 // which a kernel changes its path. Each list ends at its first zero.
 struct BlockSizes {
-  Index samples[16], inputs[16], neurons[16], outputs[16];
-  Index lists[16];  // both the samples and the neurons, on the sparse route
-  Index pair_rows[16], pair_terms[16], pair_outputs[16];  // of a PairSum
+  Index samples[24], inputs[24], neurons[24], outputs[24];
+  Index lists[24];  // both the samples and the neurons, on the sparse route
+  Index pair_rows[24], pair_terms[24], pair_outputs[24];  // of a PairSum
 };
 
 PATHNET_EXPORT int pathnet_block_sizes(BlockSizes* sizes);

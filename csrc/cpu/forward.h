@@ -12,6 +12,7 @@ namespace pathnet {
 
 constexpr Index kForwardNeurons = 16 * kTileRows;
 constexpr Index kNeuronsPerPacking = 256;
+constexpr double kSkippingPays = kLanes > 8 ? 0.7 : 0.9;  // AVX-512 favours the dense product
 
 // `Saved` is a route's saved layout, which also finishes each block of pre-activations.
 template <class Saved>
@@ -29,8 +30,8 @@ class Forward {
         depths_(layer_.d, call.tiles.depth, kLine),
         packed_(packed_size(samples_.largest(), layer_.d), threads_),
         skipping_(skipping_products(
-            skipping_zeros_pays(density(x_, n_, layer_.d, call.density), neurons_.largest(),
-                                std::min(n_, samples_.largest()), layer_.d),
+            skipping_time(density(x_, n_, layer_.d, call.density), neurons_.largest(),
+                          std::min(n_, samples_.largest()), layer_.d) < kSkippingPays,
             threads_, samples_.largest(), layer_.d)),
         z_(kMostNeurons * samples_.largest(), threads_),
         y_(round_up(layer_.k, kTileRows) * samples_.largest(), threads_),
@@ -54,7 +55,8 @@ class Forward {
   }
 
  private:
-  static constexpr Index kMostNeurons = std::max(kForwardNeurons, round_up(kSkipRows, kTileRows));
+  static constexpr Index kMostNeurons =
+      std::max(kForwardNeurons, round_up(kListColumns, kTileRows));
   static constexpr Index kTasksPerThread = 8;
 
   // Each thread that works on a block of samples packs it, so a narrow layer shares out only
@@ -84,12 +86,12 @@ class Forward {
     zero(y.data, round_up(layer_.k, kTileRows) * stride);
     Array<float, kMostNeurons> norms;
     const Out row_norms = layer_.norm.order && block == 0 ? norms.get() : Out{};
-    const Index step = skips_zeros() ? kSkipRows : kForwardNeurons;
+    const Index step = skips_zeros() ? kListColumns : kForwardNeurons;
     double norm = 0;
     for (Index first = range.begin; first < range.end(); first += step) {
       const Range neurons{first, std::min(step, range.end() - first)};
       if (!skips_zeros() || !multiply_skipping(neurons, block, thread, z, row_norms))
-        multiply_dense(neurons, packed(block, thread), samples.size, z, row_norms);
+        multiply_dense(neurons, samples, packed(block, thread), z, row_norms);
       if (row_norms) norm += total_mass(neurons, row_norms);
       saved_.finish_forward(layer_, neurons, samples, z, y);
     }
@@ -99,14 +101,12 @@ class Forward {
   }
 
   bool multiply_skipping(Range neurons, Index block, int thread, Block z, Out norms) {
-    const Index d = layer_.d, after = std::min<Index>(kSkipRows, layer_.m - neurons.end());
+    const Index d = layer_.d;
     SkippingProduct& product = skipping_[thread];
-    if (std::exchange(held_[thread].listed, block) != block) {
-      const In x = x_ + samples_[block].begin * d;
-      product.set_right(samples_[block].size, d, [=](Index t, Index i) { return x[i * d + t]; });
-    }
-    product.square_norms(layer_.norm.order == 2);
-    if (!product.run(layer_.hidden_weight + neurons.begin * d, d, neurons.size, after, z, false))
+    if (std::exchange(held_[thread].listed, block) != block)
+      product.set_samples(x_ + samples_[block].begin * d, samples_[block].size);
+    if (!product.run(layer_.hidden_weight + neurons.begin * d, neurons.size, layer_.norm.order == 2,
+                     z))
       return false;
     if (norms) copy(product.row_norms(), neurons.size, norms);
     return true;
@@ -115,14 +115,20 @@ class Forward {
   In packed(Index block, int thread) {
     const Range samples = samples_[block];
     if (std::exchange(held_[thread].packed, block) != block)
-      pack_transposed(x_ + samples.begin * layer_.d, samples.size, layer_.d, packed_[thread]);
+      pack_transposed(x_ + samples.begin * layer_.d, on_lanes(samples), layer_.d, packed_[thread]);
     return packed_[thread];
+  }
+
+  // How many of the samples lie on the lanes. The rest would leave too many of them idle.
+  Index on_lanes(Range samples) const {
+    return samples.size - few_columns(samples.size, depths_.largest());
   }
 
   // z = W x^T for a block of neurons. Each strip of weights also gives its rows' norms while it is
   // in L1, and the next strip is fetched from memory meanwhile.
-  void multiply_dense(Range neurons, In packed, Index count, Block z, Out norms) {
-    const Index d = layer_.d, panels = ceil_div(count, kPanel);
+  void multiply_dense(Range neurons, Range samples, In packed, Block z, Out norms) {
+    const Index d = layer_.d, count = on_lanes(samples), panels = ceil_div(count, kPanel);
+    const Range rest{count, samples.size - count};
     Array<Vec, kMostNeurons> row_norms;
     if (norms) zero(row_norms.get(), neurons.size);
     for (Index chunk = 0; chunk < depths_.count(); ++chunk) {
@@ -136,23 +142,25 @@ class Forward {
         const Index next = !last              ? neurons.begin + r + kTileRows
                            : next_depth.begin ? neurons.begin
                                               : neurons.end();
-        Index fetched = 0;
+        const Range next_columns = last ? next_depth : depth;
+        Prefetcher later(layer_.hidden_weight + next * d + next_columns.begin, kTileRows,
+                         next_columns.size, d);
+        later.spread(panels + 1);
+        const Block out{z[r], z.stride};
         for (Index panel = 0; panel < panels; ++panel) {
-          for (; fetched * panels < (panel + 1) * kTileRows; ++fetched)
-            prefetch_row(next + fetched, last ? next_depth : depth);
-          multiply_panel({strip, d, 1}, rows, right, panel * kPanel, count, depth.size,
-                         {z[r], z.stride}, chunk > 0);
+          later.advance();
+          multiply_panel({strip, d, 1}, rows, right, panel * kPanel, count, depth.size, out,
+                         chunk > 0);
         }
+        later.advance();
+        for (Index i = 0; chunk == 0 && i < kTileRows; ++i)
+          for (Index c = count; rest.size && c < samples.size; c += kLanes)
+            store(out[i] + c, Vec{});
+        multiply_few(strip, rows, x_ + samples.begin * d + depth.begin, rest, d, depth.size, out);
         if (norms) add_row_norms(strip, rows, depth.size, row_norms.get() + r);
       }
     }
     for (Index r = 0; norms && r < neurons.size; ++r) norms[r] = sum_lanes(row_norms[r]);
-  }
-
-  PATHNET_INLINE void prefetch_row(Index neuron, Range columns) const {
-    if (neuron >= layer_.m) return;
-    const In row = layer_.hidden_weight + neuron * layer_.d;
-    for (Index c = columns.begin; c < columns.end(); c += kLine) prefetch<2>(row + c);
   }
 
   void add_row_norms(In strip, Index rows, Index count, Ptr<Vec> row_norms) const {

@@ -30,13 +30,17 @@ PATHNET_EXPORT int pathnet_use_threads(ParallelFor pool) {
 }
 
 PATHNET_EXPORT int pathnet_block_sizes(BlockSizes* sizes) {
-  *sizes = {{kLanes, kWord, kPanel, mask::kGroup, kTileRows, mask::kLookUpRows, mask::kTableTerms,
-             kSkipDepth, dense::kTerms, dense::kShortSum, sparse::kListBlock},
-            {kLanes, mask::kSlice, kPanel, kSkipDepth, sparse::kColumns},
-            {kLanes, kWord, mask::kGroup, kTileRows, mask::kLookUpRows, mask::kTableTerms,
-             kSkipRows, dense::kStripRows, kForwardNeurons, kNeuronsPerPacking, kNeuronBlock,
-             dense::kNeuronTerms, sparse::kListBlock},
-            {kLanes, kTileRows, kPanel, dense::kFewOutputs, kMostOutputs, sparse::kColumns},
+  using namespace mask;
+  *sizes = {{kLanes, kWord, kPanel, kSmallGroup, kLargeGroup, kTileRows, kLookUpRows,
+             table_terms(kSmallGroup), table_terms(kLargeGroup), kSpanGroups * kSmallGroup,
+             kSpanGroups * kLargeGroup, kRowsForLargeGroups, kListTerms, dense::kShortSum,
+             sparse::kListBlock},
+            {kLanes, kSlice, kPanel, kListTerms, kListColumns, kMostRows, sparse::kColumns},
+            {kLanes, kWord, kSmallGroup, kLargeGroup, kTileRows, kLookUpRows,
+             table_terms(kSmallGroup), table_terms(kLargeGroup), kSpanGroups * kSmallGroup,
+             kSpanGroups * kLargeGroup, kRowsForLargeGroups, kListTerms, kListColumns,
+             kForwardNeurons, kNeuronsPerPacking, kNeuronBlock, sparse::kListBlock},
+            {kLanes, kTileRows, kPanel, kMostOutputs, sparse::kColumns},
             {sparse::kShortList, sparse::kBandRows, sparse::kMostLists},
             {kLanes / 2, kLanes, streamed::Pass<double>::kRows, streamed::Pass<float>::kRows},
             {streamed::kMostChains, kTileRows, streamed::kBlockTerms, streamed::kSpanTerms},

@@ -4,6 +4,7 @@ All are on small integers, where every result must equal float64's.
 """
 
 import signal
+import statistics
 import subprocess
 
 import pytest
@@ -23,9 +24,10 @@ def around(blocks, below=1):
     return sorted({size for block in blocks for size in range(block - below, block + 2)} - {0, -1})
 
 
-def check(shape, density=1.0, device="cpu"):
+def check(shape, density=1.0, device="cpu", active=0.5):
     tensors, grad_y = integer_problem(*shape, device=device)
     tensors[0] *= torch.rand(shape[:2], device=device) < density
+    tensors[2] += round(2 * shape[1] ** 0.5 * statistics.NormalDist().inv_cdf(active))
     try:
         assert_exact_in_layer_and_step(tensors, grad_y)
     except AssertionError as error:
@@ -46,25 +48,27 @@ def test_each_edge_of_each_block(build, route, k, tiling):
     tiles, fixed = cpu.TILINGS[tiling], build.block_sizes()
     blocks = {
         "samples": [tiles.samples, tiles.rows],
-        "inputs": [tiles.depth, tiles.columns, tiles.long_columns],
+        "inputs": [tiles.depth, tiles.columns],
         "neurons": [tiles.rows],
     }
     if tiling == "default":
         blocks = {name: sizes + fixed[name] for name, sizes in blocks.items()}
-    full = 128, tiles.columns - 1, 128
+    full = 128, 191, 128
     with pathnet.use_route(route, tiling), threads(1):  # more threads would cut the blocks smaller
         for shape in edge_shapes(blocks, full):
             check((*shape, k))
+        check((64, tiles.columns - 1, tiles.rows, k))
+        check((tiles.rows, tiles.columns, 64, k))
 
 
 @pytest.mark.parametrize("k", [1, 10])
 def test_each_edge_where_zeros_are_skipped(build, k):
     fixed, tiles = build.block_sizes(), cpu.TILINGS["default"]
     blocks = {name: [size for size in sizes if 32 <= size < 200] for name, sizes in fixed.items()}
-    blocks["inputs"].append(tiles.columns)
-    blocks["neurons"] = [tiles.rows + size for size in (0, *blocks["neurons"][-1:])]
+    blocks["inputs"] += [tiles.rows, tiles.columns]
+    blocks["neurons"] += [tiles.rows]
     with threads(1):
-        for shape in edge_shapes(blocks, (128, tiles.columns - 1, tiles.rows)):
+        for shape in edge_shapes(blocks, (128, 191, 224)):
             check((*shape, k), density=0.02)
 
 
@@ -74,12 +78,20 @@ def test_each_edge_of_the_outputs(build):
         check((20, 3, 20, k))
 
 
-def test_each_edge_of_the_wider_blocks_for_many_outputs(build):
-    tiles = cpu.TILINGS["default"]
-    blocks = {"samples": [128], "inputs": [2 * tiles.columns], "neurons": [tiles.rows // 2]}
+def test_each_width_of_a_list_and_each_count_of_last_samples(build):
+    lanes = min(build.block_sizes()["inputs"])  # the smallest block
     with pathnet.use_route("dense"), threads(1):
-        for shape in edge_shapes(blocks, (128, 2 * tiles.columns - 1, tiles.rows // 2)):
-            check((*shape, cpu.DENSE_OUTPUTS))
+        for vectors in range(1, 14):
+            check((70, vectors * lanes - 1, 70, 3), active=0.05)
+            check((70, 300, vectors * lanes, 3), density=0.02)
+        for last in range(1, 2 * lanes):
+            check((32 * (last % 2) + last, 403, 13, 3))
+
+
+@pytest.mark.parametrize("active", [1e-9, 0.25, 1 - 1e-9])
+def test_any_fraction_of_active_pairs(build, active):
+    with pathnet.use_route("dense"):
+        check((130, 250, 130, 10), active=active)
 
 
 @pytest.mark.parametrize("density", [1.0, 0.1])

@@ -40,9 +40,9 @@ def sizes(*edges):
 
 
 shapes = st.tuples(
-    sizes(48, 104, 128, 192, 384, 520),
-    sizes(64, 256, 320, 1024),
-    sizes(48, 96, 104, 126, 384, 768),
+    sizes(48, 64, 130, 192, 384, 520),
+    sizes(64, 96, 400, 1024),
+    sizes(48, 96, 128, 208, 384, 768),
     st.sampled_from([1, 1, 1, 2, 7, 16]),
 )
 
@@ -109,12 +109,14 @@ def test_zeros_are_skipped_where_there_are_many(build, sparse, norm):
 
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf])
-def test_a_skipped_zero_still_spreads_nan(build, bad):
+@pytest.mark.parametrize("zeros", ["inputs", "pairs"])
+def test_a_skipped_zero_still_spreads_nan(build, zeros, bad):
     for spoiled, at in ((0, (7, 3)), (1, (300, 0)), (1, (300, 5)), (3, (2, 300)), (5, (150, 1))):
-        tensors, grad_y = mostly_zeros(3)
+        tensors, grad_y = mostly_zeros(3) if zeros == "inputs" else integer_problem(160, 90, 310, 3)
         [*tensors, grad_y][spoiled][at] = bad
-        ours, theirs = run(fused, tensors, grad_y), run(eager, tensors, grad_y)
-        for index in (0, 3):  # the two products with x
+        with pathnet.use_route("dense"):
+            ours, theirs = run(fused, tensors, grad_y), run(eager, tensors, grad_y)
+        for index in (0, 2, 3):  # the three large products
             torch.testing.assert_close(ours[index], theirs[index], rtol=0, atol=0, equal_nan=True)
 
 

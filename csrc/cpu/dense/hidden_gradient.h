@@ -1,23 +1,24 @@
-// The hidden gradient (g A) * M, a block at a time. Both backward products have it on the left.
+// The hidden gradient (g A) * M, a block at a time.
 #pragma once
 
 #include "../backward.h"
+#include "../primitives/listed_product.h"
 #include "saved.h"
 
 namespace pathnet::dense {
 
-// The most terms that a backward product sums at a time.
-constexpr Index kTerms = 128;
+using Product = ProductOverNonzeros<kMostRows>;
 
 class HiddenGradient {
  public:
   HiddenGradient(Index most_neurons, Index most_samples, Index k, int threads)
       : packed_(packed_size(most_samples, k), threads),
-        out_(round_up(most_neurons, kTileRows) * stride_for(most_samples), threads) {}
+        out_(round_up(most_neurons, kTileRows) * stride_for(most_samples), threads),
+        transposed_(most_samples * stride_for(most_neurons), threads) {}
 
-  // As (neurons, samples). It stands until this thread's next call.
-  Block operator()(const Weights& layer, const Saved& saved, In grad_y, Range neurons,
-                   Range samples, int thread) const {
+  // A result stands until this thread's next call.
+  Block by_neuron(const Weights& layer, const Saved& saved, In grad_y, Range neurons, Range samples,
+                  int thread) const {
     const Block out{out_[thread], stride_for(samples.size)};
     pack_transposed(grad_y + samples.begin * layer.k, samples.size, layer.k, packed_[thread]);
     multiply({layer.output_weight + neurons.begin, 1, layer.m}, neurons.size,
@@ -30,8 +31,16 @@ class HiddenGradient {
     return out;
   }
 
+  Block by_sample(const Weights& layer, const Saved& saved, In grad_y, Range neurons, Range samples,
+                  int thread) const {
+    const Block hidden = by_neuron(layer, saved, grad_y, neurons, samples, thread);
+    const Block out{transposed_[thread], stride_for(neurons.size)};
+    transpose(hidden.data, hidden.stride, neurons.size, samples.size, out);
+    return out;
+  }
+
  private:
-  PerThread<float> packed_, out_;
+  PerThread<float> packed_, out_, transposed_;
 };
 
 }  // namespace pathnet::dense

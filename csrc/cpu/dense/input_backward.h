@@ -1,4 +1,4 @@
-// dx = ((g A) * M) W.
+// dx = ((g A) * M) W, over the active pairs.
 //
 // A task owns a block of samples and columns, and sums over all neurons.
 #pragma once
@@ -7,25 +7,20 @@
 
 namespace pathnet::dense {
 
-constexpr Index kNeuronTerms = kTerms / kTileRows * kTileRows;
-
 inline void input_backward(const Call& call, const Saved& saved, In grad_y, Out grad_x) {
   const Weights& layer = call.layer;
   const Grid grid(call.n, call.tiles.rows, layer.d, call.tiles.columns, backward_threads(call));
-  const Blocks batches(layer.m, kNeuronTerms, kTileRows);
+  const Blocks batches(layer.m, kListTerms, kLanes);
   const HiddenGradient hidden_gradient(batches.largest(), grid.rows.largest(), layer.k,
                                        grid.threads);
-  const PerThread<float> packed(packed_size(grid.columns.largest(), batches.largest()),
-                                grid.threads);
+  const Buffer<Product> products(grid.threads);
   grid.run([&](Range samples, Index chunk, Block sums, int thread) {
     const Range columns = grid.columns[chunk];
     for (Index batch = 0; batch < batches.count(); ++batch) {
       const Range neurons = batches[batch];
-      const Block hidden = hidden_gradient(layer, saved, grad_y, neurons, samples, thread);
-      pack({layer.hidden_weight, layer.d}, neurons, columns, packed[thread]);
-      multiply({hidden.data, 1, hidden.stride}, samples.size,
-               Right::packed(packed[thread], neurons.size), columns.size, neurons.size, sums,
-               batch > 0);
+      const Block left = hidden_gradient.by_sample(layer, saved, grad_y, neurons, samples, thread);
+      products[thread].run(left, samples.size, {layer.hidden_weight, layer.d}, neurons, columns,
+                           sums, batch > 0);
     }
     for (Index r = 0; r < samples.size; ++r)
       copy(sums[r], columns.size, grad_x + (samples.begin + r) * layer.d + columns.begin);

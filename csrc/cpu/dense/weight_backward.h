@@ -2,9 +2,9 @@
 //
 //   dW = H^T x     dc = H^T 1     dA = g^T times the activations
 //
-// A task owns a block of neurons and columns. It sums dW over all samples in the cache, and
-// finishes each strip of rows as its sums end, while that strip's weights are fetched.
-// Where x is mostly zeros, the product skips them.
+// A task owns a block of neurons and columns. It sums dW over all samples in the cache, and then
+// streams over the weights once. The product runs over the nonzeros of H, or over those of x where
+// they are the fewer. That gives its transpose.
 #pragma once
 
 #include "../epilogue.h"
@@ -14,10 +14,7 @@
 namespace pathnet::dense {
 
 // Two levels of sums keep the rounding error of dA small, in a long batch.
-constexpr Index kShortSum = 32 * kWord;
-
-constexpr Index kFewOutputs = 32;
-constexpr Index kStripRows = 2 * kTileRows;
+constexpr Index kShortSum = 8 * kListTerms;
 
 template <class Rule>
 class WeightBackward {
@@ -26,18 +23,20 @@ class WeightBackward {
       : call_(call),
         saved_(call),
         grad_y_(grad_y),
-        end_(call, update, update.hidden_weight.wanted(),
-             round_up(call.tiles.rows / widening(call), kWord),
-             call.tiles.columns * widening(call)),
-        batches_(call.n, kTerms, kWord),
+        end_(call, update, update.hidden_weight.wanted()),
+        batches_(call.n, kListTerms, kWord),
+        skips_zeros_(skipping_pays()),
         hidden_gradient_(grid().rows.largest(), batches_.largest(), call.layer.k, grid().threads),
-        packed_(packed_size(std::max(grid().columns.largest(), call.layer.k), batches_.largest()),
-                grid().threads),
-        skipping_(skipping_products(skipping_pays(), grid().threads, grid().columns.largest(),
-                                    batches_.largest())),
+        products_(grid().threads),
+        inputs_(skips_zeros_ * kMostRows * kListTerms, grid().threads),
+        transposed_sums_(skips_zeros_ * (grid().columns.largest() + kTileRows) * sums_pitch(),
+                         grid().threads),
+        seeds_(packed_size(call.layer.k, kWord), grid().threads),
+        short_sums_(round_up(grid().rows.largest(), kTileRows) * round_up(call.layer.k, kLanes),
+                    grid().threads),
         output_sums_(call.layer.k * pitch()) {}
 
-  bool skips_zeros() const { return !skipping_.empty(); }
+  bool skips_zeros() const { return skips_zeros_; }
 
   void run() {
     end_.begin();
@@ -55,85 +54,72 @@ class WeightBackward {
   }
 
  private:
-  // Each block of columns forms H anew, so with many outputs a block is wider and less tall.
-  static Index widening(const Call& call) { return call.layer.k > kFewOutputs ? 2 : 1; }
-
   const Grid& grid() const { return end_.grid(); }
   Index pitch() const { return stride_for(call_.layer.m); }
+  Index sums_pitch() const { return stride_for(grid().rows.largest()); }
 
-  // A nonzero costs more than in the forward, since its list runs down a column of x.
+  // Against lists of H in which half of the pairs are active.
   bool skipping_pays() const {
-    const Index n = call_.n, d = call_.layer.d;
-    return end_.update().hidden_weight.wanted() &&
-           skipping_zeros_pays(1.25 * density(call_.x, n, d, call_.density), grid().rows.largest(),
-                               std::min(d, grid().columns.largest()), std::min(n, kTerms));
+    const Index n = call_.n, d = call_.layer.d, neurons = grid().rows.largest();
+    return end_.needs_rows() &&
+           skipping_time(density(call_.x, n, d, call_.density), neurons, d, n) + 8.0 / neurons <
+               std::min(1.0, listed_time(0.5, batches_.largest(), d));
   }
 
   void run_task(Range neurons, Index chunk, Block sums, int thread) {
     const Update<Rule>& update = end_.update();
     const Range columns = end_.columns(chunk);
     const bool bias = end_.weight_columns(chunk).size < columns.size && update.hidden_bias.wanted();
-    if (chunk == 0 && update.output_weight.wanted()) sum_outputs(neurons, sums, packed_[thread]);
-    if (!end_.needs_rows() && !bias) return;
-    for (Index batch = 0; batch < batches_.count(); ++batch)
-      add_batch(batch, neurons, chunk, sums, thread);
-  }
-
-  void add_batch(Index batch, Range neurons, Index chunk, Block sums, int thread) {
-    const Range samples = batches_[batch], columns = end_.columns(chunk);
-    const bool last = batch + 1 == batches_.count();
-    const Block hidden = hidden_gradient_(call_.layer, saved_, grad_y_, neurons, samples, thread);
-    Index done = 0;
-    // Goes on, `step` rows at a time, until product(left, rows, out, prefetcher) returns false.
-    const auto by_strips = [&](Index step, auto product) {
-      while (done < neurons.size) {
-        const Range rows{neurons.begin + done, std::min(step, neurons.size - done)};
-        const Block out{sums[batches_.count() > 1 ? done : 0], sums.stride};
-        Prefetcher later = last ? end_.rows_to_finish(rows, chunk) : Prefetcher();
-        if (!product(hidden[done], rows.size, out, &later)) return;
-        if (last) finish_rows(rows, chunk, out);
-        done += rows.size;
-      }
-    };
-    if (skips_zeros()) {
-      list_nonzeros(skipping_[thread], samples, columns);
-      by_strips(kSkipRows, [&](In left, Index rows, Block out, Prefetcher* later) {
-        return skipping_[thread].run(left, hidden.stride, rows, 0, out, batch > 0, later);
-      });
-      if (done == neurons.size) return;  // or else a row is not finite
+    const bool multiplies = end_.needs_rows() || bias;
+    const Block transposed{transposed_sums_[thread], sums_pitch()};
+    for (Index batch = 0; batch < batches_.count(); ++batch) {
+      const Range samples = batches_[batch];
+      if (chunk == 0 && update.output_weight.wanted()) sum_outputs(batch, neurons, thread);
+      if (skips_zeros_)
+        add_over_inputs(samples, neurons, columns, transposed, thread);
+      else if (multiplies)
+        products_[thread].run(
+            hidden_gradient_.by_neuron(call_.layer, saved_, grad_y_, neurons, samples, thread),
+            neurons.size, {call_.x, call_.layer.d}, samples, columns, sums, batch > 0);
     }
-    pack({call_.x, call_.layer.d}, samples, columns, packed_[thread]);
-    by_strips(kStripRows, [&](In left, Index rows, Block out, Prefetcher* later) {
-      multiply({left, hidden.stride, 1}, rows, Right::packed(packed_[thread], samples.size),
-               columns.size, samples.size, out, batch > 0, later);
-      return true;
-    });
+    if (skips_zeros_)
+      transpose(transposed.data, transposed.stride, columns.size, neurons.size, sums);
+    if (multiplies)
+      end_.finish_rows(neurons, chunk, sums,
+                       [&](Index neuron, In row) { end_.finish_row(neuron, chunk, 1, row); });
   }
 
-  void finish_rows(Range neurons, Index chunk, Block sums) const {
-    end_.finish_rows(neurons, chunk, sums,
-                     [&](Index neuron, In row) { end_.finish_row(neuron, chunk, 1, row); });
+  void add_over_inputs(Range samples, Range neurons, Range columns, Block sums, int thread) {
+    const Index d = call_.layer.d;
+    const Block hidden =
+        hidden_gradient_.by_sample(call_.layer, saved_, grad_y_, neurons, samples, thread);
+    const Block left{inputs_[thread], kListTerms};
+    const Blocks parts(columns.size, kMostRows, kLine);
+    for (Index part = 0; part < parts.count(); ++part) {
+      const auto [offset, size] = parts[part];
+      const Index first = columns.begin + offset, inputs = std::min(size, d - first);
+      transpose(call_.x + samples.begin * d + first, d, samples.size, inputs, left);
+      if (inputs < size) std::fill_n(reach(left[inputs], samples.size), samples.size, 1.0f);
+      products_[thread].run(left, size, {hidden.data, hidden.stride}, {0, samples.size},
+                            {0, neurons.size}, {sums[offset], sums.stride}, samples.begin > 0);
+    }
   }
 
-  void list_nonzeros(SkippingProduct& product, Range samples, Range columns) const {
-    const Index d = call_.layer.d, inputs = d - columns.begin;
-    const In x = call_.x + samples.begin * d + columns.begin;
-    product.set_right(columns.size, samples.size,
-                      [=](Index i, Index c) { return c < inputs ? x[i * d + c] : 1; });
-  }
-
-  void sum_outputs(Range neurons, Block sums, Out packed) const {
-    const Index n = call_.n, k = call_.layer.k;
-    for (Index first = 0; first < n; first += kShortSum) {
-      for (Index i = first; i < std::min(n, first + kShortSum); i += kWord) {
-        const Range samples{i, std::min<Index>(kWord, n - i)};
-        pack({grad_y_, k}, samples, {0, k}, packed);
-        multiply({saved_.activations(i, neurons.begin), kWord, 1}, neurons.size,
-                 Right::packed(packed, samples.size), k, samples.size, sums, i > first);
-      }
+  void sum_outputs(Index batch, Range neurons, int thread) const {
+    constexpr Index kBatches = kShortSum / kListTerms;
+    const Index k = call_.layer.k;
+    const Range samples = batches_[batch];
+    const Block sums{short_sums_[thread], round_up(k, kLanes)};
+    for (Index i = samples.begin; i < samples.end(); i += kWord) {
+      const Range word{i, std::min<Index>(kWord, samples.end() - i)};
+      pack({grad_y_, k}, word, {0, k}, seeds_[thread]);
+      multiply({saved_.activations(i, neurons.begin), kWord, 1}, neurons.size,
+               Right::packed(seeds_[thread], word.size), k, word.size, sums,
+               i > samples.begin || batch % kBatches);
+    }
+    if ((batch + 1) % kBatches == 0 || batch + 1 == batches_.count())
       transpose(sums.data, sums.stride, neurons.size, k,
-                {output_sums_.get() + neurons.begin, pitch()}, first > 0);
-    }
+                {output_sums_.get() + neurons.begin, pitch()}, batch >= kBatches);
   }
 
   const Call call_;
@@ -141,10 +127,12 @@ class WeightBackward {
   const In grad_y_;
   const Epilogue<Rule> end_;
   const Blocks batches_;
+  const bool skips_zeros_;
   const HiddenGradient hidden_gradient_;
-  PerThread<float> packed_;
-  std::vector<SkippingProduct> skipping_;
-  Buffer<float> output_sums_;  // (k, pitch)
+  Buffer<Product> products_;                   // for each thread
+  PerThread<float> inputs_, transposed_sums_;  // (columns, samples) and (columns, neurons)
+  PerThread<float> seeds_, short_sums_;        // of dA
+  Buffer<float> output_sums_;                  // (k, pitch)
 };
 
 }  // namespace pathnet::dense

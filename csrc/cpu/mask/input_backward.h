@@ -30,24 +30,11 @@ inline void input_backward(const Call& call, const Saved& saved, In grad_y, Out 
   const Weights& layer = call.layer;
   const Grid grid(call.n, call.tiles.rows, layer.d, call.tiles.columns, backward_threads(call));
   const Buffer<MaskedSum> masked(grid.threads);
-  const Blocks batches(layer.m, kTableTerms, kGroup);
   grid.run([&](Range samples, Index chunk, Block sums, int thread) {
     const Range columns = grid.columns[chunk];
-    for (Index batch = 0; batch < batches.count(); ++batch) {
-      const Range neurons = batches[batch];
-      for (Index first = neurons.begin; first < neurons.end(); first += kGroup) {
-        Array<std::uint8_t, kMostRows> codes;
-        const Range group{first, std::min<Index>(kGroup, neurons.end() - first)};
-        transpose_mask(saved, samples, group, codes.get());
-        masked[thread].choose((first - neurons.begin) / kGroup, codes.get(), samples.size);
-      }
-      Prefetcher prefetcher;
-      if (batch + 1 < batches.count())
-        prefetcher.add(layer.hidden_weight + neurons.end() * layer.d + columns.begin,
-                       batches[batch + 1].size, columns.size, layer.d);
-      masked[thread].run({layer.hidden_weight, layer.d}, layer.output_weight, neurons, columns,
-                         samples.size, sums, batch > 0, prefetcher);
-    }
+    masked[thread].run(
+        {{layer.hidden_weight, layer.d}, layer.output_weight, layer.m, samples.size, columns, sums},
+        [&](Range group, auto codes) { transpose_mask(saved, samples, group, codes); });
     for (Index r = 0; r < samples.size; ++r) {
       const float g = grad_y[samples.begin + r];
       const Out row = grad_x + (samples.begin + r) * layer.d + columns.begin;

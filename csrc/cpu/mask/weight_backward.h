@@ -3,7 +3,7 @@
 //   dW = a G     dc = a h     da = W.G + c h     (ReLU is homogeneous: no activation is needed)
 //
 // A task owns a block of neurons and columns. It sums G over all samples in the cache, and then
-// streams over the weights once. The masked sum does a quarter of a product's work, so skipping
+// streams over the weights once. The masked sum does a fifth of a product's work, so skipping
 // zero inputs would gain nothing.
 #pragma once
 
@@ -20,8 +20,7 @@ class WeightBackward {
       : call_(call),
         saved_(call),
         grad_y_(grad_y),
-        end_(call, update, update.hidden_weight.wanted() || update.output_weight.wanted(),
-             most_rows(call), call.tiles.long_columns),
+        end_(call, update, update.hidden_weight.wanted() || update.output_weight.wanted()),
         masked_(end_.grid().threads),
         dots_(end_.grid().columns.count() * call.layer.m) {}
 
@@ -40,30 +39,19 @@ class WeightBackward {
   }
 
  private:
-  // More rows share each table. But a short batch is bound by memory, and a block of the longest
-  // rows, with its weights and their state, would not stay in the cache.
-  static Index most_rows(const Call& call) {
-    const bool halves = call.n <= 4 * kTableTerms && call.layer.d >= call.tiles.long_columns;
-    return halves ? round_up(call.tiles.rows / 2, kWord) : call.tiles.rows;
+  void sum(Range neurons, Index chunk, Block sums, MaskedSum& masked) const {
+    masked.run(
+        {{call_.x, call_.layer.d}, grad_y_, call_.n, neurons.size, end_.columns(chunk), sums},
+        [&](Range group, auto codes) { encode(group, neurons, codes); });
   }
 
-  void sum(Range neurons, Index chunk, Block sums, MaskedSum& masked) const {
-    const Blocks batches(call_.n, kTableTerms, kGroup);
-    Prefetcher prefetcher;
-    for (Index batch = 0; batch < batches.count(); ++batch) {
-      const Range samples = batches[batch];
-      for (Index i = samples.begin; i < samples.end(); i += kGroup) {
-        const auto words = saved_.words(i, neurons.begin);
-        Array<std::uint8_t, kMostRows> codes = {};
-        const int shift = i % kWord;
-        for (Index r = 0; r < neurons.size; ++r)
-          codes[r] = (words[r] >> shift) % kSubsets * MaskedSum::kEncode;
-        masked.choose((i - samples.begin) / kGroup, codes.get(), neurons.size);
-      }
-      if (batch + 1 == batches.count()) prefetcher = end_.rows_to_finish(neurons, chunk);
-      masked.run({call_.x, call_.layer.d}, grad_y_, samples, end_.columns(chunk), neurons.size,
-                 sums, batch > 0, prefetcher);
-    }
+  // A group of samples may lie in two words.
+  void encode(Range group, Range neurons, Ptr<std::uint8_t> codes) const {
+    const auto low = saved_.words(group.begin, neurons.begin);
+    const auto high = saved_.words(group.end() - 1, neurons.begin);
+    const int shift = group.begin % kWord, kept = (1 << group.size) - 1;
+    for (Index r = 0; r < neurons.size; ++r)
+      codes[r] = ((low[r] | std::uint32_t{high[r]} << kWord) >> shift & kept) * MaskedSum::kEncode;
   }
 
   void finish_rows(Range neurons, Index chunk, Block sums) const {

@@ -44,6 +44,9 @@ void multiply_tile(Left left, Index rows, In right, Index right_step, Index dept
   for (int r = 0; r < kTileRows; ++r)
     row[r] = left.data + std::min<Index>(r, rows - 1) * left.row_stride;
 
+  for (int r = 0; r < kTileRows; ++r)
+    for (int c = 0; c < Vecs * kLanes; c += kLine) prefetch<3>(out[r] + c);
+
   Vec sum[kTileRows][Vecs] = {};
 #pragma GCC unroll 4
   for (Index t = 0; t < depth; ++t) {
@@ -80,14 +83,48 @@ PATHNET_INLINE void multiply_panel(Left left, Index rows, Right right, Index col
 }
 
 inline void multiply(Left left, Index rows, Right right, Index columns, Index depth, Block out,
-                     bool accumulate, Prefetcher* later = nullptr) {
+                     bool accumulate, Prefetcher later = {}) {
+  later.spread(ceil_div(rows, kTileRows));
   for (Index r = 0; r < rows; r += kTileRows) {
     const Left strip{left.data + r * left.row_stride, left.row_stride, left.step};
+    later.advance();
     for (Index c = 0; c < columns; c += kPanel) {
-      if (later) later->advance(ceil_div(kTileRows * kPanel, kLine));
       multiply_panel(strip, rows - r, right, c, columns, depth, {out[r], out.stride}, accumulate);
     }
   }
+}
+
+// Adds the same for a few columns, whose terms are contiguous and lie on the lanes. No lane is then
+// idle, but each result takes a sum across them.
+inline void multiply_few(In left, Index rows, In right, Range columns, Index stride, Index depth,
+                         Block out) {
+  In row[kTileRows];
+  for (int r = 0; r < kTileRows; ++r) row[r] = left + std::min<Index>(r, rows - 1) * stride;
+  for (Index c = columns.begin; c < columns.end(); c += 2) {
+    const In first = right + c * stride, second = c + 1 < columns.end() ? first + stride : first;
+    Vec sum[kTileRows][2] = {};
+    const auto add = [&](Index t, Index count) __attribute__((always_inline)) {
+      const Vec a = load(first + t, count), b = load(second + t, count);
+#pragma GCC unroll 6
+      for (int r = 0; r < kTileRows; ++r) {
+        const Vec factor = in_register(load(row[r] + t, count));
+        sum[r][0] += factor * a, sum[r][1] += factor * b;
+      }
+    };
+    Index t = 0;
+    for (; t + kLanes <= depth; t += kLanes) add(t, kLanes);
+    if (t < depth) add(t, depth - t);
+#pragma GCC unroll 6
+    for (int r = 0; r < kTileRows; ++r)
+      for (int i = 0; i < 2; ++i) out[r][c + i] += sum_lanes(sum[r][i]);
+  }
+}
+
+// How many of the last columns are better left to multiply_few. A tile one vector wide takes as
+// long as one of two.
+constexpr Index few_columns(Index columns, Index depth) {
+  const Index last = columns % (2 * kLanes);
+  return round_up(last, 2) * (depth + 12 * kLanes) < 2 * kLanes * depth * 0.9 ? last : 0;
 }
 
 // to[t][i] (+)= from[i * stride + t], for i < count and t < depth. Zeros fill the last vector.

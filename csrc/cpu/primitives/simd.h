@@ -64,6 +64,14 @@ PATHNET_INLINE Vec load(In from) {
 
 PATHNET_INLINE void store(Out to, Vec v) { std::memcpy(reach(to, kLanes), &v, sizeof v); }
 
+// Keeps the optimiser from loading a value anew for each use.
+PATHNET_INLINE Vec in_register(Vec v) {
+#if defined(PATHNET_AVX512) || defined(PATHNET_AVX2)
+  asm("" : "+v"(v));
+#endif
+  return v;
+}
+
 // All ones in the first `count` lanes.
 PATHNET_INLINE IntVec first_lanes(Index count) {
   IntVec lane;
