@@ -52,10 +52,14 @@ def built(checkout, *flags):
     return max((checkout / "dist").iterdir(), key=lambda path: path.suffix == ".whl")
 
 
-@pytest.mark.slow
-def test_a_wheel_built_from_the_sdist(checkout, tmp_path, monkeypatch):
-    # Packaging is under test, and optimising would take most of the time.
+@pytest.fixture
+def unoptimised(monkeypatch):
+    """Packaging is under test, and optimising would take most of the time."""
     monkeypatch.setenv("CXX", f"""sh -c '"$@" -O0' - {os.environ.get("CXX", "c++")}""")
+
+
+@pytest.mark.slow
+def test_a_wheel_built_from_the_sdist(checkout, tmp_path, unoptimised):
     wheel = built(checkout, "--no-isolation")  # the other installations are isolated
     assert "-py3-none-" in wheel.name
     with tarfile.open(next(wheel.parent.glob("*.tar.gz"))) as sdist:
@@ -83,7 +87,7 @@ def test_the_sdists_own_tests_run_in_it(checkout, tmp_path):
 
 @pytest.mark.full
 @pytest.mark.parametrize("flags", [[], ["--editable"]], ids=["copied", "editable"])
-def test_a_clone_without_links(checkout, tmp_path, flags):
+def test_a_clone_without_links(checkout, tmp_path, unoptimised, flags):
     (checkout / "pathnet/kernels").unlink(missing_ok=True)
     (checkout / "pathnet/kernels").write_text("../kernels")
     site = tmp_path / "site"
