@@ -32,15 +32,17 @@ class Trial(NamedTuple):
     n: int
     d: int
     m: int
-    fractions: bool
+    fractions: bool = False
+    lone: bool = False
 
     def request(self, like: Request) -> Request:
         return like._replace(n=self.n, d=alike(self.d, like.d), m=alike(self.m, like.m))
 
 
 TRIALS = (
-    Trial(171, 272, 144, False),  # many steps over the inputs, and no sum cut into ranges
-    Trial(299, 48, 1168, True),  # ranges of samples and of neurons, and two bands of programs
+    Trial(171, 272, 144),  # many steps over the inputs, and no sum cut into ranges
+    Trial(299, 48, 1168, fractions=True),  # ranges of samples and neurons; two bands of programs
+    Trial(299, 16, 16, lone=True),  # so narrow that any card cuts every sum over the samples
 )
 
 
@@ -85,6 +87,8 @@ class Problem:
         weights = draw.weights(d, m, k)
         if trial.fractions:
             _add_fractions(x, grad_y, weights, request, route)
+        if trial.lone:
+            _leave_one_neuron(weights, request)
         dtypes = request.dtype, request.dtype, *request.weight_dtypes
         self.x, self.grad_y, *rest = placed([x, grad_y, *weights], dtypes, device)
         self.weights = Weights._make(rest)
@@ -159,6 +163,13 @@ def pair_sum_operands(
     found = [*lefts, *rights, values]
     *found, values = placed(found, [dtype] * len(found), device)
     return found[: len(widths)], found[len(widths) :], values
+
+
+def _leave_one_neuron(weights: Weights, request: Request) -> None:
+    """So that the last bits of its output count. Among many neurons they cancel."""
+    weights.output_weight[:, 1:] = 0
+    if request.dtype == torch.float32 and not request.tf32:
+        weights.output_weight.mul_(THREE_FULL_PARTS)
 
 
 def _add_fractions(

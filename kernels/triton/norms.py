@@ -7,7 +7,8 @@ from pathnet.kernels.triton import arithmetic as ar
 
 @triton.jit
 def term(weight: tl.tensor, ORDER: tl.constexpr) -> tl.tensor:
-    return weight * weight if ORDER == 2 else tl.abs(weight)
+    """A plain square would fuse into a sum across lanes, whose copies would then differ."""
+    return tl.fma(weight, weight, 0.0) if ORDER == 2 else tl.abs(weight)
 
 
 @triton.jit

@@ -82,7 +82,7 @@ TERMS = [
         ("neuron_backward", "p, incoming = tl.load(grad_norm),", "p, incoming = 1.0,"),
     ]),
     ({"order": 2}, [
-        ("norms", "weight * weight if", "tl.abs(weight) if"),
+        ("norms", "tl.fma(weight, weight, 0.0) if", "tl.abs(weight) if"),
         ("norms", "tl.sqrt_rn(total) if", "total if"),
         ("norms", "p * other / tl.where(own == 0, 1.0, own)", "p * other"),
         ("norms", "tl.where(own == 0, 0.0, p * other / tl.where(own == 0, 1.0, own))", "p * other / own"),
