@@ -68,7 +68,7 @@ test-old-triton: setup
 	for version in 3.6.0 3.7.1; do \
 		$(BIN)/pip install --quiet --no-deps --upgrade --target build/triton-$$version triton==$$version && \
 		PYTHONPATH=build/triton-$$version $(PYTEST) -m '' -k '90 and not first_use' \
-			tests/kernels/test_triton_compiles.py tests/kernels/test_emulated.py || exit; done
+			$(addprefix tests/kernels/test_,triton_compiles.py emulated.py streamed_compiled.py) || exit; done
 
 # Installs its compilers and emulators with apt. TARGETS="arm windows" picks some.
 TARGETS ?= all

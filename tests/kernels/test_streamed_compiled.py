@@ -26,6 +26,7 @@ VARIANTS = {  # the power, the factors' widths and the outputs
     "mask": (0, [3, 2], 3),
     "single": (4, [1], 1),
     "ten inputs": (1, [11, 10], 11),
+    "many factors": (2, [9] * 8, 1),
     "widest": (1, [D + 1, D + 1, D], D + 1),
 }
 
@@ -51,7 +52,7 @@ def test_it_stays_in_registers_and_has_no_race(architecture, variant, dtype):
     cases(ARCHITECTURES, VARIANTS, DTYPES, sample=[(90, "mask", F32), (90, "layer", F64)]),
     ids=str,
 )
-def test_it_passes_its_first_use_check_on_the_emulator(architecture, variant, dtype, monkeypatch):
+def test_it_passes_its_check_on_the_emulator(architecture, variant, dtype, monkeypatch):
     power, widths, outputs = VARIANTS[variant]
     monkeypatch.setattr(first_use, "faults", {})
     with emulated(architecture) as launched:

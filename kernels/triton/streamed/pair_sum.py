@@ -44,14 +44,16 @@ def _activation(z: tl.tensor, POWER: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _pairs(lefts: tl.tuple, term: tl.tensor, POWER: tl.constexpr, EDGES: tl.constexpr) -> tl.tensor:
     """Each product is one chain in the order of its columns, so both sides round it alike."""
-    for factor in tl.static_range(len(EDGES) - 1):
-        z = lefts[EDGES[factor]] * tl.load(term + EDGES[factor])
-        for column in tl.static_range(EDGES[factor] + 1, EDGES[factor + 1]):
-            z = tl.fma(lefts[column], tl.load(term + column), z)
-        if factor == 0:
-            pairs = _activation(z, POWER)
+    for column in tl.static_range(len(lefts)):
+        if (EDGES >> column) & 1:
+            z = lefts[column] * tl.load(term + column)
         else:
-            pairs *= z
+            z = tl.fma(lefts[column], tl.load(term + column), z)
+        if (EDGES >> column) & 2:
+            if EDGES % (2 << column) == 1:  # no factor has ended before
+                pairs = _activation(z, POWER)
+            else:
+                pairs *= z
     return pairs
 
 
@@ -65,16 +67,16 @@ def pair_sum_kernel(
     terms: int,
     range_terms: int,
     POWER: tl.constexpr,
-    EDGES: tl.constexpr,  # each factor's first column, and then the number of all
+    WIDTH: tl.constexpr,
+    EDGES: tl.constexpr,  # a bit for each factor's first column, and one past the last column
     OUTPUTS: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    width: tl.constexpr = EDGES[len(EDGES) - 1]
     program, blocks = tl.program_id(0), tl.cdiv(rows, ROWS)
     own, part = (program % blocks).to(tl.int64) * ROWS + tl.arange(0, ROWS), program // blocks
     lefts: tl.tuple = ()
-    for column in tl.static_range(width):
-        lefts += (tl.load(left + own * width + column, own < rows, 0.0),)
+    for column in tl.static_range(WIDTH):
+        lefts += (tl.load(left + own * WIDTH + column, own < rows, 0.0),)
     zeros: tl.tuple = ()
     for _ in tl.static_range(OUTPUTS):
         zeros += (tl.zeros((ROWS,), out.dtype.element_ty),)
@@ -85,7 +87,7 @@ def pair_sum_kernel(
         sums = zeros
         for index in range(first, tl.minimum(first + SPAN, end)):
             term = tl.cast(index, tl.int64)
-            pairs = _pairs(lefts, right + term * width, POWER, EDGES)
+            pairs = _pairs(lefts, right + term * WIDTH, POWER, EDGES)
             added: tl.tuple = ()
             for output in tl.static_range(OUTPUTS):
                 added += (tl.fma(pairs, tl.load(values + term * OUTPUTS + output), sums[output]),)
@@ -116,13 +118,15 @@ def pair_sum(
     wanted = launch.blocks(PROGRAMS_AT_ONCE * launch.card(values.device).multiprocessors, blocks)
     range_terms = max(launch.blocks(terms, wanted), 2 * SPAN.value)
     ranges = launch.blocks(terms, range_terms)
+    edges = itertools.accumulate((factor.shape[1] for factor in lefts), initial=0)
     out = values.new_empty(ranges, rows, outputs)
     pair_sum_kernel(
         blocks * ranges,
         tiles,
         *(left, right, values, out, rows, terms, range_terms),
         POWER=power,
-        EDGES=(0, *itertools.accumulate(factor.shape[1] for factor in lefts)),
+        WIDTH=width,
+        EDGES=sum(1 << edge for edge in edges),
         OUTPUTS=outputs,
         ROWS=tiles.rows,
     )
