@@ -61,7 +61,7 @@ def system_flags(macros: set[str]) -> list[str]:
     if "_WIN32" not in macros:
         return ["-fPIC", "-fvisibility=hidden"]
     # Static, since a user has none of the compiler's DLLs. There, gcc aligns the stack to only 16
-    # bytes, and spills wider vectors to it with moves that fault unless they are aligned.
+    # bytes, and some of its builds spill wider vectors to it with moves that must be aligned.
     return ["-static", *["-Wa,-muse-unaligned-vector-move"] * ("__clang__" not in macros)]
 
 

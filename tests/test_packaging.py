@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import sysconfig
 import tarfile
 from pathlib import Path
 
@@ -93,14 +94,11 @@ def test_a_clone_without_links(checkout, tmp_path, unoptimised, flags):
     site = tmp_path / "site"
     install = [sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, *flags]
     call(*install, checkout, env={**os.environ, "NVCC": "no-such-nvcc"})
-    # The first hook that knows `pathnet` wins, and this Python may have one from its own checkout.
-    script = f"""
-import site, sys
-sys.meta_path[:] = [finder for finder in sys.meta_path if "editable" not in str(finder)]
-sys.path.insert(0, {str(site)!r}), site.addsitedir({str(site)!r})
-{USE}"""
-    home, environment = checkout if flags else site, {**os.environ, "PYTHONPATH": ""}
-    assert call(sys.executable, "-c", script, home, cwd=tmp_path, env=environment).stdout == "cpu\n"
+    # -S leaves out the hook of this Python's own editable pathnet.
+    script = f"import site; site.addsitedir({str(site)!r}){USE}"
+    path = os.pathsep.join([str(site), sysconfig.get_path("purelib")])
+    use = sys.executable, "-S", "-c", script, checkout if flags else site
+    assert call(*use, cwd=tmp_path, env={**os.environ, "PYTHONPATH": path}).stdout == "cpu\n"
 
 
 @pytest.mark.full
