@@ -144,13 +144,18 @@ def _fusion_pays(n: int, request: Request) -> bool:
     with_norm, training = bool(request.order), request.training
     if request.dtype != torch.float32:  # widening the weights has to be earned back
         return n >= 16 and not _HAS_INSTRUCTIONS.get(request.dtype, True)
+    if n < (64 if k > FEW_OUTPUTS else 8):
+        if with_norm and training and k <= FEW_OUTPUTS:
+            return k == 1 or d >= 16
+        # A few samples are dot products along the inputs, which need long rows.
+        least_inputs, least_work = (256, 2**23) if training else (64, 2**20)
+        return d >= max(least_inputs, 4 * k) and m >= 1024 and n * m * d >= least_work
     if k > FEW_OUTPUTS:
-        return n >= 64 and m >= 256 and n * m * (d + k) >= 2**24
-    if n < 8:  # samples lie on the vector lanes
-        return with_norm and training and (k == 1 or d >= 16)
+        return m >= 256 and n * m * (d + k) >= 2**24
     # With no masked sum to gain from, few neurons do not earn back the packing of long rows.
     few_neurons = (d > 16 and m < 64) or (d > 128 and m < 1024 and not with_norm)
-    if few_neurons and (k > 1 or not training):
+    if few_neurons and (k > 1 or not training or (m < 32 and not with_norm)):
         return with_norm and n * d < 2**19
     # Without the norm to save on, the fixed cost of a call from Python needs enough work.
-    return with_norm or n * m * (d + 128) >= (2e7 if training else 2e6)
+    work = n * m * (d + (128 if n >= 16 else 16))
+    return with_norm or work >= (2e7 if training else 4e6)
