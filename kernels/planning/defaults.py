@@ -64,10 +64,12 @@ def _streams(request: Request, backend: Backend) -> bool:
     if request.rule != "store":  # the other routes fuse the update
         return False
     pairs, features = (request.n or 0) * request.m, request.d + request.k
-    if request.device.type != "cpu":  # unmeasured, so only where the mask's memory would count
-        return features <= 6 and pairs >= 2**28
+    if features <= 6 and pairs >= 2**28:  # where even the mask's memory would count
+        return True
+    if request.device.type != "cpu":  # unmeasured
+        return False
     if request.k == 1 and request.training:  # the mask's backward is hard to beat
-        return features <= 5 and min(request.n or 0, request.m) >= 1024 and pairs >= 2**22
+        return features <= 4 and min(request.n or 0, request.m) >= 1024 and pairs >= 2**24
     return features <= (6 if request.k == 1 else 16) and pairs >= 2**22
 
 
