@@ -155,14 +155,25 @@ def compare(each, program):
     kind, relation = each.types[0], each.modifiers[0]
 
     def holds(*values):
-        if kind in formats.NARROW:
+        if kind.removesuffix("x2") in formats.NARROW:
             values = [formats.widen(value, kind) for value in values]
         if "ftz" in each.modifiers:
             values = map(formats.flush, values)
         return ORDERED[relation](*values) if relation in ORDERED else ~opposite(*values)
 
     opposite = ORDERED.get(UNORDERED.get(relation))
-    return _apply(each, program, holds, kind, kind)
+    if not kind.endswith("x2"):
+        return _apply(each, program, holds, kind, kind)
+    results, *operands = each.operands
+    writes = [program.writer(name) for name in results.split("|")]  # the low halves' comes first
+    read_left, read_right = (program.reader(operand, kind) for operand in operands)
+
+    def run(block, on):
+        halves = holds(read_left(block), read_right(block)).reshape(-1, 2).T
+        for write, half in zip(writes, halves, strict=True):
+            write(block, half, on)
+
+    return run
 
 
 @instruction("selp")
