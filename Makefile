@@ -53,7 +53,7 @@ test-sanitized: setup
 	LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0 PATHNET_LIBRARY_DIR=build/sanitized \
 	$(BIN)/pytest -q $(PER_BACKEND) tests/kernels/test_prox.py tests/kernels/test_cpu.py \
-		tests/kernels/test_sparse.py tests/pathnet/test_solver.py \
+		tests/kernels/test_sparse.py tests/kernels/test_pair_sum.py tests/pathnet/test_solver.py \
 		-k 'not reference and not checked and not two_to_the_31'
 
 # Triton 3.6's interpreter needs numpy under 2.4.
