@@ -15,7 +15,7 @@
 namespace pathnet {
 
 // Raise this, and ABI_VERSION in kernels/native.py, when an exported signature changes.
-constexpr int kAbiVersion = 6;
+constexpr int kAbiVersion = 7;
 
 using Index = std::int64_t;
 
@@ -67,6 +67,9 @@ struct Step {
   StepKind kind;
   State hidden_weight, hidden_bias, output_weight, output_bias;
   Index* skipped;  // counts the steps that were not taken
+  // (d), or null. Adam then runs in the coordinates of x - centre, which needs a hidden bias, and
+  // no frozen parameter.
+  const float* centre;
 };
 
 // On the sparse route's activations.
@@ -85,7 +88,6 @@ struct Stretch {
   const float* weights;        // (table_rows), or null
   const Index* rows;           // (steps, n)
   const double* rate_factors;  // (steps): they multiply each learning rate
-  const float* centre;         // (d), or null: Adam then runs in the coordinates of x - centre
   float* losses;               // (steps), written
   Index element_size, table_rows, steps, n;
   LossKind loss;

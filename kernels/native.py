@@ -14,7 +14,7 @@ from torch import Tensor
 from pathnet.kernels import contract
 from pathnet.kernels.contract import Weights
 
-ABI_VERSION = 6
+ABI_VERSION = 7
 DONE, SKIPPED_ZEROS, OUT_OF_MEMORY, NOT_SPARSE = range(4)
 
 Signatures = Mapping[str, Sequence[Any]]
@@ -44,7 +44,11 @@ class State(Structure):
 
 
 class Step(Structure):
-    _fields_ = [("kind", c_int64), *_fields(State, *Weights._fields), ("skipped", c_void_p)]
+    _fields_ = [
+        ("kind", c_int64),
+        *_fields(State, *Weights._fields),
+        *_fields(c_void_p, "skipped", "centre"),
+    ]
 
 
 class Dropout(Structure):
@@ -54,7 +58,7 @@ class Dropout(Structure):
 class Stretch(Structure):
     _fields_ = [
         *_fields(c_void_p, "x", "targets", "labels", "weights", "rows"),
-        *_fields(c_void_p, "rate_factors", "centre", "losses"),
+        *_fields(c_void_p, "rate_factors", "losses"),
         *_fields(c_int64, "element_size", "table_rows", "steps", "n", "loss"),
         *_fields(c_double, "loss_parameter", "penalty", "allowance", "density"),
     ]
@@ -125,7 +129,7 @@ def step(rule: contract.Step) -> Step:
         State() if state is None else State(*map(address, state), table + index * row_bytes)
         for index, state in enumerate(rule.states)
     ]
-    return Step(rule.name != "adam", *states, address(rule.skipped))
+    return Step(rule.name != "adam", *states, address(rule.skipped), address(rule.centre))
 
 
 def as_float32(tensor: Tensor) -> Tensor:

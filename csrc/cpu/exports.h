@@ -53,7 +53,6 @@ PATHNET_EXPORT int pathnet_sparse_backward(const Layer* layer, const float* x, I
                                            const float* grad_y, const float* grad_activity,
                                            float* grad_x, const Gradients* out, int threads);
 
-// A centre needs Adam, a hidden bias, and no frozen parameter.
 PATHNET_EXPORT int pathnet_stretch(int route, const Tiles* tiles, const Layer* layer,
                                    const Step* step, const Stretch* stretch, int threads);
 

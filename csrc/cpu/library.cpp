@@ -1,4 +1,5 @@
 // The functions of exports.h.
+#include "centred.h"
 #include "exports.h"
 #include "neurons.h"
 #include "primitives/cpuid.h"
@@ -88,7 +89,8 @@ PATHNET_EXPORT int pathnet_step(int route, const Tiles* tiles, const Layer* laye
         return kDone;
       }
       const Status status =
-          step->kind == kAdam
+          step->centre ? step_with_centre(chosen, call, g, *step, *grad_norm)
+          : step->kind == kAdam
               ? chosen.backward_to_weights(call, g, stepping<Adam>(call.layer, *step, *grad_norm))
               : chosen.backward_to_weights(call, g, stepping<Sgd>(call.layer, *step, *grad_norm));
       count_step(*step);
@@ -124,7 +126,7 @@ PATHNET_EXPORT int pathnet_stretch(int route, const Tiles* tiles, const Layer* l
   return guarded([&] {
     return on_route(route, [&](auto chosen) {
       using Chosen = decltype(chosen);
-      const auto run = stretch->centre       ? run_stretch<Chosen, Store>
+      const auto run = step->centre          ? run_stretch<Chosen, Store>
                        : step->kind == kAdam ? run_stretch<Chosen, Adam>
                                              : run_stretch<Chosen, Sgd>;
       run(*layer, *step, *stretch, *tiles, threads);

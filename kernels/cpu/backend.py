@@ -192,7 +192,7 @@ class CpuRoute:
         grad_x: Tensor | None,
         rule: UpdateRule,
     ) -> None:
-        if isinstance(rule, Step) and rule.centre is not None:  # a row needs its bias's gradient
+        if isinstance(rule, Step) and not _steps_natively(weights, rule):
             stored = Store(empty_gradients(weights, rule.wanted))
             self.backward(x, weights, saved, grad_y, grad_norm, grad_x, stored)
             return stored_step.take(weights, stored.gradients, rule, only_if_finite=[x, grad_y])
@@ -212,10 +212,17 @@ class CpuRoute:
         x, target, sample_weights, rows, factors, loss, *numbers = stretch
         rates, losses = x.new_tensor(factors, dtype=torch.float64), step.norm.new_empty(len(rows))
         targets = (target, None) if target.is_floating_point() else (None, target)
-        arrays = map(address, (x, *targets, sample_weights, rows, rates, step.centre, losses))
+        arrays = map(address, (x, *targets, sample_weights, rows, rates, losses))
         packed = native.Stretch(*arrays, x.element_size(), len(x), *rows.shape, *loss, *numbers)
         layer = native.layer(weights, self.order)
         self.library.call(
             "pathnet_stretch", self.code, self.tiles, layer, native.step(step), packed
         )
         return losses
+
+
+def _steps_natively(weights: Weights, step: Step) -> bool:
+    """A centre needs Adam on all the parameters, with a hidden bias among them."""
+    present = [weight is not None for weight in weights]
+    all_adam = step.name == "adam" and present[1] and list(step.wanted) == present
+    return step.centre is None or all_adam

@@ -134,7 +134,8 @@ struct Optimiser {
       if (kind == kSgd) return {nullptr, means[p].data(), nullptr, &settings};
       return {&counts[p], means[p].data(), squares[p].data(), &settings};
     };
-    return {kind, state(kRows), state(kBiases), state(kColumns), state(kOffsets), &skipped};
+    return {kind,     state(kRows), state(kBiases), state(kColumns), state(kOffsets),
+            &skipped, nullptr};
   }
 
   void take(Each<float>& weights, const Each<double>& gradients, double rate_factor = 1) {

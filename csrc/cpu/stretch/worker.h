@@ -4,6 +4,7 @@
 // output weights, and of their state, are copied in at the start and out at the end.
 #pragma once
 
+#include "../centred.h"
 #include "../route.h"
 #include "losses.h"
 
@@ -38,35 +39,6 @@ class Batches {
   const Index d_;
 };
 
-// Adam in the coordinates of x - centre, where the bias is c + b.centre. That conditions it much
-// better on inputs with an offset. The weights, and so the objective, stay in their own.
-inline void centred_step(const Weights& layer, In centre, const Gradients& stored,
-                         const Update<Adam>& adam) {
-  const Index d = layer.d, m = layer.m;
-  const In rows = bounded(stored.hidden_weight, m * d), biases = bounded(stored.hidden_bias, m);
-  const auto put_all = [](const Adam& rule, In gradient, Index size) {
-    for (Index at = 0; at < size; at += kLanes)
-      rule.put(at, load(gradient + at, size - at), size - at);
-  };
-  put_all(adam.hidden_bias, biases, m);
-  put_all(adam.output_weight, bounded(stored.output_weight, layer.k * m), layer.k * m);
-  if (layer.output_bias) put_all(adam.output_bias, bounded(stored.output_bias, layer.k), layer.k);
-  const Adam rule = adam.hidden_weight;
-  for (Index neuron = 0; neuron < m; ++neuron) {
-    const Vec grad_bias = splat(biases[neuron]);
-    Vec moved{};
-    const auto step = [&](Index c, Index count) __attribute__((always_inline)) {
-      const Index at = neuron * d + c;
-      const Vec mean = load(centre + c, count);
-      moved += mean * rule.put(at, load(rows + at, count) - grad_bias * mean, count);
-    };
-    Index c = 0;
-    for (; c + kLanes <= d; c += kLanes) step(c, kLanes);
-    if (c < d) step(c, d - c);
-    layer.hidden_bias[neuron] -= sum_lanes(moved);
-  }
-}
-
 // With the rule Store, the update is `centred_step`.
 template <class Route, class Rule>
 class Worker {
@@ -83,7 +55,7 @@ class Worker {
         x_(stretch.n * whole.d),
         grad_y_(stretch.n * whole.k),
         saved_(round_up(neurons.size, kLine) + Route::Saved::floats(stretch.n, neurons.size)),
-        stored_(kCentred * (neurons.size * (whole.d + 1 + whole.k) + whole.k)),
+        stored_(kCentred * gradient_floats(whole.d, neurons.size, whole.k)),
         step_(own_step()),
         call_(own_layer(), reach(x_.get(), 0), stretch.n, reach(saved_.get(), 0), tiles, 1,
               stretch.density),
@@ -122,8 +94,8 @@ class Worker {
     update_ = rules(norm > stretch_.allowance ? static_cast<float>(stretch_.penalty) : 0);
     backward_.run();
     if constexpr (kCentred)
-      centred_step(call_.layer, bounded(stretch_.centre, whole_.d), gradients(),
-                   stepping<Adam>(call_.layer, step_, 0));
+      centred_step(call_.layer, bounded(step_.centre, whole_.d),
+                   gradients_in(stored_.get(), call_.layer), stepping<Adam>(call_.layer, step_, 0));
     count_step(step_);
   }
 
@@ -190,16 +162,9 @@ class Worker {
     }
   }
 
-  Gradients gradients() const {
-    const Index m = neurons_.size, d = whole_.d, k = whole_.k;
-    float* first = reach(stored_.get(), m * (d + 1 + k) + k);
-    return {first, first + m * d, first + m * (d + 1),
-            call_.layer.output_bias ? first + m * (d + 1 + k) : nullptr};
-  }
-
   Update<Rule> rules(float p) const {
     if constexpr (kCentred)
-      return storing(call_.layer, gradients(), p);
+      return storing(call_.layer, gradients_in(stored_.get(), call_.layer), p);
     else
       return stepping<Rule>(call_.layer, step_, p);
   }
