@@ -55,6 +55,7 @@ class TwoLayerReLU(nn.Module):
     bias_scale: float = 0.0
     power: int = 1
     is_share = False  # of a layer that `shard` has spread over ranks
+    gives_scores = False  # that decide at 0; `fit` sets it after the logistic or the hinge loss
     feature_units: list[float] | None = None  # an estimator sets them, for `plot_masses`
 
     def __init__(

@@ -78,6 +78,7 @@ def test_the_distributed_example(flags):
                 "counts",
                 "derivatives",
                 "outputs",
+                "reliability",
                 "sharding",
                 "solver",
                 "step",

@@ -15,7 +15,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--data-dir", type=Path, help="the data's folder (default: download)")
     parser.add_argument("--delta", type=float, default=0.05, help="(default: 0.05)")
     parser.add_argument(
-        "--threshold", type=float, help="for a checkpoint of one output (default: 0.5)"
+        "--threshold",
+        type=float,
+        help="for a checkpoint of one output (default: by its loss, 0.5 or 0)",
     )
 
 
@@ -44,7 +46,7 @@ def run(options: argparse.Namespace) -> int:
         x, y, x_test, y_test = data.load(options.data, options.data_dir, classes=10)
     elif layer.out_features != 1:
         raise ValueError(f"the network has {layer.out_features} outputs; expected 1 or 10")
-    elif is_code:
+    elif is_code or (threshold is None and layer.gives_scores):
         threshold = 0.0
 
     held_out = pathnet.certify_held_out(layer, x_test, y_test, threshold=threshold, delta=delta)

@@ -1,5 +1,7 @@
 """Data sets as tensors, with the paper's tasks."""
 
+import math
+import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -66,11 +68,38 @@ def load(
 
 
 @torch.no_grad()
-def accuracy(layer: TwoLayerReLU, x: Any, labels: Any) -> float:
-    """For (n,) or (n, 1) labels: 0 and 1 at threshold 0.5, or classes."""
+def accuracy(layer: TwoLayerReLU, x: Any, labels: Any, *, threshold: float | None = None) -> float:
+    """The fraction of (n,) or (n, 1) labels that the layer gets right: 0/1, ±1 or classes.
+
+    Args:
+        threshold: for one output. By default it is 0 for a layer that `fit` trained with the
+            logistic or the hinge loss, and else midway between the labels.
+    """
     y = layer(as_finite_tensor("x", x, layer.hidden_weight))
-    predicted = y[:, 0] > 0.5 if layer.out_features == 1 else y.argmax(1)
     labels = as_finite_tensor("labels", labels, y.float(), keep_integers=True)
     if labels.shape not in ((len(y),), (len(y), 1)):
         raise ValueError(f"labels has shape {tuple(labels.shape)}; expected ({len(y)},)")
-    return float((predicted == labels.flatten()).cpu().double().mean())
+    labels = labels.flatten()
+    if threshold is not None and (layer.out_features > 1 or not math.isfinite(threshold)):
+        raise ValueError(f"threshold is {threshold}; expected a finite number, for one output")
+    if layer.out_features > 1:
+        return _fraction(y.argmax(1) == labels)
+    signed = bool((labels.abs() == 1).all() and (labels < 0).any())
+    if not signed and not ((labels == 0) | (labels == 1)).all():
+        raise ValueError(f"one output needs labels 0/1 or ±1; found {labels.unique()[:5].tolist()}")
+
+    def at(threshold: float) -> float:
+        return _fraction((y[:, 0] > threshold) == (labels > 0))
+
+    if threshold is not None or signed or layer.gives_scores:
+        return at(threshold or 0.0)
+    if y[labels == 0].mean() < 0 < y[labels == 1].mean() and at(0.0) > at(0.5):
+        warnings.warn(
+            "these outputs look like scores that decide at 0, but are cut at 0.5; pass threshold=",
+            stacklevel=3,
+        )
+    return at(0.5)
+
+
+def _fraction(right: Tensor) -> float:
+    return float(right.cpu().double().mean())

@@ -45,8 +45,8 @@ def _measure(run: Row, context: Context) -> Row:
     layer = context.fit(layer, x, y, penalty=penalty, steps=run["steps"], seed=run["seed"])
     norm = float(layer.path_norm())
     return {
-        "train_accuracy": 100 * accuracy(layer, x, y),
-        "test_accuracy": 100 * accuracy(layer, x_test, y_test),
+        "train_accuracy": 100 * accuracy(layer, x, y, threshold=0.5),
+        "test_accuracy": 100 * accuracy(layer, x_test, y_test, threshold=0.5),
         "norm_over_root_n": norm / math.sqrt(n),
         "equation_5_gap": pathnet.paper_gap(norm, n, d),
         "regression_bound": pathnet.certify_regressor(layer, x, y).bound,

@@ -176,9 +176,13 @@ def _mean(terms: Tensor, sample_weight: Tensor | None) -> Tensor:
     return (terms.reshape(len(terms), -1) * sample_weight[:, None]).mean()
 
 
+def terms_of(loss: LossFunction, y: Tensor, target: Tensor) -> Tensor:
+    """Each sample's loss, or whatever a callable gives."""
+    return loss.terms(y, target)[0] if knows_its_slope(loss) else loss(y, target)
+
+
 def value(loss: LossFunction, y: Tensor, target: Tensor, sample_weight: Tensor | None) -> Tensor:
-    terms = loss.terms(y, target)[0] if knows_its_slope(loss) else loss(y, target)
-    return _mean(terms, sample_weight)
+    return _mean(terms_of(loss, y, target), sample_weight)
 
 
 def value_and_gradient(

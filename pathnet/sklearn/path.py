@@ -1,6 +1,7 @@
 """Choosing the penalty on held-out data, along a warm-started path."""
 
 import math
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -115,7 +116,9 @@ class Trainer:
     def final_layer(self, samples: Samples, penalty: float) -> TwoLayerReLU:
         """A long run from fresh weights, which scores better than going on from the path's."""
         start = self._without_neurons(samples.x)
-        return self._continue(start, samples, penalty, FINAL_LENGTH * self.steps, True)
+        with warnings.catch_warnings():  # the start is not the user's, and a constant may be right
+            warnings.filterwarnings("ignore", "fit set this layer's|fit found no network")
+            return self._continue(start, samples, penalty, FINAL_LENGTH * self.steps, True)
 
     def _without_neurons(self, x: Tensor) -> TwoLayerReLU:
         d, k = x.shape[1], self.outputs

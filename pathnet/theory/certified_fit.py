@@ -8,7 +8,10 @@ would leave it jittering, at a cost in P.
 """
 
 import math
+import warnings
 from collections.abc import Callable
+from dataclasses import replace
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -48,7 +51,8 @@ def fit_for_certificate(
     """Train a classifier for the smallest bound from `certify_classifier`, not for accuracy.
 
     A short run at each of up to 8 levels finds the best, and one of `steps` steps follows there.
-    The bound holds for all networks at once, so this search costs it nothing.
+    The bound holds for all networks at once, so this search costs it nothing. Ctrl-C ends it, and
+    returns the best of the runs that have finished.
 
     Args:
         x: (n, in_features), within ±input_bound. It certifies best when it fills [−1, 1].
@@ -99,8 +103,17 @@ def fit_for_certificate(
             )
             return certificate.bound, certificate.level or level, result
 
-        best = min((attempt(level, short) for level in levels), key=lambda found: found[0])
-        return min(best, attempt(best[1], steps), key=lambda found: found[0])[2]
+        found, interrupted = [], False
+        try:
+            for level in levels:
+                found.append(attempt(level, short))
+            found.append(attempt(min(found, key=itemgetter(0))[1], steps))
+        except KeyboardInterrupt:
+            if not found:
+                raise
+            interrupted = True
+            warnings.warn("interrupted; this is the best layer so far", stacklevel=2)
+    return replace(min(found, key=itemgetter(0))[2], interrupted=interrupted)
 
 
 @torch.inference_mode(False)

@@ -4,6 +4,7 @@ import operator
 import signal
 import threading
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -21,15 +22,15 @@ from pathnet.optim import losses
 from pathnet.optim.inplace import check_plain_norm, writable_weights
 from pathnet.optim.losses import LossFunction
 from pathnet.sharding.ranks import Ranks
+from pathnet.training import starts
 from pathnet.training.checkpoints import saving, storage
 from pathnet.training.data import batches, loaders
-from pathnet.training.history import History
+from pathnet.training.history import Calendar, Event, History, Record
 from pathnet.training.run import Run
-from pathnet.training.settings import REVIEW_STEPS, Method, RunSettings, Schedule, Shrink
+from pathnet.training.settings import Method, RunSettings, Schedule, Shrink
 from pathnet.training.sharded import ShardedRun
 
 CHECKPOINT_SECONDS = 10
-VALIDATIONS = 20
 
 
 @dataclass
@@ -40,6 +41,7 @@ class FitResult:
         steps: how far the run got.
         interrupted: whether Ctrl-C ended it.
         skipped_steps: those of the steps that changed nothing, as they were not finite.
+        events: what the default did, each with its `step`, `kind` and `detail`.
     """
 
     layer: TwoLayerReLU
@@ -47,6 +49,17 @@ class FitResult:
     steps: int
     interrupted: bool = False
     skipped_steps: int = 0
+    events: tuple[Event, ...] = ()
+
+    def __repr__(self) -> str:
+        parts = [f"width {self.layer.width} after {self.steps} steps"]
+        if self.history.step:
+            parts += [f"loss {self.history.loss[-1]:.4g}", f"norm {self.history.norm[-1]:.4g}"]
+        parts += ["interrupted"] * self.interrupted
+        parts += [f"{self.skipped_steps} skipped"] * bool(self.skipped_steps)
+        counts = Counter(event.kind for event in self.events).items()
+        events = ", ".join(kind + f" ({count} times)" * (count > 1) for kind, count in counts)
+        return f"<FitResult: {', '.join(parts)}{events and '; '}{events}>"
 
 
 def fit(
@@ -73,6 +86,7 @@ def fit(
     resume: bool = False,
     progress: bool = True,
     group: ProcessGroup | None = None,
+    record: Record = None,
 ) -> FitResult:
     """Train a copy of `layer` on loss + penalty · max(path norm − allowance, 0).
 
@@ -85,8 +99,10 @@ def fit(
             (x, y, weight) batches, which then sets the batch size.
         batch_size: None takes all the data in each step.
         lr: one rate, or one for each parameter by name.
-        shrink: False is the paper's recipe. "drop" also drops dead neurons. True lets the width
-            follow the objective, up to the layer's own.
+        shrink: False is the paper's recipe. "drop" also drops dead neurons. Both keep the
+            optimiser's own dynamics. True is a solver: the start, the step size and the width, up
+            to the layer's own, follow the objective, which ends no higher than the layer's or the
+            best constant's.
         seed: fixes the result. Without it, one is drawn from PyTorch's generator.
         loss: "squared", "truncated_squared", "logistic", "hinge", "cross_entropy", or a callable
             (output, target) that gives the mean loss or each sample's.
@@ -95,13 +111,16 @@ def fit(
             zero over the last 40%, and "constant" is 1; or a function of the step.
         momentum, weight_decay: as in `FusedSGD` and `FusedAdam`.
         sample_weight: (n,) weights of a weighted mean of the losses.
-        validation: (x, y) or a DataLoader. Its loss enters the history about 20 times.
-        callback: gets the result so far every 50 steps, and returns True to stop. Copy its layer
-            to keep it.
+        validation: (x, y) or a DataLoader. Its loss enters the history about 20 times, or at
+            each step of `record`.
+        callback: gets the result so far at each entry of the history, and returns True to stop.
+            Copy its layer to keep it.
         checkpoint: a file, rewritten atomically every ten seconds and at the end.
         resume: continue from that file, if it exists, to the result of an unbroken run.
         group: shard the neurons over these ranks. Each passes the same arguments, and gets the
             whole result; or each passes its share from `shard`, and gets its share.
+        record: the steps that enter the history, besides the last. A number is their spacing,
+            which is 50 by default; "log" gives ten to a decade; or list them. It changes no result.
 
     >>> x, y, x_test, _ = data.load("digits")
     >>> result = fit(TwoLayerReLU(64, 1000), x, y, penalty=1e-3, steps=500, seed=0)
@@ -135,10 +154,12 @@ def fit(
             loss=repr(function) if losses.native_form(function) else "callable",
             width=sum(ranks.from_each(layer.width)) if ranks and layer.is_share else layer.width,
             norm=layer.norm,
+            power=checks.power_of(layer.power),
             schedule=schedule,
             momentum=float(momentum),
             weight_decay=float(weight_decay),
         )
+        calendar = Calendar(record, settings.steps)
         with torch.random.fork_rng(devices=[]):  # through which a DataLoader is seeded
             held_out = _validation(layer, function, validation)
             source = _source(layer, function, (x, y, sample_weight), settings, path is not None)
@@ -148,6 +169,7 @@ def fit(
                 facts = {
                     "resuming at": saved and saved[1]["step"],
                     "having a checkpoint": bool(path),
+                    "the steps to record": calendar.chosen,
                 }
                 ranks.agree(facts | {"having validation data": held_out is not None})
                 run, progress = (
@@ -158,8 +180,10 @@ def fit(
                 run.restore(*saved) if saved else run.start()
             except batches.Mismatch as error:
                 raise ValueError(f"{path} is another run's checkpoint: {error}") from None
+            if not saved:
+                _warn_of_start(run, layer)
             saver = None if path is None else saving.Saver(path, run, resumed=saved is not None)
-            interrupted = _train_keeping_work(run, saver, held_out, callback, progress)
+            interrupted = _train_keeping_work(run, saver, calendar, held_out, callback, progress)
             result = _result(run, interrupted)
     if interrupted:
         warnings.warn(f"interrupted at step {run.step} of {steps}", stacklevel=2)
@@ -169,13 +193,30 @@ def fit(
             "gradient was not finite; lower lr, or look for huge values in the data",
             stacklevel=2,
         )
+    if any(event.kind == "constant" for event in result.events):
+        warnings.warn(
+            "fit found no network with a lower objective than a constant's, and returns that "
+            "constant; lower the penalty, or check the targets",
+            stacklevel=2,
+        )
     return result
+
+
+def _warn_of_start(run: Run, layer: TwoLayerReLU) -> None:
+    if run.events:
+        if run.any(starts.was_chosen(layer, run.settings.width)):
+            warnings.warn(starts.SET_ASIDE, stacklevel=3)
+    elif not (run.solver and run.settings.penalty) and starts.has_one_kink(layer):
+        warnings.warn(starts.ONE_KINK, stacklevel=3)
 
 
 def _check_layer(layer: TwoLayerReLU, ranks: Ranks | None, method: Method) -> None:
     writable_weights(layer, "fit")
     check_plain_norm(layer, "fit")
-    checks.check_power_one(layer.power, "fit", "FusedAdam trains the others")
+    if method == "proximal":
+        checks.check_power_one(
+            layer.power, 'method="proximal"', '"adam" and "sgd" train the others'
+        )
     hooks.check_own_forward(layer, "fit")
     if any(weight._post_accumulate_grad_hooks for weight in layer.parameters()):
         raise ValueError("fit stores no gradient, so it cannot run a post-accumulate-grad hook")
@@ -193,12 +234,19 @@ def _check_layer(layer: TwoLayerReLU, ranks: Ranks | None, method: Method) -> No
 
 def _result(run: Run, interrupted: bool) -> FitResult:
     run.check_finite()
-    return FitResult(run.layer(), run.history, run.step, interrupted, run.skipped_steps)
+    return _so_far(run, interrupted)
+
+
+def _so_far(run: Run, interrupted: bool = False) -> FitResult:
+    layer = run.layer()
+    layer.gives_scores = isinstance(run.objective.loss, losses.BinaryLoss)
+    return FitResult(layer, run.history, run.step, interrupted, run.skipped_steps, run.events)
 
 
 def _train_keeping_work(
     run: Run,
     saver: saving.Saver | None,
+    calendar: Calendar,
     held_out: batches.Samples | None,
     callback: Callable[[FitResult], bool | None] | None,
     progress: bool,
@@ -207,7 +255,7 @@ def _train_keeping_work(
     with _deferred_interrupt() as interrupt:
         try:
             try:
-                _train(run, saver, held_out, callback, progress, interrupt)
+                _train(run, saver, calendar, held_out, callback, progress, interrupt)
             except Exception:
                 if saver and run.step and run.ranks is None:  # the others may not be here
                     with suppress(OSError, FloatingPointError):
@@ -231,6 +279,7 @@ def _train_keeping_work(
 def _train(
     run: Run,
     saver: saving.Saver | None,
+    calendar: Calendar,
     held_out: batches.Samples | None,
     callback: Callable[[FitResult], bool | None] | None,
     progress: bool,
@@ -239,14 +288,18 @@ def _train(
     from tqdm.auto import tqdm
 
     steps, history, calls_back = run.settings.steps, run.history, run.any(callback is not None)
-    between_validations = REVIEW_STEPS * max(1, steps // (REVIEW_STEPS * VALIDATIONS))
+
+    def stops() -> bool:
+        """Ranks stop together, at a review."""
+        return run.ranks is None and interrupt.is_set()
+
     with tqdm(
         total=steps, initial=run.step, unit="step", disable=not progress, mininterval=0.5
     ) as bar:
-        # Ranks stop together, at a review.
-        while run.step < steps and (run.ranks or not interrupt.is_set()):
+        while run.step < steps and not stops():
+            before, entry = run.step, calendar.after(run.step)
             try:
-                coming = run.next_batches()
+                coming = run.next_batches(entry)
             except KeyboardInterrupt:  # no step is under way
                 interrupt.set()
                 return
@@ -254,20 +307,22 @@ def _train(
                 if interrupt.is_set():  # a terminal's Ctrl-C also ends a loader's workers
                     return
                 raise
-            run.advance(coming)
-            bar.update(len(coming.rows))
-            if not run.review_is_due():
+            run.advance(coming, stops)
+            bar.update(run.step - before)
+            if run.review_is_due():
+                run.review()
+            elif run.step != entry:
                 continue
-            validate = run.step % between_validations == 0 or run.step == steps
-            run.review(held_out if validate else None)
-            if progress:
+            if run.step == entry:
+                run.record(held_out if calendar.validates(entry) else None)
                 latest = {name: getattr(history, name)[-1] for name in ("loss", "norm", "width")}
-                bar.set_postfix(latest, refresh=False)
+                if progress:
+                    bar.set_postfix(latest, refresh=False)
             if saver:
                 saver.save_if_older(CHECKPOINT_SECONDS)
             stop = False
-            if calls_back:
-                so_far = FitResult(run.layer(), history, run.step, False, run.skipped_steps)
+            if calls_back and run.step == entry:
+                so_far = _so_far(run)
                 try:
                     stop = bool(callback and callback(so_far))
                 except KeyboardInterrupt:
@@ -294,7 +349,8 @@ def _source(
         raise ValueError("y is missing; only a DataLoader brings its own targets")
     if isinstance(x, torch.Tensor) and x.requires_grad:
         warnings.warn("x needs a gradient, and fit sends none; detach it", stacklevel=3)
-    return batches.TableSource(layer, loss, columns, settings.batch_size, settings.seed)
+    solves = settings.solves(layer)
+    return batches.TableSource(layer, loss, columns, settings.batch_size, settings.seed, solves)
 
 
 def _validation(

@@ -1,16 +1,27 @@
 """The course of a training run."""
 
+import bisect
 import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+from pathnet.dispatch import checks
+from pathnet.training.settings import REVIEW_STEPS
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+VALIDATIONS = 20
+PER_DECADE = 10
+
+Kind = Literal["restart", "growth", "undoing", "fallback", "start kept", "constant"]
+Record = int | Literal["log"] | Iterable[int] | None
+
 
 @dataclass
 class History:
-    """Lists of equal length, with an entry for every 50th step and for the last.
+    """Lists of equal length, with an entry for each step that `fit` records.
 
     `loss` is the mean data loss of the batches since the entry before. `validation_loss` is NaN
     where it was not measured.
@@ -52,3 +63,47 @@ class History:
             panels[0].plot(*zip(*measured, strict=True), "o-", markersize=3, label="validation")
             panels[0].legend()
         return figure
+
+
+class Event(NamedTuple):
+    """Something that the default `fit` did. docs/training.md lists the kinds."""
+
+    step: int
+    kind: Kind
+    detail: str
+
+
+class Calendar:
+    """The steps at which the history grows and the callback runs. The last is always one."""
+
+    def __init__(self, record: Record, steps: int) -> None:
+        self._steps, self._between_validations = steps, 1
+        if record is None:
+            record = REVIEW_STEPS
+            self._between_validations = record * max(1, steps // (record * VALIDATIONS))
+        self.chosen: Sequence[int]
+        if isinstance(record, str):
+            if record != "log":
+                raise ValueError(f'record is {record!r}; expected a number, "log" or some steps')
+            count = math.ceil(PER_DECADE * math.log10(steps))
+            self.chosen = sorted({round(10 ** (i / PER_DECADE)) for i in range(count)})
+        elif isinstance(record, Iterable):
+            self.chosen = sorted(set(map(_whole_step, record)))
+            if self.chosen and self.chosen[-1] > steps:
+                raise ValueError(f"record has step {self.chosen[-1]}, and the run has {steps}")
+        else:
+            checks.check_count("record", record)
+            self.chosen = range(record, steps, record)
+
+    def after(self, step: int) -> int:
+        index = bisect.bisect_right(self.chosen, step)
+        return min(self.chosen[index], self._steps) if index < len(self.chosen) else self._steps
+
+    def validates(self, step: int) -> bool:
+        return step % self._between_validations == 0 or step == self._steps
+
+
+def _whole_step(step: Any) -> int:
+    step = step.item() if hasattr(step, "item") else step
+    checks.check_count("a step in record", step)
+    return step

@@ -7,9 +7,16 @@ from typing import Any, Literal
 
 from pathnet.dispatch import checks
 from pathnet.functional import NormName
+from pathnet.layer import TwoLayerReLU
 
 REVIEW_STEPS = 50
-"""How often the history grows and the width may change."""
+"""How often the width may change, and by default the history grows."""
+
+FULL_RATE = 0.6
+"""The fraction of a run after which the "linear" schedule falls, and the default stops growing."""
+
+PATIENCE_SECONDS = 0.25
+"""The longest that one stretch of steps should keep Ctrl-C waiting."""
 
 Shrink = bool | Literal["drop"]
 Method = Literal["adam", "sgd", "proximal"]
@@ -31,6 +38,7 @@ class RunSettings:
     loss: str
     width: int
     norm: NormName = "l1"
+    power: int = 1
     schedule: Schedule = None
     momentum: float = 0.0
     weight_decay: float = 0.0
@@ -76,14 +84,20 @@ class RunSettings:
         plain_adam = self.method == "adam" and not self.weight_decay and len(self.rates) == 1
         return self.shrink not in (False, "drop") and plain_adam
 
-    def rate_factor(self, step: int) -> float:
+    def solves(self, layer: TwoLayerReLU) -> bool:
+        return self.refines and all(w is None or w.requires_grad for w in layer.weights)
+
+    def rate_factor(self, step: int, fell_back_at: int | None = None) -> float:
+        """After a fallback, the plain recipe's schedule spans the steps that are left."""
+        if fell_back_at is not None and self.schedule is None:
+            return _in_steps(step - fell_back_at, self.steps - fell_back_at)
         schedule = self.schedule or ("linear" if self.refines else "steps")
         if callable(schedule):
             checks.check_nonnegative(f"schedule({step})", factor := float(schedule(step)))
             return factor
         if schedule == "steps":
-            return 0.1 ** ((10 * step >= 7 * self.steps) + (10 * step >= 9 * self.steps))
-        return min(1, (1 - step / self.steps) / 0.4) if schedule == "linear" else 1.0
+            return _in_steps(step, self.steps)
+        return min(1, (1 - step / self.steps) / (1 - FULL_RATE)) if schedule == "linear" else 1.0
 
     def as_record(self) -> dict[str, Any]:
         """For JSON. A schedule that is a function is known by some of its values."""
@@ -96,3 +110,7 @@ class RunSettings:
     def defaults(cls) -> dict[str, Any]:
         fields = dataclasses.fields(cls)
         return {f.name: f.default for f in fields if f.default is not dataclasses.MISSING}
+
+
+def _in_steps(step: int, steps: int) -> float:
+    return 0.1 ** ((10 * step >= 7 * steps) + (10 * step >= 9 * steps))

@@ -16,8 +16,6 @@ from pathnet.training.run import Run
 from pathnet.training.settings import RunSettings
 from pathnet.training.width import shrink
 from pathnet.training.width.neurons import Neurons
-from pathnet.training.width.objective import Objective
-from pathnet.training.width.policy import Solver
 
 GATHERED_WEIGHTS = 2**23
 """Up to this many, rank 0 gathers the neurons to review them. Past it they are only dropped."""
@@ -54,10 +52,8 @@ class ShardedRun(Run):
             )
         super().__init__(layer, settings, source, loss, ranks)
         self._most_gathered = GATHERED_WEIGHTS // (layer.in_features + layer.out_features)
-        if isinstance(self._policy, Solver):
-            self._policy.widest = min(
-                self._policy.widest, max(self._most_gathered, self._policy.course.width)
-            )
+        if solver := self.solver:
+            solver.widest = min(solver.widest, max(self._most_gathered, solver.course.width))
 
     ranks: Ranks
 
@@ -94,65 +90,54 @@ class ShardedRun(Run):
     def width(self) -> int:
         return self._ranges[-1].stop
 
-    def _adopt(self, neurons: Neurons) -> None:
-        """Those of a whole layer, or of this rank's part of a checkpoint."""
-        tensors = {
-            key: t
-            for key, t in neurons.tensors.items()
-            if not (self.ranks.rank and "output_bias" in key)
-        }
-        self._take(Neurons(tensors).cloned())
+    def _with_one_output_bias(self, neurons: Neurons) -> Neurons:
+        named = neurons.tensors.items()
+        return Neurons({k: t for k, t in named if not (self.ranks.rank and "output_bias" in k)})
 
-    def start(self) -> None:
-        neurons, policy = self._original_neurons(), self._policy
+    def _adopt(self, neurons: Neurons) -> None:
+        self._take(self._with_one_output_bias(neurons).cloned())
+
+    def _whole_kind(self) -> Weights:
+        weights = self._original.weights
+        if not self.ranks.from_each(weights.output_bias is not None)[0]:
+            return weights
+        return weights._replace(output_bias=weights.output_weight[:, 0])
+
+    def _original_neurons(self) -> Neurons:
+        neurons = super()._original_neurons()
         if not self._original.is_share:
             own = self.ranks.even(neurons.width)[self.ranks.rank]
             neurons = neurons.map(lambda tensor, axis: tensor.narrow(axis, own.start, len(own)))
-            if self.ranks.rank:
-                neurons.tensors.pop("output_bias", None)
-        if isinstance(policy, Solver) and self.settings.penalty:
-            with self._reviewing():
-                whole = self._sums(self.objective, neurons.weights)
-                narrow = self._moved(
-                    neurons, self._held(neurons), self._on_first(policy.course.width)
-                ).cloned()
-                restarted = self.ranks.rank == 0 and policy.restarted(narrow, *whole) is not None
-            if self.any(restarted):
-                neurons = self._evened(narrow)
-        self._adopt(neurons)
+        return self._with_one_output_bias(neurons)
 
-    def _sums(self, objective: Objective, weights: Weights) -> tuple[Tensor, Tensor]:
-        return self.ranks.add_up(objective.output(weights), objective.norm(weights))
+    def _spread(self, neurons: Neurons) -> Neurons:
+        """Of rank 0's, since rounding may make the others' differ."""
+        sent = neurons.first(0 if self.ranks.rank else neurons.width)
+        return self._with_one_output_bias(self._evened(sent))
 
-    def _value(self, weights: Weights) -> Tensor:
-        return self.objective.value(*self._sums(self.objective, weights))
-
-    def _norm(self) -> Tensor:
-        return self.ranks.sum_(super()._norm().clone())
-
-    def _data_loss(self, objective: Objective) -> Tensor:
-        return objective.loss_of(self._sums(objective, self._stepper.neurons().weights)[0])
+    def _sum(self, tensor: Tensor) -> Tensor:
+        return self.ranks.sum_(tensor.clone())
 
     def _change_neurons(self) -> None:
-        policy = self._policy
-        if not isinstance(policy, Solver) or self.width > self._most_gathered:
+        solver = self.solver
+        if solver is None or self.width > self._most_gathered:
             return self._drop()
         neurons = self.gathered()
         if self.ranks.rank == 0:
-            neurons = policy.review(neurons, self.step)
-        policy.course = self.ranks.from_each(policy.course)[0]
+            neurons = solver.review(neurons, self.step)
+        solver.course = self.ranks.from_each(solver.course)[0]
         self._take(self._evened(neurons))
 
     def _drop(self) -> None:
         """Each rank finds its own dead neurons. They go if they also can together."""
-        neurons, objective = self._stepper.neurons(), self.objective
-        whole = self._sums(objective, neurons.weights)
+        neurons, objective = self._stepper.neurons(), self._policy.objective_at(self.step)
+        whole = self.ranks.add_up(*objective.output_and_norm(neurons.weights))
         dead = shrink.dead_neurons(
             neurons.weights, objective, self._policy.jitter(self.step), whole=whole
         )
         if self.any(len(dead) > 0):
-            living, before = shrink.without(neurons, dead), objective.value(*whole)
-            if self._value(living.weights) <= before + 1e-4 * before.abs():
+            living, before = shrink.without(neurons, dead), float(objective.value(*whole))
+            if self.any(self._value(living, [objective.probe]) <= before + 1e-4 * abs(before)):
                 self._take(self._evened(living if len(dead) else self._own()))
 
     def layer(self) -> TwoLayerReLU:

@@ -1,10 +1,9 @@
 """Taking a run's steps, on the layer as it is between two changes of its neurons."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from pathnet.kernels import stored_step
@@ -19,11 +18,8 @@ from pathnet.optim.proximal import ProximalSGD
 from pathnet.optim.sgd import FusedSGD
 from pathnet.sharding.ranks import Ranks
 from pathnet.training.data.batches import Batches, Samples
-from pathnet.training.settings import REVIEW_STEPS, RunSettings
+from pathnet.training.settings import PATIENCE_SECONDS, REVIEW_STEPS, RunSettings
 from pathnet.training.width.neurons import Neurons
-
-NATIVE_SECONDS = 0.25
-"""The longest that one native call should keep Ctrl-C waiting."""
 
 LEAST_CAPACITY = 256
 
@@ -45,16 +41,16 @@ class Stepper:
         centre: Tensor | None,
         density: float,
         ranks: Ranks | None,
-        compares_batches: bool,
+        is_stream: bool,
     ) -> None:
-        self._ranks, self._compares_batches = ranks, compares_batches
+        self._ranks, self._is_stream = ranks, is_stream
         self._settings, self._loss, self._trainable = settings, loss, trainable
         self._centre, self._density = centre, density
         # Only a built-in loss can run natively or be replayed, and ranks must meet at each step.
         alone = ranks is None and settings.method != "proximal"
         self._native_loss = losses.native_form(loss) if alone else None
         self._optimizer: FusedOptimizer | ProximalSGD | None = None
-        self._skipped = 0
+        self._skipped, self._may_loop = 0, self._native_loss is not None
         self._seconds = 0.0  # for each neuron and step, in the last call of the native loop
 
     @property
@@ -84,7 +80,10 @@ class Stepper:
                     own[name].copy_(tensor)
                 return
         self._skipped = self.skipped_steps
-        layer = TwoLayerReLU.from_weights(*neurons.weights, norm=self._settings.norm)
+        settings = self._settings
+        layer = TwoLayerReLU.from_weights(
+            *neurons.weights, norm=settings.norm, power=settings.power
+        )
         for parameter, trainable in zip(layer.weights, self._trainable, strict=True):
             if parameter is not None:
                 parameter.requires_grad_(trainable)
@@ -92,7 +91,7 @@ class Stepper:
         for name, parameter in layer.named_parameters():
             self._optimizer.state[parameter] = neurons.state(name)
         if isinstance(self._optimizer, FusedOptimizer):
-            self._optimizer.join_run(self._ranks, self._compares_batches, self._centre)
+            self._optimizer.join_run(self._ranks, self._is_stream, self._centre)
         self._rates = [group["lr"] for group in self._optimizer.param_groups]
 
     def _make_optimizer(self, layer: TwoLayerReLU) -> FusedOptimizer | ProximalSGD:
@@ -107,23 +106,35 @@ class Stepper:
         return FusedAdam(layer, lr, s.penalty, graph=self._replays, **shared)
 
     def most_steps(self) -> int:
-        """How many to take before Python looks up again."""
+        """How many to ask the source for. The native loop cannot stop between them."""
         if self._seconds:
-            return max(1, int(NATIVE_SECONDS / (self._seconds * max(self.width, 64))))
-        return REVIEW_STEPS if self._replays else 1
+            return max(1, int(PATIENCE_SECONDS / (self._seconds * max(self.width, 64))))
+        if self._native_loss is None and self._is_stream:
+            return 1  # a loss and a loader may share a generator, so they keep their order
+        return 1 if self._may_loop else REVIEW_STEPS
 
-    def advance(self, batches: Batches, factors: Sequence[float]) -> Tensor:
-        """Returns each step's loss. Nothing waits for the device, but under the proximal method."""
+    def advance(
+        self, batches: Batches, factors: Sequence[float], taken: Callable[[Tensor], bool]
+    ) -> None:
+        """`taken` gets the losses of one step or more, and says whether to stop there.
+
+        Nothing waits for the device, but under the proximal method.
+        """
         (samples, rows), s, start = batches, self._settings, time.perf_counter()
-        if self._native_loss is not None and isinstance(self._optimizer, FusedOptimizer):
+        if self._may_loop:
+            assert isinstance(self._optimizer, FusedOptimizer)
+            assert self._native_loss is not None
             self._set_rates(1.0)
             numbers = s.penalty, s.allowance, self._density
             stretch = Stretch(*samples, rows, factors, self._native_loss, *numbers)
             if (found := self._optimizer.run_natively(stretch)) is not None:
                 self._seconds = (time.perf_counter() - start) / (len(rows) * max(self.width, 64))
-                return found
-        steps = zip(rows, factors, strict=True)
-        return torch.stack([self._step(samples.take(own), factor) for own, factor in steps])
+                taken(found)
+                return
+            self._may_loop = False
+        for batch, factor in zip(batches.each(), factors, strict=True):
+            if taken(self._step(batch, factor)[None]):
+                return
 
     def _set_rates(self, factor: float) -> None:
         assert self._optimizer is not None

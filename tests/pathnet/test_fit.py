@@ -143,21 +143,24 @@ def test_a_light_neuron_that_the_data_needs_stays(output):
 
 
 def test_growth_adds_neurons_where_the_data_pull():
-    """The one neuron is never active, so its halves cannot help: only new ones can."""
+    """The one neuron is never active."""
     x = torch.rand(200, 2)
     old = {"hidden_weight": -x[:1], "hidden_bias": -x[0, :1], "output_weight": x[:1, :1]}
     goal = Objective(Samples(x, x[:, :1]), Squared(), Penalty(1e-4))
     wider = growth.grown(Neurons(old), 9, goal, torch.Generator().manual_seed(0)).weights
-    assert F.linear(x, *wider[:2]).relu().any(0).sum() >= 4
+    assert len(wider.hidden_weight) > 1
+    assert F.linear(x, *wider[:2]).relu().any(0)[1:].all()
     assert goal.of(wider) < goal.of(Neurons(old).weights)
 
 
-def test_rebalancing_keeps_the_function_and_the_norm():
-    layer = pathnet.TwoLayerReLU(64, 20, 3)
+@pytest.mark.parametrize("power", [1, 3])
+def test_rebalancing_keeps_the_function_and_the_norm(power):
+    layer = pathnet.TwoLayerReLU(64, 20, 3, power=power)
     layer.hidden_weight.data[0] = layer.output_weight.data[:, 1] = 0
     before, old = layer(X, return_path_norm=True), layer.output_weight.clone()
-    pace = Pace(Objective(Samples(X, Y), Squared(), Penalty(1.0)))
-    pace.rebalance_(Neurons.of(layer, pathnet.FusedAdam(layer)), 1e-3)
+    pace = Pace(Objective(Samples(X, Y), Squared(), Penalty(1.0), power=power))
+    neurons = Neurons.of(layer, pathnet.FusedAdam(layer))
+    neurons.rescale_(pace.balancing(neurons.weights, 1e-3), power)
     assert_close(layer(X, return_path_norm=True), before)
     assert not torch.equal(layer.output_weight, old)
 
@@ -166,7 +169,7 @@ def interrupt_at(step):
     calls = iter(range(1, 10**6))
 
     def loss(y, target):
-        if len(y) <= 100 and next(calls) == step:
+        if 1 < len(y) <= 100 and next(calls) == step:
             signal.raise_signal(signal.SIGINT)
         return F.mse_loss(y, target)
 

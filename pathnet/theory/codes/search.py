@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -32,6 +33,7 @@ class ShortCode:
     layer: TwoLayerReLU
     code: bytes
     certificate: Certificate
+    interrupted: bool = False
 
 
 class _View(NamedTuple):
@@ -136,14 +138,13 @@ class _Search:
                 self.best, least = min(self.best, (bound, out.to_bytes())), min(least, bound)
         return least
 
-    def run(self, views: Iterator[_View], recipes: list[Recipe], short: int, steps: int) -> bytes:
+    def run(self, views: Iterator[_View], recipes: list[Recipe], short: int, steps: int) -> None:
         tried = ((self.attempt(view, recipes[0], short), view) for view in views)
         least, view = min(tried, key=lambda found: found[0])
         scores = [least, *(self.attempt(view, recipe, short) for recipe in recipes[1:])]
         self.attempt(view, recipes[scores.index(min(scores))], steps)
         if not self.best[1]:
             raise ValueError("no network that was found for these data fits a short code's limits")
-        return self.best[1]
 
 
 def _recipes(outputs: int) -> list[Recipe]:
@@ -188,6 +189,8 @@ def fit_short_code(
 ) -> ShortCode:
     """Train a sparse classifier of whole-number weights, for the least bound from `certify_code`.
 
+    Ctrl-C ends the search, and returns the best code so far with `interrupted=True`.
+
     Args:
         x: (n, in_features), not scaled by anything that was taken from the data.
         y: (n,) labels: 0/1 or ±1 for two classes, and class indices for more.
@@ -222,9 +225,16 @@ def fit_short_code(
     if steps > 10 * short:  # a run so much shorter would flatter small networks
         recipes = recipes[:1]
     total = short * (len(maps) + len(recipes) - 1) + steps
-    bar = tqdm(total=total, unit="step", disable=not progress)
+    bar, interrupted = tqdm(total=total, unit="step", disable=not progress), False
     with bar, internals.no_autocast(), torch.inference_mode(False):
         search = _Search(classes, outputs, delta, seed, bar.update)
-        code = search.run((_view(inputs, *each) for each in maps), recipes, short, steps)
+        try:
+            search.run((_view(inputs, *each) for each in maps), recipes, short, steps)
+        except KeyboardInterrupt:
+            if not search.best[1]:
+                raise
+            interrupted = True
+            warnings.warn("interrupted; this is the best code so far", stacklevel=2)
+    code = search.best[1]
     certificate = certify_code(code, x, y, input_bound=input_bound, delta=delta)
-    return ShortCode(network.decode(code, d), code, certificate)
+    return ShortCode(network.decode(code, d), code, certificate, interrupted)

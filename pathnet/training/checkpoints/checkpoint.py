@@ -8,6 +8,8 @@ Tensors with a "/" in their names belong to the width policy, or identify a call
 
 Format 2 is the index of a sharded run. Its "run" lists "shares": files that hold the neurons.
 Each name ends in the checksum of that file's tensors and the step.
+
+Format 3 is either of these for a power above 1, which a reader of those formats would overlook.
 """
 
 import json
@@ -24,14 +26,15 @@ from torch import Tensor
 
 from pathnet.io.files import write_atomically
 
-FORMATS = ("1", "2")
+FORMATS = ("1", "2", "3")
 
 
 def checksum(tensors: dict[str, Tensor], run: str) -> str:
     total = zlib.crc32(run.encode())
     for name, tensor in sorted(tensors.items()):
         total = zlib.crc32(f"{name}{tensor.dtype}{list(tensor.shape)}".encode(), total)
-        total = zlib.crc32(tensor.cpu().reshape(-1).view(torch.uint8).numpy().data, total)
+        if tensor.numel():  # a rank may have no neuron
+            total = zlib.crc32(tensor.cpu().reshape(-1).view(torch.uint8).numpy().data, total)
     return str(total)
 
 
@@ -42,9 +45,9 @@ def write(
     before_replacing: Callable[[], object] = lambda: None,
 ) -> None:
     tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-    text = json.dumps(run)
+    text, has_power = json.dumps(run), run.get("settings", {}).get("power", 1) != 1
     metadata = {
-        "pathnet_format": FORMATS["shares" in run],
+        "pathnet_format": FORMATS[2 if has_power else "shares" in run],
         "run": text,
         "crc32": checksum(tensors, text),
     }

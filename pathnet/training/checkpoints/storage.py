@@ -18,6 +18,7 @@ from torch import Tensor
 from pathnet.layer import TwoLayerReLU
 from pathnet.sharding.ranks import Ranks, overlap, ranges_of
 from pathnet.training.checkpoints import checkpoint
+from pathnet.training.settings import RunSettings
 from pathnet.training.width.neurons import Neurons
 
 Content = tuple[dict[str, Tensor], dict[str, Any]]
@@ -131,5 +132,8 @@ def load_layer(path: str | Path) -> TwoLayerReLU:
     8
     """
     tensors, run = read(Path(path).expanduser())
-    norm = run["settings"].get("norm", "l1")
-    return TwoLayerReLU.from_weights(*Neurons(tensors).weights, norm=norm)
+    settings = RunSettings.defaults() | run["settings"]
+    weights = Neurons(tensors).weights
+    layer = TwoLayerReLU.from_weights(*weights, norm=settings["norm"], power=settings["power"])
+    layer.gives_scores = settings["loss"].startswith(("Logistic", "Hinge"))
+    return layer

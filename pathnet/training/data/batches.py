@@ -2,7 +2,7 @@
 
 import warnings
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -16,6 +16,7 @@ from pathnet.optim.losses import LossFunction
 
 PROBE_SIZE = 1024
 CHUNK_ELEMENTS = 2**21
+GATHERED_ELEMENTS = 2**16
 IN_PLACE = (torch.uint8, torch.float32, torch.float64)
 """The dtypes that the CPU kernels gather rows from."""
 
@@ -41,10 +42,34 @@ class Batches(NamedTuple):
     samples: Samples
     rows: Tensor
 
+    def each(self) -> Iterator[Samples]:
+        """Each step's samples, gathered for many steps at once."""
+        size = self.rows.shape[1]
+        for rows in self.rows.split(max(1, GATHERED_ELEMENTS // (size * self.samples.x.shape[1]))):
+            x, target, weight = self.samples.take(rows.flatten())
+            weights = [None] * len(rows) if weight is None else weight.split(size)
+            yield from map(Samples, x.split(size), target.split(size), weights)
+
+
+class Table(NamedTuple):
+    """Rows to draw from. Only their targets and weights need be in memory."""
+
+    target: Tensor
+    weight: Tensor | None
+    take: Callable[[Tensor], Samples]
+
 
 class Source(Protocol):
     probe: Samples
-    """A fixed sample of the data, on which changes to the network are tried."""
+    """A fixed sample of the data."""
+    is_table: bool
+    """Whether `table` has all the rows."""
+
+    def table(self) -> Table:
+        """All the rows, or those of a stream that are at hand."""
+
+    def everything(self) -> Iterator[Samples]:
+        """One pass over the training rows."""
 
     def next_batches(self, step: int, most: int) -> Batches:
         """Those of one or more steps from `step` on, which follows the last call's."""
@@ -64,6 +89,13 @@ class Mismatch(ValueError):
 def generator_for(*numbers: int) -> torch.Generator:
     """An independent random stream for each tuple, so that a resumed run needs no saved state."""
     return torch.Generator().manual_seed(int(np.random.SeedSequence(numbers).generate_state(1)[0]))
+
+
+def drawn_rows(cumulative: Tensor, count: int, generator: torch.Generator) -> Tensor:
+    """By these summed chances: one from each of `count` equal parts, which varies little."""
+    places = torch.rand(count, generator=generator, dtype=torch.float64, device="cpu")
+    places = (places + torch.arange(count, device="cpu")) * (cumulative[-1] / count)
+    return torch.searchsorted(cumulative, places.clamp_(1e-300, float(cumulative[-1])))
 
 
 def checksum(tensor: Tensor, earlier: int = 0) -> int:
@@ -133,8 +165,12 @@ def _checked_columns(
 class TableSource:
     """Reshuffles for each epoch. Rows that do not fill a last batch sit that epoch out.
 
+    With `by_weight`, a row comes as often as its weight says, and then counts as any other.
+
     x is read where it lies, unless it is an ordinary table that belongs on another device.
     """
+
+    is_table = True
 
     def __init__(
         self,
@@ -143,6 +179,7 @@ class TableSource:
         columns: tuple[Any, Any, Any],
         batch_size: int | None,
         seed: int,
+        by_weight: bool = False,
     ) -> None:
         (x, y, weight), like = columns, layer.hidden_weight.detach()
         if not like.is_cpu and not isinstance(x, np.memmap):
@@ -159,11 +196,14 @@ class TableSource:
         self._like, self._seed, self._columns = like, seed, (target, weight)
         self._batch_size = min(batch_size or len(target), len(target))
         self._epoch, self._checksum = (-1, target), -1
+        self._chances = None
         self._whole = _as_tensor_in_place(self._x, like.device)
         if self._whole is None or self._whole.is_floating_point():
             for _ in self._chunks():
                 pass
         self.probe = self._gathered(self._order(0)[:PROBE_SIZE])
+        if by_weight and weight is not None and self._batch_size < len(target):
+            self._chances, self._epoch = weight.cpu().double().cumsum(0), (-1, target)
 
     def _chunks(self) -> Iterator[Tensor]:
         count = max(1, CHUNK_ELEMENTS // self._x.shape[1])
@@ -174,13 +214,33 @@ class TableSource:
         if self._epoch[0] != epoch:
             generator = generator_for(self._seed, 0, epoch)
             order = torch.randperm(len(self._x), generator=generator, device="cpu")
+            if self._chances is not None:
+                order = drawn_rows(self._chances, len(order), generator)[order]
             self._epoch = epoch, order if self._whole is None else sent(order, self._whole.device)
         return self._epoch[1]
 
-    def _gathered(self, rows: Tensor) -> Samples:
-        x = self._x[rows.to(self._x.device) if isinstance(self._x, Tensor) else rows.cpu().numpy()]
-        rest = (t if t is None else t[sent(rows, t.device)] for t in self._columns)
-        return Samples._make([_finite("x", x, self._like.dtype), *rest]).to(self._like.device)
+    def _gathered(self, rows: Tensor | slice) -> Samples:
+        def of(column: Tensor | np.ndarray) -> Any:
+            if isinstance(rows, slice):
+                return column[rows]
+            if isinstance(column, Tensor):
+                return column.index_select(0, sent(rows, column.device))
+            return column[rows.cpu().numpy()]
+
+        if self._whole is None:
+            x = _finite("x", of(self._x), self._like.dtype)
+        else:
+            x = of(self._whole).to(self._like.dtype)
+        rest = (t if t is None else of(t) for t in self._columns)
+        return Samples._make([x, *rest]).to(self._like.device)
+
+    def table(self) -> Table:
+        return Table(*self._columns, self._gathered)
+
+    def everything(self) -> Iterator[Samples]:
+        count = max(1, CHUNK_ELEMENTS // self._x.shape[1])
+        for first in range(0, len(self._x), count):
+            yield self._gathered(slice(first, first + count))
 
     def next_batches(self, step: int, most: int) -> Batches:
         n, size, device = len(self._x), self._batch_size, self._like.device
@@ -192,12 +252,19 @@ class TableSource:
                 self._whole = as_finite_tensor("x", self._x, self._like)
             rows = torch.arange(n, device=device).repeat(most, 1)
         else:
-            places = (divmod(at, n // size) for at in range(step, step + most))
-            rows = torch.stack([self._order(e)[i * size : (i + 1) * size] for e, i in places])
+            parts, end = [], step + most
+            while step < end:
+                epoch, first = divmod(step, n // size)
+                count = min(end - step, n // size - first)
+                parts.append(self._order(epoch)[first * size : (first + count) * size])
+                step += count
+            rows = torch.cat(parts).view(most, size)
         if self._whole is not None:
-            return Batches(Samples(self._whole, *self._columns), rows)
-        in_order = torch.arange(rows.numel(), device=device).view(rows.shape)
-        return Batches(self._gathered(rows.flatten()), in_order)
+            samples = Samples(self._whole, *self._columns)
+        else:
+            samples = self._gathered(rows.flatten())
+            rows = torch.arange(rows.numel(), device=device).view(rows.shape)
+        return Batches(samples if self._chances is None else samples._replace(weight=None), rows)
 
     def record(self) -> dict[str, Any]:
         if self._checksum < 0:

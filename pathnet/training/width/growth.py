@@ -1,4 +1,4 @@
-"""More neurons: new ones where the data pull, and halves of heavy ones."""
+"""More neurons: random ones, with the outputs that lower the objective most."""
 
 import math
 
@@ -9,100 +9,79 @@ from pathnet.kernels.contract import Weights
 from pathnet.training.width.neurons import Neurons
 from pathnet.training.width.objective import Objective
 
-CANDIDATES = 8
-"""Random neurons that are screened for each vacancy."""
-
-NEWBORN = 0.01
-"""A new neuron's mass, as a fraction of an old one's."""
-
-SPREADS = (0.3, 0.075, 0.02, 0.005, 0.001)
-"""How far the halves of a neuron move apart. The first that costs little enough is taken."""
-
-SLACK = 0.05
-"""The fraction by which growth may raise the objective, for the steps that follow to win back."""
+MOST_LENGTHS = 12
 
 
-def grown(neurons: Neurons, width: int, objective: Objective, generator: Generator) -> Neurons:
-    """Toward `width`. It is undone if the objective suffers."""
+def grown(
+    neurons: Neurons, width: int, objective: Objective, generator: Generator, fills: bool = False
+) -> Neurons:
+    """Toward `width`, by neurons on which the data pull more than the penalty does.
+
+    The objective does not rise. With `fills`, the other neurons come too, with outputs of zero.
+    """
     if neurons.width >= width:
         return neurons
-    before = objective.of(neurons.weights)
-    most = before + SLACK * before.abs()
-    wider = _with_newborn(neurons, (width - neurons.width) // 2, objective, generator)
-    incoming, outgoing = objective.sides(wider.weights)
-    masses = (incoming * outgoing).cpu()
-    if not (count := min(width - wider.width, int(masses.count_nonzero()))):
+    y, norm = objective.output_and_norm(neurons.weights)
+    born = _random(neurons.weights, width - neurons.width, objective.probe.x, generator)
+    sizes, price = objective.sides(born)[0], objective.penalty.slope(norm)
+    pulls = (objective.pulls(born, objective.slopes(y)) / sizes).nan_to_num(0, 0, 0)
+    # The steepest way down for their outputs, in units of mass.
+    strengths = pulls.abs() if objective.order == 1 else pulls.norm(dim=0)
+    down = -pulls * (1 - price / strengths).nan_to_num(0).relu()
+    born = born._replace(output_weight=(down / sizes).nan_to_num(0))
+    length = _best_length(objective, y, norm, born, float(down.square().sum()))
+    if not fills and not length:
         return neurons
-    parents = torch.multinomial(masses, count, generator=generator).to(incoming.device)
-    for spread in SPREADS:
-        if spread < SPREADS[0]:  # the new neurons shrink with it
-            wider.weights.output_weight[:, neurons.width :] /= 4
-        candidate = _split(wider, parents, spread, objective.probe.x, generator)
-        if objective.of(candidate.weights) <= most:
-            return candidate
-    return neurons
+    born = born if fills else born.neurons(down.any(0).nonzero()[:, 0])
+    born.output_weight.mul_(length)
+    return _joined(neurons, born, objective, generator)
 
 
-def _draw(kind: str, like: Tensor, generator: Generator, *shape: int) -> Tensor:
-    """On the CPU, so that a seed gives the same numbers on any device."""
-    return getattr(torch, kind)(shape, generator=generator, device="cpu").to(like)
+def _random(like: Weights, count: int, x: Tensor, generator: Generator) -> Weights:
+    """They read from one input to all of them, and each has its kink at a sample."""
+
+    def draw(kind: str, *shape: int) -> Tensor:
+        """On the CPU, so that a seed gives the same numbers on any device."""
+        return getattr(torch, kind)(shape, generator=generator, device="cpu").to(x)
+
+    d = x.shape[1]
+    density, chances = (draw("rand", count, 1) * math.log(d)).exp() / d, draw("rand", count, d)
+    rows = draw("randn", count, d) * (chances <= density.maximum(chances.amin(1, keepdim=True)))
+    through = torch.randint(len(x), (count,), generator=generator, device="cpu").to(x.device)
+    biases = None if like.hidden_bias is None else -(rows * x[through]).sum(1)
+    return Weights(rows, biases, x.new_zeros(len(like.output_weight), count), None)
 
 
-def _with_copies(neurons: Neurons, parents: Tensor) -> Neurons:
-    return neurons.select(torch.cat([torch.arange(neurons.width, device=parents.device), parents]))
+def _best_length(
+    objective: Objective, y: Tensor, norm: Tensor, born: Weights, slope: float
+) -> float:
+    """The multiple of `born` to add. The search starts where the slope would leave no objective."""
+    if not slope > 0:
+        return 0.0
+    more_y, more_norm = objective.output_and_norm(born)
+    least, best = float(objective.value(y, norm)), 0.0
+    for length in [abs(least) / slope / 4**index for index in range(MOST_LENGTHS)]:
+        value = float(objective.value(y + length * more_y, norm + length * more_norm))
+        if value < least:
+            least, best = value, length
+        elif best:
+            break
+    return best
 
 
-def _with_newborn(
-    neurons: Neurons, count: int, objective: Objective, generator: Generator
-) -> Neurons:
-    """Of some random neurons, those on which the data pull most, if more than the penalty does."""
-    if not count:
-        return neurons
-    weights, x, total = neurons.weights, objective.probe.x, CANDIDATES * count
-    (m, d), k = weights.hidden_weight.shape, len(weights.output_weight)
-    # From one input to all of them, with the kink through a sample.
-    density = (_draw("rand", x, generator, total, 1) * math.log(d)).exp() / d
-    rows = _draw("randn", x, generator, total, d) * (
-        _draw("rand", x, generator, total, d) < density
-    )
-    through = torch.randint(len(x), (total,), generator=generator, device="cpu").to(x.device)
-    biases = None if weights.hidden_bias is None else -(rows * x[through]).sum(1)
-    candidates = Weights(rows, biases, x.new_zeros(k, total), None)
-    pulls = objective.pulls(candidates, objective.slopes(objective.output(weights)))
-    sizes = objective.sides(candidates)[0]
-    worth = (objective.dual_norms(pulls) / sizes).nan_to_num(0, 0)
-    best = worth.argsort(descending=True, stable=True)[:count]
-    best = best[worth[best] > objective.penalty.strength]
-
-    # Each takes the size and the second moments of an old neuron.
-    models = torch.randint(m, (len(best),), generator=generator, device="cpu").to(x.device)
-    (incoming, outgoing), wider = objective.sides(weights), _with_copies(neurons, models)
-    scale, new, pulls = incoming[models] / sizes[best], wider.weights, pulls[:, best]
-    new.hidden_weight[m:] = rows[best] * scale[:, None]
-    if new.hidden_bias is not None and biases is not None:
-        new.hidden_bias[m:] = biases[best] * scale
-    new.output_weight[:, m:] = -NEWBORN * outgoing[models] * pulls / pulls.abs().sum(0)
+def _joined(neurons: Neurons, born: Weights, objective: Objective, generator: Generator) -> Neurons:
+    """Each new neuron takes the size and the second moments of an old one."""
+    m, count, device = neurons.width, len(born.hidden_weight), born.hidden_weight.device
+    models = torch.randint(m, (count,), generator=generator, device="cpu").to(device)
+    wider = neurons.select(torch.cat([torch.arange(m, device=device), models]))
+    ratios = objective.sides(neurons.weights)[0][models] / objective.sides(born)[0]
+    ratios, new = ratios.where((ratios > 0) & ratios.isfinite(), 1), wider.weights
+    scales = ratios ** (1 / objective.power)
+    new.hidden_weight[m:] = born.hidden_weight * scales[:, None]
+    if new.hidden_bias is not None and born.hidden_bias is not None:
+        new.hidden_bias[m:] = born.hidden_bias * scales
+    new.output_weight[:, m:] = born.output_weight / ratios
     for key, axis in wider.axes.items():
         if key.endswith("exp_avg"):
-            wider.tensors[key].narrow(axis, m, len(best)).zero_()
-    return wider
-
-
-def _split(
-    neurons: Neurons, parents: Tensor, spread: float, x: Tensor, generator: Generator
-) -> Neurons:
-    """The halves move apart by opposite amounts, so the function changes only near their kink."""
-    m, wider = neurons.width, _with_copies(neurons, parents)
-    hidden_weight, hidden_bias, output_weight, _ = wider.weights
-    output_weight[:, parents] /= 2
-    output_weight[:, m:] /= 2
-    change = spread * _draw("randn", x, generator, len(parents), x.shape[1]) * hidden_weight[m:]
-    if hidden_bias is not None:
-        deviations = (x[:64] @ hidden_weight[m:].T).std(0, correction=0)
-        shift = spread / 2 * _draw("randn", x, generator, len(parents)) * deviations
-        shift -= change @ x.mean(0)
-        hidden_bias[m:] += shift
-        hidden_bias[parents] -= shift
-    hidden_weight[m:] += change
-    hidden_weight[parents] -= change
+            wider.tensors[key].narrow(axis, m, count).zero_()
     return wider

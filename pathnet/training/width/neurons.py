@@ -71,6 +71,9 @@ class Neurons:
         }
         return Neurons(copies)
 
+    def with_weights(self, weights: Weights) -> "Neurons":
+        return Neurons(self.tensors | {k: w for k, w in weights._asdict().items() if w is not None})
+
     def without_state(self) -> "Neurons":
         return Neurons({key: t for key, t in self.tensors.items() if key in Weights._fields})
 
@@ -84,12 +87,12 @@ class Neurons:
             return self.map(lambda tensor, _: tensor.contiguous())
         return self.map(lambda t, axis: F.pad(t, [0, 0] * (t.dim() - 1 - axis) + [0, spare]))
 
-    def rescale_(self, factors: Tensor) -> None:
-        """Multiply each neuron's inputs by a factor and divide its outputs by it.
+    def rescale_(self, factors: Tensor, power: int) -> None:
+        """Multiply each neuron's inputs by a factor, and divide its outputs by that to the power.
 
         The function and the path norm stay as they are, and each gradient scales inversely.
         """
-        for name, scale in zip(AXES, (factors[:, None], factors, 1 / factors), strict=True):
-            for part, power in POWERS.items():
+        for name, scale in zip(AXES, (factors[:, None], factors, factors**-power), strict=True):
+            for part, exponent in POWERS.items():
                 if (tensor := self.tensors.get(key_of(name, part))) is not None:
-                    tensor.mul_(scale**power)
+                    tensor.mul_(scale**exponent)

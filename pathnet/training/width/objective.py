@@ -1,4 +1,4 @@
-"""The training objective on a fixed sample of the data, where changes to the network are tried."""
+"""The training objective on some rows of the data, where changes to the network are tried."""
 
 from dataclasses import dataclass, replace
 
@@ -20,19 +20,21 @@ class Objective:
     loss: LossFunction
     penalty: Penalty
     order: int = 1
+    power: int = 1
 
     def on(self, samples: Samples) -> "Objective":
         return replace(self, probe=samples)
 
     def output(self, weights: Weights) -> Tensor:
-        return functional.evaluate(self.probe.x, weights, 0)[0]
+        return functional.evaluate(self.probe.x, weights, 0, power=self.power)[0]
 
     def norm(self, weights: Weights) -> Tensor:
-        return functional.norm_of(weights, self.order)
+        return functional.norm_of(weights, self.order, self.power)
 
     def sides(self, weights: Weights) -> tuple[Tensor, Tensor]:
-        """Each neuron's incoming and outgoing norm."""
-        return reference.neuron_norms(weights, self.order)
+        """The two factors of each neuron's mass: the incoming and the outgoing."""
+        incoming, outgoing = reference.neuron_norms(weights, self.order)
+        return reference.raised(incoming, self.power), outgoing
 
     def loss_of(self, y: Tensor) -> Tensor:
         return losses.value(self.loss, y, self.probe.target, self.probe.weight)
@@ -40,10 +42,13 @@ class Objective:
     def value(self, y: Tensor, norm: Tensor) -> Tensor:
         return self.loss_of(y) + self.penalty.value(norm)
 
-    def of(self, weights: Weights) -> Tensor:
-        y, norm = functional.evaluate(self.probe.x, weights, self.order)
+    def output_and_norm(self, weights: Weights) -> tuple[Tensor, Tensor]:
+        y, norm = functional.evaluate(self.probe.x, weights, self.order, power=self.power)
         assert norm is not None
-        return self.value(y, norm)
+        return y, norm
+
+    def of(self, weights: Weights) -> float:
+        return float(self.value(*self.output_and_norm(weights)))
 
     def slopes(self, y: Tensor) -> Tensor:
         """The loss's gradient in y."""

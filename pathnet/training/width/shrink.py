@@ -1,4 +1,4 @@
-"""Fewer neurons: dropping the dead, and merging the parallel. Neither lets the objective suffer."""
+"""Fewer neurons: dropping the dead, pruning the light and merging the parallel, as trials."""
 
 import torch
 from torch import Tensor
@@ -10,12 +10,13 @@ from pathnet.training.width.objective import Objective
 PARALLEL = (0.98, 0.999, 0.99999)
 """The cosines from which neurons may merge. The first that costs nothing is taken."""
 
+WIDEST_MERGE = 4096
+
 
 def dead_neurons(
     weights: Weights,
     objective: Objective,
     lr: float,
-    light_fraction: float = 0.0,
     whole: tuple[Tensor, Tensor] | None = None,
 ) -> Tensor:
     """The indices of neurons that can go. One always stays.
@@ -23,22 +24,19 @@ def dead_neurons(
     If these are one rank's neurons, `whole` has the output and the norm of all.
 
     A neuron is dead when all three hold:
-    1. Its mass is within Adam's jitter, where every weight is about lr, or under `light_fraction`
-       of the mean.
+    1. Its mass is within Adam's jitter, where every weight is about lr.
     2. The data pull on its outputs less than the penalty does, so zero is their best value.
     3. The objective on the probe is no worse without the dropped neurons.
     Only the first depends on a scale, and it can only make dropping rarer.
     """
     incoming, outgoing = objective.sides(weights)
     masses, (k, m), penalty = incoming * outgoing, weights.output_weight.shape, objective.penalty
-    entries = (weights.hidden_weight.shape[1] + 1) * k
+    inputs, power = weights.hidden_weight.shape[1] + 1, objective.power
     norm, jitter = (
         masses.sum() if whole is None else whole[1],
-        lr**2 * entries ** (1 / objective.order),
+        lr ** (power + 1) * (inputs**power * k) ** (1 / objective.order),
     )
-    light = masses.argsort(stable=True)[
-        : min(int((masses <= max(jitter, light_fraction * float(norm) / m)).sum()), m - 1)
-    ]
+    light = masses.argsort(stable=True)[: min(int((masses <= jitter).sum()), m - 1)]
     if not len(light) or not penalty.strength or norm <= penalty.allowance:
         return light[:0]
 
@@ -60,14 +58,28 @@ def without(neurons: Neurons, dead: Tensor) -> Neurons:
     return neurons.select(alive.index_fill_(0, dead, False).nonzero()[:, 0])
 
 
+def pruned(neurons: Neurons, objective: Objective, most: float) -> Neurons:
+    """Without as many of the lightest neurons as leave the objective at `most` or under."""
+    weights = neurons.weights
+    order = torch.mul(*objective.sides(weights)).argsort(descending=True, stable=True)
+    fewest, enough = 1, neurons.width
+    while fewest < enough:
+        count = (fewest + enough) // 2
+        heavy = weights.neurons(order[:count])._replace(output_bias=weights.output_bias)
+        fewest, enough = (fewest, count) if objective.of(heavy) <= most else (count + 1, enough)
+    return without(neurons, order[enough:]) if enough < neurons.width else neurons
+
+
 def merged(neurons: Neurons, objective: Objective, slack: float) -> Neurons:
     """With each bundle of near-parallel neurons as one, if the objective rises by under `slack`."""
+    if neurons.width > WIDEST_MERGE:
+        return neurons
     weights, x = neurons.weights, objective.probe.x
     # The angle is that between the pre-activations, which no change of the inputs' units affects.
     z = torch.nn.functional.linear(x[:256], weights.hidden_weight, weights.hidden_bias).T
     sizes = z.norm(dim=1).clamp(min=torch.finfo(z.dtype).tiny)
     z = z / sizes[:, None]
-    cosines, importance = z @ z.T, sizes * weights.output_weight.norm(dim=0)
+    cosines, importance = z @ z.T, sizes**objective.power * weights.output_weight.norm(dim=0)
     order, before, tried = importance.argsort(descending=True, stable=True), None, None
     cosines = cosines[order][:, order]
     for least in PARALLEL:
@@ -80,14 +92,16 @@ def merged(neurons: Neurons, objective: Objective, slack: float) -> Neurons:
         if tried is not None and leader.equal(tried):
             continue
         tried, bundles = leader, torch.empty_like(order).index_put_((order,), order[leader])
-        candidate = _bundled(neurons, bundles, sizes, importance)
+        candidate = _bundled(neurons, bundles, sizes, importance, objective.power)
         before = objective.of(weights) if before is None else before
-        if objective.of(candidate.weights) <= before + slack * before.abs():
+        if objective.of(candidate.weights) <= before + slack * abs(before):
             return candidate
     return neurons
 
 
-def _bundled(neurons: Neurons, leaders: Tensor, sizes: Tensor, importance: Tensor) -> Neurons:
+def _bundled(
+    neurons: Neurons, leaders: Tensor, sizes: Tensor, importance: Tensor, power: int
+) -> Neurons:
     """Each bundle has its leader's size and optimiser state, and its members' mean direction."""
     kept, place = leaders.unique(return_inverse=True)
     result, old = neurons.select(kept), neurons.weights
@@ -98,5 +112,5 @@ def _bundled(neurons: Neurons, leaders: Tensor, sizes: Tensor, importance: Tenso
     result.tensors["hidden_weight"] = mixture @ old.hidden_weight
     if old.hidden_bias is not None:
         result.tensors["hidden_bias"] = mixture @ old.hidden_bias
-    result.tensors["output_weight"] = (old.output_weight * ratios) @ members.T
+    result.tensors["output_weight"] = (old.output_weight * ratios**power) @ members.T
     return result
