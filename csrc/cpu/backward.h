@@ -9,6 +9,7 @@
 namespace pathnet {
 
 constexpr int kMostRows = 768;
+constexpr Index kMostSums = 5 << 18;  // of a block, so that it stays in L3
 
 // An odd number of cache lines between rows spreads a slice over all the cache's sets.
 constexpr Index stride_for(Index columns) { return round_up(columns, 2 * kLine) + kLine; }
@@ -17,17 +18,16 @@ inline int backward_threads(const Call& call) {
   return threads_for(1.0 * (call.n + 32) * call.layer.m * (call.layer.d + kLine), call.threads);
 }
 
-// Blocks of a (rows, columns) result, and for each thread room for the sums of one. Tall blocks
-// share the work on each column, so it is the columns that are cut to give every thread a block.
-// Otherwise the rows are, until the threads have equally many.
+// Blocks of a (rows, columns) result, and for each thread room for the sums of one.
+//
+// Tall blocks share the work on each column, and whole rows stream from memory up to twice as fast
+// as parts of them. So the threads share out the rows, and the columns only if the rows are few.
 class Grid {
  public:
-  Grid(Index row_count, Index most_rows, Index column_count, Index most_columns, int threads)
-      : columns(Blocks(column_count, most_columns, kLine)
-                    .at_least(ceil_div(threads, ceil_div(row_count, most_rows)))),
-        rows(Blocks(row_count, most_rows, kWord)
-                 .at_least(round_up(ceil_div(row_count, most_rows),
-                                    threads / std::gcd(Index{threads}, columns.count())))),
+  Grid(Index row_count, Index column_count, const Tiles& tiles, int threads)
+      : columns(Blocks(column_count, tiles.columns, kLine)
+                    .at_least(ceil_div(threads, ceil_div(row_count, kTallEnough)))),
+        rows(row_blocks(row_count, tiles.rows, columns, threads)),
         threads(threads),
         stride_(stride_for(columns.largest())),
         sums_((rows.largest() + kTileRows - 1) * stride_, threads) {}  // a tile starts on any row
@@ -45,6 +45,15 @@ class Grid {
   const int threads;
 
  private:
+  static constexpr Index kTallEnough = 256;
+
+  // Each thread gets equally many blocks.
+  static Blocks row_blocks(Index count, Index most, const Blocks& columns, Index threads) {
+    const Blocks blocks(count, std::min(most, round_up(kMostSums / columns.largest(), kWord)),
+                        kWord);
+    return blocks.at_least(round_up(blocks.count(), threads / std::gcd(threads, columns.count())));
+  }
+
   const Index stride_;
   PerThread<float> sums_;
 };

@@ -22,8 +22,7 @@ class Epilogue {
         update_(update),
         needs_rows_(needs_rows),
         first_column_(needs_rows ? 0 : layer_.d),
-        grid_(layer_.m, call.tiles.rows, layer_.d + 1 - first_column_, call.tiles.columns,
-              backward_threads(call)),
+        grid_(layer_.m, layer_.d + 1 - first_column_, call.tiles, backward_threads(call)),
         outgoing_(layer_.m),
         bias_sums_(layer_.m) {}
 

@@ -35,9 +35,9 @@ STREAMED_FEATURES = 256
 
 # The default is from a Zen 3. The others suit a smaller or a larger L2 cache.
 TILINGS = {
-    "default": native.Tiles(192, 400, 768, 1536),
+    "default": native.Tiles(192, 400, 768, 4096),
     "small": native.Tiles(128, 192, 192, 1024),
-    "large": native.Tiles(384, 512, 768, 4096),
+    "large": native.Tiles(384, 512, 768, 8192),
 }
 LAYOUTS = {"mask": Packed(bits=1, group=16), "dense": Packed(bits=32, group=16)}
 """In the order of csrc/abi.h's route codes."""

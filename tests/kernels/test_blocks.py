@@ -56,20 +56,23 @@ def test_each_edge_of_each_block(build, route, k, tiling):
     full = 128, 191, 128
     with pathnet.use_route(route, tiling), threads(1):  # more threads would cut the blocks smaller
         for shape in edge_shapes(blocks, full):
-            check((*shape, k))
-        check((64, tiles.columns - 1, tiles.rows, k))
-        check((tiles.rows, tiles.columns, 64, k))
+            check((*shape, k) if shape[1] < 2000 else (20, shape[1], 20, k))
+        if tiling == "default":  # long rows lower a block, here to 320
+            for rows in around([320]):
+                check((5, tiles.columns - 1, rows, k))
+            check((321, tiles.columns, 5, k))
 
 
 @pytest.mark.parametrize("k", [1, 10])
 def test_each_edge_where_zeros_are_skipped(build, k):
     fixed, tiles = build.block_sizes(), cpu.TILINGS["default"]
     blocks = {name: [size for size in sizes if 32 <= size < 200] for name, sizes in fixed.items()}
-    blocks["inputs"] += [tiles.rows, tiles.columns]
+    blocks["inputs"] += [tiles.rows, 2 * tiles.rows]
     blocks["neurons"] += [tiles.rows]
     with threads(1):
         for shape in edge_shapes(blocks, (128, 191, 224)):
             check((*shape, k), density=0.02)
+        check((70, tiles.columns, 100, k), density=0.02)
 
 
 def test_each_edge_of_the_outputs(build):

@@ -6,7 +6,7 @@
 namespace {
 
 constexpr int kThreads = 3;
-constexpr Tiles kTiles = {192, 400, 768, 1536}, kTinyTiles = {32, 32, 48, 48};
+constexpr Tiles kTiles = {192, 400, 768, 4096}, kTinyTiles = {32, 32, 48, 48};
 constexpr float kPull = 0.25f;
 
 void begin(const char* name, const Problem& p) {

@@ -9,7 +9,7 @@ namespace pathnet::dense {
 
 inline void input_backward(const Call& call, const Saved& saved, In grad_y, Out grad_x) {
   const Weights& layer = call.layer;
-  const Grid grid(call.n, call.tiles.rows, layer.d, call.tiles.columns, backward_threads(call));
+  const Grid grid(call.n, layer.d, call.tiles, backward_threads(call));
   const Blocks batches(layer.m, kListTerms, kLanes);
   const HiddenGradient hidden_gradient(batches.largest(), grid.rows.largest(), layer.k,
                                        grid.threads);

@@ -28,7 +28,7 @@ inline void transpose_mask(const Saved& saved, Range samples, Range group,
 
 inline void input_backward(const Call& call, const Saved& saved, In grad_y, Out grad_x) {
   const Weights& layer = call.layer;
-  const Grid grid(call.n, call.tiles.rows, layer.d, call.tiles.columns, backward_threads(call));
+  const Grid grid(call.n, layer.d, call.tiles, backward_threads(call));
   const Buffer<MaskedSum> masked(grid.threads);
   grid.run([&](Range samples, Index chunk, Block sums, int thread) {
     const Range columns = grid.columns[chunk];
