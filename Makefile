@@ -80,7 +80,7 @@ emulate: setup
 	$(BIN)/python -m tests.emulator.main_job
 
 benchmark: setup
-	for name in layer step outputs sweep; do \
+	for name in layer step outputs sweep derivatives; do \
 		$(BIN)/python -m benchmarks.$$name --out $(RESULTS) || exit; done
 
 # Installs nothing and needs no network. STAGES="tests tune" picks stages, and DEVICE=cpu rehearses.

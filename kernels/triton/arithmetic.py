@@ -87,6 +87,12 @@ def split(value: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
 
 
 @triton.jit
+def summand(left: tl.tensor, right: tl.tensor) -> tl.tensor:
+    """A product that cannot fuse into a sum across lanes, whose copies would then differ."""
+    return tl.fma(left, right, 0.0)
+
+
+@triton.jit
 def _truncated(value: tl.tensor) -> tl.tensor:
     """What tensor cores read of an operand, as float32. All of a 16-bit one fits."""
     return (value.to(tl.float32).to(tl.uint32, bitcast=True) >> 13 << 13).to(

@@ -68,7 +68,8 @@ def _strips(
             out, means, squares, scalars, RULE, rules.HIDDEN_WEIGHT,
             at, mask, weights, gradient, None,
         )  # fmt: skip
-        dot, shift = tl.sum(tl.where(mask, weights * total, 0.0), 1), tl.sum(fall * origin, 1)
+        dot = tl.sum(tl.where(mask, weights * total, 0.0), 1)
+        shift = tl.sum(ar.summand(fall, origin), 1)
     return dot, shift
 
 

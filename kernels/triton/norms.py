@@ -7,8 +7,7 @@ from pathnet.kernels.triton import arithmetic as ar
 
 @triton.jit
 def term(weight: tl.tensor, ORDER: tl.constexpr) -> tl.tensor:
-    """A plain square would fuse into a sum across lanes, whose copies would then differ."""
-    return tl.fma(weight, weight, 0.0) if ORDER == 2 else tl.abs(weight)
+    return ar.summand(weight, weight) if ORDER == 2 else tl.abs(weight)
 
 
 @triton.jit

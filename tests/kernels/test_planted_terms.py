@@ -82,7 +82,7 @@ TERMS = [
         ("neuron_backward", "p, incoming = tl.load(grad_norm),", "p, incoming = 1.0,"),
     ]),
     ({"order": 2}, [
-        ("norms", "tl.fma(weight, weight, 0.0) if", "tl.abs(weight) if"),
+        ("norms", "ar.summand(weight, weight) if", "tl.abs(weight) if"),
         ("norms", "tl.sqrt_rn(total) if", "total if"),
         ("norms", "p * other / tl.where(own == 0, 1.0, own)", "p * other"),
         ("norms", "tl.where(own == 0, 0.0, p * other / tl.where(own == 0, 1.0, own))", "p * other / own"),
@@ -157,7 +157,7 @@ TERMS = [
     ({"rule": "momentum"}, [("rules", "tl.load(own + BETA1) * ", "")]),
     (CENTRED, [
         ("epilogue", "gradient -= grad_c[:, None] * origin", "pass"),
-        ("epilogue", "fall * origin", "fall"),
+        ("epilogue", "ar.summand(fall, origin)", "fall"),
         ("epilogue", "shift + high_shift", "shift"),
         ("epilogue", "grad_c += pull *", "grad_c += 0 * pull *"),
         ("mask.weight_backward", "ar.load(output_weight + neurons, live) * whole_h", "whole_h"),
