@@ -9,6 +9,7 @@ import re
 import statistics
 import sys
 import time
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -34,6 +35,7 @@ def arguments(description: str | None) -> argparse.ArgumentParser:
     """glibc reads its settings as a process starts, so this restarts one that was given none."""
     if sys.platform == "linux" and "GLIBC_TUNABLES" not in os.environ:
         os.execve(sys.executable, sys.orig_argv, os.environ | {"GLIBC_TUNABLES": WARM_ALLOCATOR})
+    warnings.filterwarnings("error", "pathnet runs on plain PyTorch")  # which is not to be timed
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument("--out", type=Path, default=Path("results"), help="folder for the results")

@@ -58,7 +58,7 @@ def tilings(request: Request, dense: bool) -> dict[str, Tiling]:
         if dense:
             weights = SMALL
         if ragged and request.rule == "adam":  # whose moments need addresses too
-            weights = weights._replace(columns=32)
+            weights = weights._replace(columns=32, warps=8)
         few = 2 * _programs(weights, request.m, request.d) <= card.multiprocessors
         return Tiling(
             precision,

@@ -86,11 +86,12 @@ def test_each_candidate_of_tune(architecture, route, tiling):
 
 
 @pytest.mark.parametrize(
-    ("architecture", "precision"), cases(ARCHITECTURES, PRECISIONS, sample=[(90, "bfloat16")])
+    ("architecture", "precision", "d"),
+    cases(ARCHITECTURES, PRECISIONS, [16, 17], sample=[(90, "bfloat16", 16)]),
 )
-def test_the_default_of_a_wide_layer_at_a_short_batch(architecture, precision):
+def test_the_default_of_a_wide_layer_at_a_short_batch(architecture, precision, d):
     with running(architecture, "mask"):
-        assert_matches_eager_in(precision, 20, 16, tiles.NARROW + 16, 1)
+        assert_matches_eager_in(precision, 20, d, tiles.NARROW + 16, 1)
 
 
 @pytest.mark.parametrize(
