@@ -23,7 +23,7 @@ class Pace:
             centred = weights.hidden_bias + weights.hidden_weight @ self.centre
             total += centred.abs() / self.bias_unit
         typical, outgoing = total / entries, weights.output_weight.abs().sum(0)
-        fraction = 0.22 / entries**0.3  # of ‖a‖₁, for a balanced neuron's mean input weight
+        fraction = 0.6 / entries**0.3  # of ‖a‖₁, for a balanced neuron's mean input weight
         wanted = (fraction * typical**self._power * outgoing) ** (1 / (self._power + 1))
         return (wanted.clamp(min=lr) / typical).nan_to_num(1, 1).clamp(1e-2, 1e2)
 

@@ -34,6 +34,10 @@ CROWDED, CHEAP_WEIGHTS = 0.1, 2**16
 objective: at once up to this many weights, and from there after a round without progress, once in
 a tenth of the run."""
 
+FEW_INPUTS = 8
+"""With more, outputs are refitted only at the end. Earlier, that would memorise the rows with
+neurons that have yet to learn, at a norm which Adam is slow to undo."""
+
 STALLED = 0.01
 """A run has stalled if a third of it gains less than this fraction on the best constant."""
 
@@ -110,7 +114,7 @@ class Solver(Policy):
         """Give the verdict on the last round's trials, and begin new ones."""
         settings, number = self.settings, step // self._every
         neurons, gained = self._verdict(neurons, objective, step)
-        if number % 2:
+        if number % 2 and neurons.weights.hidden_weight.shape[1] <= FEW_INPUTS:
             neurons = self._refitted(neurons, objective, step)
         if settings.penalty:
             if 3 * (step - self._every) < settings.steps <= 3 * step:
