@@ -1,6 +1,6 @@
 """Small training problems, each drawn from a seed.
 
-The default `fit` was developed on seeds under `FIRST_UNSEEN`.
+The default `fit` was developed on seeds under `FIRST_UNSEEN`: those under 400, and from 900,000.
 """
 
 import math
@@ -13,7 +13,7 @@ from torch import Tensor
 import pathnet
 from pathnet.optim import losses
 
-FIRST_UNSEEN = 900_000
+FIRST_UNSEEN = 900_400
 KINDS = ("smooth", "oscillating", "stepped", "rare class", "classes")
 INPUTS = ("plain", "plain", "shifted", "scaled", "shifted and scaled", "columns scaled")
 

@@ -45,7 +45,7 @@ def rare_class(n):
     return x, y, torch.where(y > 0, n / 24, n / (2 * n - 24))
 
 
-@pytest.mark.parametrize("seed", [0, 40, 69, 106, 115, 222])
+@pytest.mark.parametrize("seed", [0, 40, 69, 106, 115, 222, 900_254])
 def test_generated_problems_end_near_the_plain_recipe_or_under_it(seed):
     row = reliability.judged(seed, torch.device("cpu"))
     assert row["ratio"] <= 1.15

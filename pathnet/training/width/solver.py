@@ -11,7 +11,7 @@ from pathnet.kernels.contract import Weights
 from pathnet.training.data.batches import Source, generator_for
 from pathnet.training.history import Event, Kind
 from pathnet.training.settings import FULL_RATE, REVIEW_STEPS, RunSettings
-from pathnet.training.width import growth, pace, refit, shrink
+from pathnet.training.width import constant, growth, pace, refit, shrink
 from pathnet.training.width.judge import MOST_ROWS, Judge
 from pathnet.training.width.neurons import Neurons
 from pathnet.training.width.objective import Objective
@@ -41,8 +41,8 @@ neurons that have yet to learn, at a norm which Adam is slow to undo."""
 STALLED = 0.01
 """A run has stalled if a third of it gains less than this fraction on the best constant."""
 
-TIDYING = 1e-3
-"""The fraction of the objective that the last merging and pruning may cost together."""
+SLIGHT = 1e-3
+"""A fraction of the objective that hardly counts. The last merging and pruning may cost it."""
 
 
 @dataclass
@@ -92,9 +92,16 @@ class Solver(Policy):
         return self.judge.at(step)
 
     def restart(self, objective: Objective) -> Neurons:
-        """The best constant, and new neurons beside it."""
+        """The best constant, and new neurons beside it.
+
+        If they add nothing to it, it is a saddle that they might never leave, so they start alone.
+        """
         flat, generator = self.judge.constant_layer(), generator_for(self.settings.seed, 2)
         neurons = growth.grown(flat, self.course.width, objective, generator, fills=True)
+        level = objective.of(flat.weights)
+        if not objective.of(neurons.weights) < level - SLIGHT * abs(level):
+            zero = constant.as_neurons(0 * self.judge.constant, flat.weights)
+            neurons = growth.grown(zero, self.course.width, objective, generator, fills=True)
         self._rebalance_(neurons)
         return neurons
 
@@ -215,8 +222,8 @@ class Solver(Policy):
         if not self.settings.penalty:
             return neurons
         value = objective.of(neurons.weights)
-        neurons = shrink.merged(neurons, objective, TIDYING / 2)
-        return shrink.pruned(neurons, objective, value + TIDYING * abs(value))
+        neurons = shrink.merged(neurons, objective, SLIGHT / 2)
+        return shrink.pruned(neurons, objective, value + SLIGHT * abs(value))
 
     def saved(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         kept = self.kept.items()
