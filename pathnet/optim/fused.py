@@ -268,6 +268,23 @@ class FusedOptimizer(LayerOptimizer):
         self._ranks, self._compares_batches, self._centre = ranks, compares_batches, centre
         self._warns_of_ranks, self._of_run = False, self._next_update()
 
+    def prepared_step(self, batch: Batch) -> graph.Work | None:
+        """What `train_step` has prepared for batches of this form, without its checks.
+
+        It reads the rates anew. Under autocast or a hook on steps there is none.
+        """
+        weights = self.layer.weights
+        known = self._prepared.get(self._signature(weights, batch))
+        if known is None or internals.any_autocast() or internals.step_is_watched(self):
+            return None
+
+        def work(*inputs: Tensor) -> Any:
+            self._read_groups()
+            self._device_settings(weights)
+            return known.work(*inputs)
+
+        return work
+
     def run_natively(self, stretch: Stretch) -> Tensor | None:
         """Each step's loss, from the native loop. None if the plan has none, and nothing ran."""
         self._read_groups()

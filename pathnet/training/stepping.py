@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from pathnet.dispatch import checks
 from pathnet.kernels import stored_step
 from pathnet.kernels.contract import Stretch, Weights
 from pathnet.layer import TwoLayerReLU
@@ -17,7 +18,7 @@ from pathnet.optim.losses import LossFunction
 from pathnet.optim.proximal import ProximalSGD
 from pathnet.optim.sgd import FusedSGD
 from pathnet.sharding.ranks import Ranks
-from pathnet.training.data.batches import Batches, Samples
+from pathnet.training.data.batches import Batches
 from pathnet.training.settings import PATIENCE_SECONDS, REVIEW_STEPS, RunSettings
 from pathnet.training.width.neurons import Neurons
 
@@ -109,8 +110,6 @@ class Stepper:
         """How many to ask the source for. The native loop cannot stop between them."""
         if self._seconds:
             return max(1, int(PATIENCE_SECONDS / (self._seconds * max(self.width, 64))))
-        if self._native_loss is None and self._is_stream:
-            return 1  # a loss and a loader may share a generator, so they keep their order
         return 1 if self._may_loop else REVIEW_STEPS
 
     def advance(
@@ -132,8 +131,19 @@ class Stepper:
                 taken(found)
                 return
             self._may_loop = False
-        for batch, factor in zip(batches.each(), factors, strict=True):
-            if taken(self._step(batch, factor)[None]):
+        optimizer, work = self._optimizer, None
+        assert optimizer is not None
+        dtype = optimizer.layer.hidden_weight.dtype
+        for (x, target, weight), factor in zip(batches.each(), factors, strict=True):
+            self._set_rates(factor)
+            x = checks.dense(x.to(dtype))
+            if work is not None:  # the batches are checked, and all of one form
+                loss = work(x, target, *[] if weight is None else [weight])[0]
+            else:
+                loss = self._step(batch := Batch(x, target, self._loss, weight))
+                if isinstance(optimizer, FusedOptimizer) and len(rows) > 1:
+                    work = optimizer.prepared_step(batch)
+            if taken(loss[None]):
                 return
 
     def _set_rates(self, factor: float) -> None:
@@ -141,14 +151,11 @@ class Stepper:
         for group, rate in zip(self._optimizer.param_groups, self._rates, strict=True):
             group["lr"] = rate * factor
 
-    def _step(self, samples: Samples, factor: float) -> Tensor:
+    def _step(self, batch: Batch) -> Tensor:
         optimizer = self._optimizer
         assert optimizer is not None
-        self._set_rates(factor)
-        x = samples.x.to(optimizer.layer.hidden_weight.dtype)
         if isinstance(optimizer, FusedOptimizer):
-            return optimizer.train_step(x, samples.target, self._loss, samples.weight)
-        batch = Batch(x, samples.target, self._loss, samples.weight)
+            return optimizer.train_step(*batch[:4])
         optimizer.zero_grad()
         with batch.precision():
             loss = batch.backward(optimizer.layer, None)[0]

@@ -1,5 +1,6 @@
 """Checked training data, as a stream of batches that can start at any step."""
 
+import math
 import warnings
 import zlib
 from collections.abc import Callable, Iterable, Iterator
@@ -126,6 +127,9 @@ def checked(
 
 
 def _finite(name: str, values: Any, dtype: torch.dtype, **options: Any) -> Tensor:
+    is_ready = type(values) is Tensor and values.dtype == dtype and values.layout == torch.strided
+    if is_ready and values.is_cpu and math.isfinite((values := values.detach()).sum().item()):
+        return values.contiguous()  # a loader's usual batch, at less cost
     device = values.device if isinstance(values, Tensor) else "cpu"
     return as_finite_tensor(name, values, torch.empty(0, dtype=dtype, device=device), **options)
 
