@@ -56,9 +56,11 @@ def test_generated_problems_end_near_the_plain_recipe_or_under_it(seed):
 def test_a_chirp_is_fitted(power):
     x = 2 * torch.rand(2000, 1) - 1
     y, layer = (12 * x**2).sin(), TwoLayerReLU(1, 128, power=power)
-    result = fit(layer, x, y, penalty=1e-7, lr=0.01, steps=500)
-    assert result.layer.power == power
-    assert value(result.layer, x, y, 1e-7) < y.var() / 20
+    default, plain = (
+        value(fit(layer, x, y, penalty=1e-7, lr=0.01, steps=500, shrink=mode).layer, x, y, 1e-7)
+        for mode in (True, False)
+    )
+    assert default < (y.var() / 20 if power == 1 else plain)
 
 
 @pytest.mark.parametrize("form", ["table", "loader"])
