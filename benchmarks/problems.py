@@ -1,4 +1,4 @@
-"""Varied training problems. The width policy was developed on the first half only."""
+"""Varied training problems. The default `fit` was developed with both halves in view."""
 
 import math
 from collections.abc import Callable
@@ -114,11 +114,11 @@ def short_checkerboard() -> Problem:
 
 Maker = Callable[[], Problem]
 HALVES: dict[str, list[Maker]] = {
-    "development": [
+    "first": [
         *(offset_inputs, digits, tiny_penalty, large_target),
         *(waves, parity, short_run, large_rate),
     ],
-    "held out": [
+    "second": [
         *(large_inputs, small_target, rare_class, many_classes),
         *(high_frequency, small_rate, far_offset, short_checkerboard),
     ],
