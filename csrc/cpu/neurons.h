@@ -37,12 +37,16 @@ struct HostWarp {
   void sync() const {}
 };
 
-constexpr Index kNeuronBlock = 256;
-
-inline Blocks neuron_blocks(const Layer& layer) { return Blocks(layer.m, kNeuronBlock, kLine); }
+// A block reads a part of each row of the output weights, and short parts come slowly from memory.
+constexpr Index kNeuronBlock = 2048;
 
 inline int neuron_threads(const Layer& layer, int threads) {
   return threads_for(8.0 * layer.m * (layer.d + layer.k), threads);
+}
+
+inline Blocks neuron_blocks(const Layer& layer, int threads) {
+  const Blocks blocks(layer.m, kNeuronBlock, kLine);
+  return blocks.at_least(round_up(blocks.count(), neuron_threads(layer, threads)));
 }
 
 // |a| for a block of neurons, read along the rows of the output weights.
@@ -57,7 +61,7 @@ inline void outgoing_norms(const Layer& layer, Range neurons, Out norms) {
 }
 
 inline float path_norm(const Layer& layer, int threads) {
-  const Blocks blocks = neuron_blocks(layer);
+  const Blocks blocks = neuron_blocks(layer, threads);
   Buffer<double> partial(blocks.count());
   run_tasks(blocks.count(), neuron_threads(layer, threads), [&](Index block, int) {
     const Range neurons = blocks[block];
@@ -76,7 +80,7 @@ inline float path_norm(const Layer& layer, int threads) {
 
 inline void path_norm_backward(const Layer& layer, float p, const Gradients& out, bool accumulate,
                                int threads) {
-  const Blocks blocks = neuron_blocks(layer);
+  const Blocks blocks = neuron_blocks(layer, threads);
   run_tasks(blocks.count(), neuron_threads(layer, threads), [&](Index block, int) {
     const Range neurons = blocks[block];
     Array<float, kNeuronBlock> outgoing, pulls;
@@ -101,7 +105,7 @@ inline void path_norm_backward(const Layer& layer, float p, const Gradients& out
 }
 
 inline void prox_all(const Layer& layer, double step, int threads) {
-  const Blocks blocks = neuron_blocks(layer);
+  const Blocks blocks = neuron_blocks(layer, threads);
   const PerThread<float> scratch(layer.k, threads);
   run_tasks(blocks.count(), neuron_threads(layer, threads), [&](Index block, int thread) {
     float* sizes = reach(scratch[thread], layer.k);

@@ -151,11 +151,15 @@ def _fusion_pays(n: int, request: Request) -> bool:
             return k == 1 or d >= 16
         # A few samples are dot products along the inputs, which need long rows.
         least_inputs, least_work = (256, 2**23) if training else (64, 2**20)
+        if training and n == 1:  # an outer product, which PyTorch writes in one pass
+            return False
         return d >= max(least_inputs, 4 * k) and m >= 1024 and n * m * d >= least_work
     if k > FEW_OUTPUTS:
         return m >= 256 and n * m * (d + k) >= 2**24
     # With no masked sum to gain from, few neurons do not earn back the packing of long rows.
-    few_neurons = (d > 16 and m < 64) or (d > 128 and m < 1024 and not with_norm)
+    few_neurons = (m < 64 and (d > 16 or (k > d and not training))) or (
+        d > 128 and m < 1024 and not with_norm
+    )
     if few_neurons and (k > 1 or not training or (m < 32 and not with_norm)):
         return with_norm and n * d < 2**19
     # Without the norm to save on, the fixed cost of a call from Python needs enough work.
