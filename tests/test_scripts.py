@@ -110,5 +110,5 @@ def test_a_wrong_gradient_stops_a_benchmark_before_any_timing(spoiled, monkeypat
 
     monkeypatch.setattr(CpuRoute, "backward", wrong)
     monkeypatch.setattr(measure, "race", lambda *_: pytest.fail("it was timed"))
-    with pytest.raises(SystemExit, match=r"pathnet at n=40.* does not match float64"):
-        next(layer.run_case(40, 20, 70, 2, torch.float32, 1.0, torch.device("cpu"), 0))
+    with pytest.raises(SystemExit, match=r"pathnet at Case\(n=40.* does not match float64"):
+        next(layer.run_case(layer.Case(40, 20, 70, 2), torch.device("cpu"), 0))

@@ -104,7 +104,7 @@ def test_the_scan_follows_every_path(lines, offenders):
 
 
 def test_the_scan_finds_a_product_that_is_left_in_flight():
-    with planted("arithmetic", "total = _waited_for(total)", "pass"), compiling(90) as kernels:
+    with planted("arithmetic", "total = waited_for(total)", "pass"), compiling(90) as kernels:
         launch_all(256, 784, 10_000, 1, torch.float32, tf32=True, rules=["store"])
     racing = {kernel.name for kernel in kernels if races(disassemble(kernel.asm["cubin"]))}
     assert "input_backward_kernel" in racing

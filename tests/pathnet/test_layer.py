@@ -141,7 +141,7 @@ def test_each_way_of_running_gives_the_same(way, k, monkeypatch):
 
 def test_backend_choice():
     x = torch.zeros(8, 3)
-    assert pathnet.backend_for(x) == pathnet.backend_for(x, TwoLayerReLU(3, 40_000)) == "cpu"
+    assert pathnet.backend_for(x) == pathnet.backend_for(x, TwoLayerReLU(3, 200_000)) == "cpu"
     assert pathnet.backend_for(x, TwoLayerReLU(3, 4)) == "reference"
     assert (pathnet.backend_for(x.double()), pathnet.backend_for(x.to("meta"))) == (
         "cpu",
