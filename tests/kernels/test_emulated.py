@@ -128,7 +128,8 @@ def test_training_follows_eager_pytorch():
 def test_the_check_command_and_the_first_use_check_would_pass_on_a_card(case):
     with emulated(90, checks=True) as launched:
         assert check.error_of("cpu", case) <= check.TOLERANCE * case.last_place
-    assert "weight_backward_kernel" in {kernel.name for kernel in launched}
+    expected = "weight_backward_kernel" if case.power == 1 else "pair_sum_kernel"
+    assert expected in {kernel.name for kernel in launched}
 
 
 def of_each_neuron(kernels, weights, order):
