@@ -63,6 +63,7 @@ class Request(NamedTuple):
     activity: bool = False  # each neuron's summed activations are wanted, in place of the norm
     looped: bool = False  # the caller could hand over a whole `Stretch`
     power: int = 1
+    output_scale: float = 1.0  # multiplies the output weights, in the output and in the norm
 
     @property
     def training(self) -> bool:
