@@ -19,7 +19,7 @@ if not (_link := Path(__file__).with_name("kernels")).is_dir():
 
 from pathnet import kernels, layer, moved  # noqa: F401
 
-__version__ = "0.2.0.dev0"
+__version__ = "0.4.0"
 
 _HOMES = {
     name.name: str(statement.module)

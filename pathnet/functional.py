@@ -26,6 +26,7 @@ def two_layer_relu(
     *,
     norm: NormName = "l1",
     power: int = 1,
+    output_scale: float = 1.0,
 ) -> tuple[Tensor, Tensor]:
     """Linear-ReLU-Linear and its path norm, in one pass over the weights.
 
@@ -46,7 +47,7 @@ def two_layer_relu(
     (torch.Size([5, 1]), tensor(6.))
     """
     weights = Weights(hidden_weight, hidden_bias, output_weight, output_bias)
-    y, total = evaluate(x, weights, checks.order_of(norm), power=power)
+    y, total = evaluate(x, weights, checks.order_of(norm), 0.0, False, power, output_scale)
     assert total is not None
     return y, total
 
@@ -58,6 +59,7 @@ def path_norm(
     *,
     norm: NormName = "l1",
     power: int = 1,
+    output_scale: float = 1.0,
 ) -> Tensor:
     """Σⱼ ‖aⱼ‖ ‖(bⱼ, cⱼ)‖ᵖ over the neurons, as a differentiable scalar in float32 or wider.
 
@@ -68,10 +70,12 @@ def path_norm(
     tensor(7.)
     """
     weights = Weights(hidden_weight, hidden_bias, output_weight, None)
-    return norm_of(weights, checks.order_of(norm), power)
+    return norm_of(weights, checks.order_of(norm), power, output_scale)
 
 
-def norm_of(weights: Weights, order: int, power: int = 1) -> Tensor:
+def norm_of(weights: Weights, order: int, power: int = 1, output_scale: float = 1.0) -> Tensor:
+    if (output_scale := checks.output_scale_of(output_scale)) != 1:
+        return output_scale * norm_of(weights, order, power)
     checks.check_weights(weights, mixed_dtypes=True)
     weights, power = _gathered(weights), checks.power_of(power)
     first, choice = weights.hidden_weight, forced.choice
@@ -98,12 +102,15 @@ def evaluate(
     dropout: float = 0.0,
     activity: bool = False,
     power: int = 1,
+    output_scale: float = 1.0,
 ) -> tuple[Tensor, Tensor | None]:
     """Every call of the layer: check, plan, run. The arguments are those of a `Request`.
 
     Returns the output and the total, which is the norm, the activity or None.
     """
     power = checks.power_of(power)
+    if (output_scale := checks.output_scale_of(output_scale)) != 1:
+        weights = weights._replace(output_weight=output_scale * weights.output_weight)
     if isinstance(x, torch.fx.Proxy):
         return _formula(x, weights, order, dropout, activity, power)
     if torch.compiler.is_compiling():

@@ -12,7 +12,7 @@ from pathnet import functional
 from pathnet.dispatch import checks, inspection, planning
 from pathnet.functional import NormName
 from pathnet.kernels import backends, internals
-from pathnet.kernels.contract import ORDERS, Plan, Weights
+from pathnet.kernels.contract import ORDERS, Plan, Weights, norm_dtype
 from pathnet.kernels.planning import plan
 from pathnet.kernels.planning.overrides import forced
 
@@ -36,6 +36,7 @@ class TwoLayerReLU(nn.Module):
         norm: "l1" for the paper's path norm, or "l2" for the one that weight decay minimises.
         power: the activation is relu(z) to this power, from 1 to 4. Like `norm`, it is no part of
             the state dict.
+        output_scale: a constant that multiplies the output, before the output bias is added.
 
     Attributes:
         hidden_weight: (width, in_features), as in `nn.Linear`.
@@ -54,6 +55,7 @@ class TwoLayerReLU(nn.Module):
     norm: NormName = "l1"  # here too, for layers that were pickled without them
     bias_scale: float = 0.0
     power: int = 1
+    output_scale: float = 1.0
     is_share = False  # of a layer that `shard` has spread over ranks
     gives_scores = False  # that decide at 0; `fit` sets it after the logistic or the hinge loss
     feature_units: list[float] | None = None  # an estimator sets them, for `plot_masses`
@@ -71,6 +73,7 @@ class TwoLayerReLU(nn.Module):
         generator: torch.Generator | None = None,
         norm: NormName = "l1",
         power: int = 1,
+        output_scale: float = 1.0,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -85,6 +88,7 @@ class TwoLayerReLU(nn.Module):
             raise ValueError(f"bias_scale is {bias_scale}, but bias=False leaves no bias to draw")
         self.init_scale, self.bias_scale, self.norm = init_scale, bias_scale, norm
         self.power = checks.power_of(power)
+        self.output_scale = checks.output_scale_of(output_scale)
 
         def parameter(*shape: int) -> nn.Parameter:
             return nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
@@ -116,6 +120,18 @@ class TwoLayerReLU(nn.Module):
             return Weights._make(own.values())
         return Weights(self.hidden_weight, self.hidden_bias, self.output_weight, self.output_bias)
 
+    @property
+    def function_weights(self) -> Weights:
+        """The weights of the function that the layer computes, with `output_scale` multiplied in.
+
+        They are differentiable. At a scale of 1 they are the parameters themselves. At any other,
+        16-bit weights are widened to float32, since the scaled ones could underflow.
+        """
+        if (scale := checks.output_scale_of(self.output_scale)) == 1:
+            return self.weights
+        weights = self.weights.map(lambda w: w.to(norm_dtype(w.dtype)))
+        return weights._replace(output_weight=scale * weights.output_weight)
+
     def reset_parameters(self, generator: torch.Generator | None = None) -> None:
         """Draw the initial weights again."""
         scales = [math.sqrt(2 * self.init_scale / size) for size in (self.in_features, self.width)]
@@ -140,7 +156,9 @@ class TwoLayerReLU(nn.Module):
         """Map (..., in_features) to (..., out_features); on request, give the path norm too."""
         with_norm = not isinstance(return_path_norm, torch.fx.Proxy) and bool(return_path_norm)
         order = checks.order_of(self.norm) if with_norm else 0
-        y, norm = functional.evaluate(x, self.weights, order, 0.0, False, self.power)
+        y, norm = functional.evaluate(
+            x, self.weights, order, 0.0, False, self.power, self.output_scale
+        )
         return y if norm is None else (y, norm)
 
     def with_activity(self, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -153,7 +171,9 @@ class TwoLayerReLU(nn.Module):
         """
         if inspection.has_hooks(self) or inspection.has_own_forward(self, TwoLayerReLU):
             raise TypeError("with_activity cannot follow a hook, or a subclass's own forward")
-        y, activity = functional.evaluate(x, self.weights, 0, activity=True, power=self.power)
+        y, activity = functional.evaluate(
+            x, self.weights, 0, 0.0, True, self.power, self.output_scale
+        )
         assert activity is not None
         return y, activity
 
@@ -165,7 +185,9 @@ class TwoLayerReLU(nn.Module):
         """
         if self._forward_pre_hooks:
             inspection.refresh_weights(self)
-        return functional.norm_of(self.weights, checks.order_of(self.norm), self.power)
+        return functional.norm_of(
+            self.weights, checks.order_of(self.norm), self.power, self.output_scale
+        )
 
     @classmethod
     def from_weights(
@@ -177,6 +199,7 @@ class TwoLayerReLU(nn.Module):
         *,
         norm: NormName = "l1",
         power: int = 1,
+        output_scale: float = 1.0,
     ) -> "TwoLayerReLU":
         """A layer that shares these tensors. A Parameter is kept as the same object."""
         weights = Weights(hidden_weight, hidden_bias, output_weight, output_bias)
@@ -184,6 +207,7 @@ class TwoLayerReLU(nn.Module):
         checks.order_of(norm)
         layer = cls(1, 1, device="meta")
         layer.norm, layer.power = norm, checks.power_of(power)
+        layer.output_scale = checks.output_scale_of(output_scale)
         for name, weight in weights._asdict().items():
             keep = weight is None or isinstance(weight, nn.Parameter)
             layer.register_parameter(name, weight if keep else nn.Parameter(weight))
@@ -211,6 +235,8 @@ class TwoLayerReLU(nn.Module):
     def to_sequential(self) -> nn.Sequential:
         """`nn.Sequential(Linear, ReLU, Linear)` that shares this layer's parameters."""
         checks.check_power_one(self.power, "to_sequential", "nn.ReLU has no other")
+        if self.output_scale != 1:
+            raise ValueError(f"to_sequential needs output_scale=1, got {self.output_scale}")
         if reason := inspection.why_not_replaceable(self, TwoLayerReLU, *Weights._fields):
             raise ValueError(f"this layer cannot be replaced: {reason}")
 
@@ -226,7 +252,11 @@ class TwoLayerReLU(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()
-        return state if self.power == 1 else state | {"power": _StoredPower(self.power)}
+        if self.power != 1:
+            state["power"] = _StoredPower(self.power)
+        if self.output_scale != 1:
+            state["output_scale"] = _StoredScale(self.output_scale)
+        return state
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         rename_keys(state_dict, prefix, SEQUENTIAL_KEYS)
@@ -239,6 +269,7 @@ class TwoLayerReLU(nn.Module):
             f"output_bias={self.output_bias is not None}"
             + (f", norm={self.norm!r}" if self.norm != "l1" else "")
             + (f", power={self.power}" if self.power != 1 else "")
+            + (f", output_scale={self.output_scale}" if self.output_scale != 1 else "")
         )
 
 
@@ -247,6 +278,13 @@ class _StoredPower(int):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return checks.power_of, (int(self),)
+
+
+class _StoredScale(float):
+    """Unpickles through a function that releases without scales lack, so they refuse the layer."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return checks.output_scale_of, (float(self),)
 
 
 def rename_keys(state_dict: dict[str, Any], prefix: str, names: dict[str, str]) -> None:
@@ -307,7 +345,7 @@ def plan_for(
     if step:
         checks.check_call(x, weights)
         wanted = [False, *(w is not None and w.requires_grad for w in weights)]
-        request = planning.request_for(x, weights, order, wanted, "adam", power)
+        request = planning.request_for(x, weights, order, wanted, "adam", power, layer.output_scale)
         return plan.make(request, forced.choice)
     if compiled or is_compiled or torch.compiler.is_compiling():
         return Plan(*planning.traced_plan(x, weights, order, power=power))

@@ -1,7 +1,7 @@
 """The checks that stand between a user's tensors and raw pointers."""
 
 import math
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
@@ -70,6 +70,18 @@ def power_of(power: int) -> int:
         if power == known and not isinstance(power, bool):
             return known
     raise ValueError(f"power is {power!r}; expected a whole number from 1 to {POWERS[-1]}")
+
+
+def output_scale_of(output_scale: float) -> float:
+    """Check an output scale and return it as a plain float. Pickled layers name this function."""
+    if not isinstance(output_scale, Real) or isinstance(output_scale, bool):
+        raise TypeError(
+            f"output_scale must be a number, got the {type(output_scale).__name__} "
+            f"{output_scale!r}; pass a float such as 1 / width"
+        )
+    if not 0 < output_scale < math.inf:
+        raise ValueError(f"output_scale must be finite and above 0, got {output_scale}")
+    return float(output_scale)
 
 
 def check_power_one(power: int, user: str, why: str) -> None:

@@ -35,12 +35,13 @@ def request_for(
     wanted: Sequence[bool],
     rule: RuleName = "store",
     power: int = 1,
+    output_scale: float = 1.0,
 ) -> Request:
     (k, m), d = weights.output_weight.shape, x.shape[-1]
     dtype = (checks.autocast_dtype if rule == "store" else step_dtype)(x) or x.dtype
     dtypes = tuple(None if w is None else w.dtype for w in weights)
     request = any_batch(x.device, dtype, dtypes, d, k, m, order, tuple(wanted), power)
-    return request._replace(n=x.numel() // d, rule=rule)
+    return request._replace(n=x.numel() // d, rule=rule, output_scale=output_scale)
 
 
 def any_batch(
