@@ -4,6 +4,7 @@ import functools
 import re
 import subprocess
 import tempfile
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import triton
@@ -60,3 +61,15 @@ def parse(listing: str) -> list[Instruction]:
         target = labels[named[1]] if named and opcode.startswith(("BRA", "CALL")) else None
         code.append(Instruction(guard.strip() or None, opcode, rest.split(", "), target))
     return code
+
+
+def successors(code: list[Instruction], at: int) -> Iterator[int]:
+    """The index of each instruction that can run right after the one at `at`."""
+    instruction = code[at]
+    if instruction.target is not None:
+        yield instruction.target
+    if instruction.name == "RET":
+        yield from (index + 1 for index, each in enumerate(code) if each.name == "CALL")
+    leaves = instruction.name in ("BRA", "CALL", "EXIT", "RET")
+    if not leaves or instruction.guard or (instruction.name == "BRA" and instruction.operands[1:]):
+        yield at + 1

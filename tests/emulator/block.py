@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tests.emulator import traffic
 from tests.emulator.memory import MOST_WARPS, POISON, SHARED_BASE, Fault, Shared
 from tests.emulator.ptx import TYPES, Unsupported
 
@@ -79,7 +80,10 @@ class Program:
         self.entry, self.threads = entry, entry.threads
         self.thread = np.arange(self.threads)
         self.lane, self.warp_bit = self.thread % 32, (1 << self.thread // 32).astype(np.uint8)
-        self.steps = [self._decode(each) for each in entry.instructions]
+        self.steps, main_loop = [], traffic.main_loop(entry)
+        for index, each in enumerate(entry.instructions):
+            self.is_decoding_main_loop = index in main_loop
+            self.steps.append(self._decode(each))
 
     def _decode(self, each):
         guard = each.guard and self.reader(each.guard, "pred")

@@ -2,10 +2,12 @@
 
 A wgmma reads its left operand's registers, and writes its result's, until it is waited for. The PTX
 can be right and the machine code wrong, since ptxas decides which values share a register. The scan
-follows every path, with the groups of products that are in flight on it.
+follows every path, with the groups of matmuls that are in flight on it.
 """
 
 import re
+
+from benchmarks.machine_code import successors
 
 MOST_GROUPS = 4  # older ones are merged, which only makes the scan stricter
 _WRITES_NOTHING = re.compile(r"ST|RED|R2UR|R2P|RET|WARPSYNC|BAR|LDGSTS|NANOSLEEP|BRX|BMOV")
@@ -73,17 +75,6 @@ def _offends(instruction, groups):
     )
 
 
-def _successors(code, at):
-    instruction = code[at]
-    if instruction.target is not None:
-        yield instruction.target
-    if instruction.name == "RET":
-        yield from (index + 1 for index, each in enumerate(code) if each.name == "CALL")
-    leaves = instruction.name in ("BRA", "CALL", "EXIT", "RET")
-    if not leaves or instruction.guard or (instruction.name == "BRA" and instruction.operands[1:]):
-        yield at + 1
-
-
 def races(code):
     """The offending instructions, in order."""
     found, seen, pending = set(), set(), [(0, ((frozenset(), frozenset()),))]
@@ -94,5 +85,5 @@ def races(code):
             if _offends(code[at], groups):
                 found.add(at)
             groups = _after(code[at], groups)
-            pending += ((following, groups) for following in _successors(code, at))
+            pending += ((following, groups) for following in successors(code, at))
     return [str(code[at]) for at in sorted(found)]

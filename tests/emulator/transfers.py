@@ -4,6 +4,7 @@ import re
 
 import numpy as np
 
+from tests.emulator import traffic
 from tests.emulator.block import instruction
 from tests.emulator.ptx import TYPES, Unsupported, elements
 
@@ -20,7 +21,16 @@ def _finder(program, operand, space, size):
     """A function from a block and some of its threads to their region and rows."""
     base, offset = _address(operand)
     read = program.reader(base, "s64" if space == "global" else "s32")
-    return lambda block, who: block.spaces[space].find(read(block)[who] + offset, size)
+    is_in_main_loop = program.is_decoding_main_loop
+
+    def find(block, who):
+        addresses = read(block)[who] + offset
+        if is_in_main_loop:
+            for counter in traffic.counters:
+                counter[program.entry.name].add(space, program.thread[who], addresses, size)
+        return block.spaces[space].find(addresses, size)
+
+    return find
 
 
 def _space(each):
