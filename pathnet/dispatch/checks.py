@@ -1,6 +1,7 @@
 """The checks that stand between a user's tensors and raw pointers."""
 
 import math
+import reprlib
 from numbers import Integral, Real
 from typing import Any
 
@@ -196,15 +197,28 @@ def as_finite_tensor(
 
 
 def check_count(name: str, value: int, least: int = 1) -> None:
+    """Raise ValueError unless the argument is an integer from `least` to MAX_SIZE."""
     if not isinstance(value, Integral) or not least <= value <= MAX_SIZE:
-        raise ValueError(f"{name} is {value!r}; expected a whole number from {least} to {MAX_SIZE}")
+        raise ValueError(f"{name} is {value!r}; it must be an integer from {least} to {MAX_SIZE}")
+
+
+def check_number(name: str, value: float) -> None:
+    """Raise TypeError unless the argument is a real number, or a tensor or array that holds one."""
+    try:
+        math.isfinite(value)
+    except (TypeError, ValueError, RuntimeError):
+        raise TypeError(f"{name} is {reprlib.repr(value)}; it must be a single number") from None
 
 
 def check_nonnegative(name: str, value: float) -> None:
+    """Raise unless the argument is a finite number that is 0 or more."""
+    check_number(name, value)
     if not (math.isfinite(value) and value >= 0):
-        raise ValueError(f"{name} is {value}; expected a finite number that is not negative")
+        raise ValueError(f"{name} is {value}; it must be a finite number that is not negative")
 
 
 def check_positive(name: str, value: float) -> None:
+    """Raise unless the argument is a finite number above 0."""
+    check_number(name, value)
     if not (math.isfinite(value) and value > 0):
-        raise ValueError(f"{name} is {value}; expected a finite, positive number")
+        raise ValueError(f"{name} is {value}; it must be a finite, positive number")

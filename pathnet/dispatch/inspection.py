@@ -6,9 +6,11 @@ Code that reads the weights and never calls the module asks here first.
 import copy
 import itertools
 from collections.abc import Iterable
+from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any, TypeVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules import module as every
 from torch.nn.utils import parametrize, prune
@@ -26,6 +28,53 @@ _STATE_HOOKS = (
     "_load_state_dict_pre_hooks",
     "_load_state_dict_post_hooks",
 )
+_HOOK_TABLES = [name for name in vars(nn.Module()) if "_hooks" in name]
+
+
+def _block_code() -> dict[str, Any]:
+    """Return the functions that a Linear, a ReLU and a Dropout run right now, by name."""
+    return {
+        "nn.Linear.__call__": nn.Linear.__call__,
+        "nn.Linear.forward": nn.Linear.forward,
+        "nn.ReLU.__call__": nn.ReLU.__call__,
+        "nn.ReLU.forward": nn.ReLU.forward,
+        "nn.Dropout.__call__": nn.Dropout.__call__,
+        "nn.Dropout.forward": nn.Dropout.forward,
+        "F.linear": F.linear,
+        "F.relu": F.relu,
+        "F.dropout": F.dropout,
+        "torch.relu": torch.relu,
+        "torch.relu_": torch.relu_,
+    }
+
+
+def _is_torch_own(name: str, function: Any) -> bool:
+    """Return whether this is the function that PyTorch itself defines under that name.
+
+    A wrapper can copy a function's name and module, but not its globals.
+    """
+    qualified_name = name.partition(".")[2]
+    if isinstance(function, BuiltinFunctionType):
+        return function.__name__ == qualified_name
+    if name.endswith("__call__"):
+        qualified_name = "Module._wrapped_call_impl"
+    return (
+        isinstance(function, FunctionType)
+        and function.__qualname__ == qualified_name
+        and function.__globals__.get("__name__", "").startswith("torch.nn.")
+    )
+
+
+_UNPATCHED_CODE = {name: f for name, f in _block_code().items() if _is_torch_own(name, f)}
+"""Lacks whatever was patched before pathnet was imported."""
+
+
+def patched_torch_code() -> str | None:
+    """Return the name of a patched function that a Linear, a ReLU or a Dropout would run."""
+    for name, function in _block_code().items():
+        if function is not _UNPATCHED_CODE.get(name) and not _is_torch_own(name, function):
+            return name
+    return None
 
 
 def is_patched(module: nn.Module, method: str = "forward") -> bool:
@@ -130,31 +179,43 @@ def _overlap(one: Tensor, other: Tensor) -> bool:
 
 
 def with_weights(layer: Layer, weights: Weights, hooks: bool = True) -> Layer:
-    """A layer of this one's class, settings and hooks, on other tensors of any width.
+    """Return a copy of the layer that holds other weights, of any width.
 
-    Weights that a hook or a parametrization computed become ordinary parameters.
+    The copy has the layer's class, settings and attributes, and with `hooks` its hooks too. Weights
+    that a hook or a parametrization computed become ordinary parameters, and no hook is then kept.
     """
-    own = [getattr(layer, name) for name in Weights._fields]
+    old_weights = {name: getattr(layer, name) for name in Weights._fields}
+    twin = _shallow_copy(layer)
+    computed = [
+        name for name, w in old_weights.items() if w is not None and not isinstance(w, nn.Parameter)
+    ]
+    # PyTorch's hooks keep a weight's sources under its name, as in `hidden_weight_mask`.
+    source_prefixes = tuple(f"{name}_" for name in computed)
+    for table in (twin._parameters, twin._buffers):
+        for name in list(table):
+            if name.startswith(source_prefixes):
+                del table[name]
+    twin._modules.pop("parametrizations", None)
+    if computed or not hooks:
+        for name in _HOOK_TABLES:
+            twin.__dict__[name].clear()
+    for (name, old), new in zip(old_weights.items(), weights, strict=True):
+        twin.__dict__.pop(name, None)
+        twin._parameters.pop(name, None)  # so that the four keep their order
+        trainable = name in computed or (old is not None and old.requires_grad)
+        twin._parameters[name] = None if new is None else nn.Parameter(new, trainable)
+    return twin
+
+
+def _shallow_copy(layer: Layer) -> Layer:
+    """Return an uncompiled copy with its own containers, and with its methods bound to itself."""
     kind: Any = parametrize.type_before_parametrizations(layer)
     twin = kind.__new__(kind)
-    state = {
-        k: v
-        for k, v in layer.__dict__.items()
-        if k not in ("_compiled_call_impl", *Weights._fields)
-    }
-    twin.__dict__.update(
-        {k: copy.copy(v) if isinstance(v, dict | set) else v for k, v in state.items()}
-    )
-    twin._modules.pop("parametrizations", None)
-    computed = not all(w is None or isinstance(w, nn.Parameter) for w in own)
-    if computed:  # what they were computed from goes, with the hooks that did it
-        twin._parameters.clear()
-        twin._buffers.clear()
-    if computed or not hooks:
-        for name, value in twin.__dict__.items():
-            if "_hooks" in name:
-                value.clear()
-    for name, new, old in zip(Weights._fields, weights, own, strict=True):
-        trainable = old is not None and (old.requires_grad or not isinstance(old, nn.Parameter))
-        twin._parameters[name] = None if new is None else nn.Parameter(new, trainable)
+    for name, value in layer.__dict__.items():
+        if isinstance(value, dict | set | list):
+            value = copy.copy(value)
+        elif isinstance(value, MethodType) and value.__self__ is layer:
+            value = MethodType(value.__func__, twin)
+        twin.__dict__[name] = value
+    twin.__dict__.pop("_compiled_call_impl", None)
     return twin

@@ -20,12 +20,22 @@ def wanted_gradients(x: Tensor, weights: Weights) -> tuple[bool, ...]:
 
 
 def step_dtype(x: Tensor) -> torch.dtype | None:
-    """`autocast_dtype` in an optimiser's step, where float16 gives way to bfloat16.
+    """Return the dtype of an optimiser step's matmuls under autocast, or None without autocast.
 
-    A step scales no loss, so its gradients would underflow in float16.
+    A step scales no loss, so its gradients would underflow in float16. It takes bfloat16 instead,
+    or float32 on a GPU that has no bfloat16.
     """
     dtype = checks.autocast_dtype(x)
-    return torch.bfloat16 if dtype == torch.float16 else dtype
+    if dtype != torch.float16:
+        return dtype
+    return torch.bfloat16 if _has_bfloat16(x.device) else torch.float32
+
+
+def _has_bfloat16(device: torch.device) -> bool:
+    if device.type != "cuda":
+        return True
+    with torch.cuda.device(device):
+        return torch.cuda.is_bf16_supported(including_emulation=False)
 
 
 def request_for(
