@@ -2,15 +2,13 @@
 
 from typing import Any
 
-import torch
-from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from pathnet.dispatch import checks
-from pathnet.kernels.contract import RuleName, Settings, State
+from pathnet.kernels.contract import RuleName, Settings
 from pathnet.layer import TwoLayerReLU
 from pathnet.optim.fused import FusedOptimizer
-from pathnet.optim.groups import Group, Rates
+from pathnet.optim.groups import Group, Rates, number
 
 
 class FusedAdam(FusedOptimizer):
@@ -59,11 +57,15 @@ class FusedAdam(FusedOptimizer):
         super().__setstate__(state)
 
     def _settings(self, group: Group) -> Settings:
-        (beta1, beta2), decay = group["betas"], float(group["weight_decay"])
+        try:
+            beta1, beta2 = map(float, group["betas"])
+        except (TypeError, ValueError) as error:
+            raise type(error)(
+                f"betas must be two numbers, such as (0.9, 0.999), got {group['betas']!r}"
+            ) from None
+        decay = number(group, "weight_decay")
         decays = (0.0, decay) if group["decoupled_weight_decay"] else (decay, 0.0)
-        return Settings(
-            float(group["lr"]), float(beta1), float(beta2), float(group["eps"]), *decays
-        )
+        return Settings(number(group, "lr"), beta1, beta2, number(group, "eps"), *decays)
 
     def _check(self, settings: Settings) -> None:
         checks.check_positive("eps", settings.eps)
@@ -72,11 +74,3 @@ class FusedAdam(FusedOptimizer):
 
     def _rule(self) -> RuleName:
         return "adam"
-
-    def _state(self, parameter: Tensor) -> State:
-        state = self.state[parameter]
-        if not state:
-            state["step"] = parameter.new_zeros((), dtype=torch.float32)
-            state["exp_avg"] = parameter.new_zeros(parameter.shape)
-            state["exp_avg_sq"] = parameter.new_zeros(parameter.shape)
-        return State(state["step"], state["exp_avg"], state["exp_avg_sq"])

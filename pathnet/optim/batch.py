@@ -13,10 +13,12 @@ from pathnet.optim import losses
 from pathnet.optim.losses import LossFunction
 from pathnet.optim.penalty import Penalty
 
-_AS_IT_IS = nullcontext()
+_UNCHANGED = nullcontext()
 
 
 class Batch(NamedTuple):
+    """The arguments of `train_step`."""
+
     x: Tensor
     target: Tensor
     loss_fn: str | LossFunction
@@ -24,7 +26,7 @@ class Batch(NamedTuple):
     backpropagate: bool = False
 
     def detached(self, warn: Callable[[str], None]) -> "Batch":
-        """Without the graphs that no gradient will reach."""
+        """Detach each tensor that the step sends no gradient to, and warn about it."""
         batch, (x, target, _, sample_weight, backpropagate) = self, self
         for name, tensor in (("x", x), ("target", target), ("sample_weight", sample_weight)):
             if tensor is None and name == "sample_weight":
@@ -42,36 +44,54 @@ class Batch(NamedTuple):
         return batch
 
     def check(self) -> None:
+        """Refuse tensors that the kernels cannot read, and sample weights of the wrong shape."""
         x, target, _, sample_weight, _ = self
-        if not checks.are_plain(x, target, sample_weight) or x.numel() == 0:
-            raise ValueError("train_step needs x and target as dense tensors of one sample or more")
+        for name, tensor in (("x", x), ("target", target), ("sample_weight", sample_weight)):
+            if tensor is not None and not checks.are_plain(tensor):
+                raise ValueError(
+                    f"{name} is a {type(tensor).__name__} of layout {tensor.layout}; train_step "
+                    "needs ordinary dense tensors, so convert it first"
+                )
+        if x.numel() == 0:
+            raise ValueError(f"x has shape {tuple(x.shape)}; train_step needs one sample or more")
         if sample_weight is not None and (x.dim() != 2 or sample_weight.shape != x.shape[:1]):
             raise ValueError(
                 f"sample_weight has shape {tuple(sample_weight.shape)} and x {tuple(x.shape)}; "
                 "expected (n,) and (n, in_features)"
             )
 
+    def rows(self) -> Tensor:
+        """Return x as a detached, contiguous (n, d) matrix, in the dtype of the step's matmuls."""
+        x = self.x.detach() if self.x.requires_grad else self.x
+        rows, dtype = x if x.dim() == 2 else x.reshape(-1, x.shape[-1]), planning.step_dtype(x)
+        return checks.dense(rows if dtype is None else rows.to(dtype))
+
     def precision(self) -> AbstractContextManager[object]:
-        """The autocast in which a step runs."""
+        """Return a step's autocast context, in which float16 gives way to a wider range."""
         dtype = checks.autocast_dtype(self.x)
         if dtype is None or dtype == (own := planning.step_dtype(self.x)):
-            return _AS_IT_IS
+            return _UNCHANGED
+        if own == torch.float32:
+            return torch.autocast(self.x.device.type, enabled=False)
         return torch.autocast(self.x.device.type, own, cache_enabled=False)
 
     def backward(
         self, layer: TwoLayerReLU, penalty: Penalty | None
     ) -> tuple[Tensor, Tensor, Tensor | None]:
-        """Call the layer as it is, and add to its weights' `.grad`.
+        """Call the layer under autograd, and add to its weights' `.grad`.
 
         Returns the loss, the objective and x's gradient.
         """
         function, x = losses.resolve(self.loss_fn), self.x.detach()
-        with torch.enable_grad():
-            y = layer(x.requires_grad_(self.backpropagate)).to(layer.hidden_weight.dtype)
-            target = losses.match_target(self.target, y.shape, y.dtype, function)
-            loss = losses.value(function, y, target, self.sample_weight)
-            objective = loss if penalty is None else loss + penalty.value(layer.path_norm())
-        losses.refuse_other_leaves(objective, [x, *(w for w in layer.weights if w is not None)])
-        if objective.requires_grad:
-            objective.backward()
+        widens = planning.step_dtype(x) == torch.float32 and x.is_floating_point()
+        with self.precision():
+            with torch.enable_grad():
+                x.requires_grad_(self.backpropagate)
+                y = layer(x.float() if widens else x).to(layer.hidden_weight.dtype)
+                target = losses.match_target(self.target, y.shape, y.dtype, function)
+                loss = losses.value(function, y, target, self.sample_weight)
+                objective = loss if penalty is None else loss + penalty.value(layer.path_norm())
+            losses.refuse_other_leaves(objective, [x, *(w for w in layer.weights if w is not None)])
+            if objective.requires_grad:
+                objective.backward()
         return loss.detach(), objective.detach(), x.grad

@@ -1,8 +1,9 @@
-"""Replaying a training step as a CUDA graph."""
+"""Capturing a training step in a CUDA graph, and replaying it."""
 
+import gc
 import threading
-import warnings
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -16,57 +17,54 @@ _capturing = threading.Lock()
 
 
 def has_graphs(tensor: Tensor) -> bool:
+    """Return whether this tensor's device has CUDA graphs."""
     return tensor.is_cuda
 
 
 def can_replay(x: Tensor) -> bool:
+    """Return whether a graph can run now. Inside the user's own capture, none can."""
     return x.is_cuda and not torch.cuda.is_current_stream_capturing()
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Pause the garbage collector, which would invalidate a capture by destroying a dead graph."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def capture(work: Work, inputs: list[Tensor]) -> tuple[Callable[[], None], Sequence[Tensor]]:
-    """What replays the work, and the tensors that each replay writes."""
-    graph = torch.cuda.CUDAGraph()
-    # In the default mode, a call from any other thread, such as a loader's pinning, aborts it.
-    with (
-        _capturing,
-        torch.cuda.device(inputs[0].device),
-        torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"),
-    ):
-        results = work(*inputs)
+    """Return a function that replays `work(*inputs)`, and the tensors that each replay writes.
+
+    A capture only records kernels. Whether it succeeds or fails, it changes no tensor.
+    """
+    with _capturing, _collector_paused(), torch.cuda.device(inputs[0].device):
+        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+        # In the default error mode, a call from any other thread, such as a loader's pinning,
+        # would abort the capture.
+        with (
+            torch.cuda.stream(stream),  # `graph` leaves this stream current if the capture fails
+            torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"),
+        ):
+            results = work(*inputs)
     return graph.replay, results
 
 
-class Replayer:
-    """Runs the work plainly at first, which compiles its kernels, and from then on as a graph.
+class Graph:
+    """Captured work, which can be replayed on other inputs of the same shapes and dtypes."""
 
-    Each call must bring inputs of the same shapes and dtypes. `constants` gives what else the graph
-    holds, and a change in that starts afresh.
-    """
+    def __init__(self, work: Work, inputs: list[Tensor]) -> None:
+        with torch.inference_mode(False):  # a later call may write them outside of that mode
+            self._inputs = [tensor.clone() for tensor in inputs]
+        self._replay, self._results = capture(work, self._inputs)
 
-    def __init__(self, work: Work, constants: Callable[[], Hashable]) -> None:
-        self._work, self._constants, self._held = work, constants, constants()
-        self._plain_runs = 0  # since the last replay
-        self._is_warm = False
-        self._inputs: list[Tensor] = []
-
-    def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
-        if not can_replay(inputs[0]):
-            return self._work(*inputs)
-        if (constants := self._constants()) != self._held or not self._is_warm:
-            self._held, self._is_warm, self._inputs = constants, True, []
-            self._plain_runs += 1
-            if self._plain_runs == 4:
-                warnings.warn(
-                    "graph=True replays nothing while the allowance changes at each step, or on "
-                    "the products route any setting but lr and the penalty",
-                    stacklevel=6,
-                )
-            return self._work(*inputs)
-        if self._inputs:
-            internals.copy_each_(self._inputs, list(inputs))
-        else:
-            static = [tensor.clone() for tensor in inputs]
-            self._replay, self._results = capture(self._work, static)
-            self._inputs, self._plain_runs = static, 0
+    def replay(self, inputs: list[Tensor]) -> list[Tensor]:
+        """Run the work on these inputs, and return results that no later replay overwrites."""
+        internals.copy_each_(self._inputs, inputs)
         self._replay()
         return [result.clone() for result in self._results]

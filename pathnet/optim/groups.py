@@ -8,18 +8,32 @@ import torch
 from torch import Tensor
 
 from pathnet.dispatch import checks
-from pathnet.kernels.contract import RuleName, Settings, State, Weights
+from pathnet.kernels.contract import RuleName, Settings, Weights
 from pathnet.layer import TwoLayerReLU
 from pathnet.optim.inplace import writable_weights
 from pathnet.optim.penalty import Penalty
-from pathnet.optim.update import DeviceSettings, Update
+from pathnet.optim.update import DeviceSettings, Update, state_of
 
 Rates = float | Mapping[str, float]
 Group = dict[str, Any]
 
 
+def number(group: Group, name: str) -> float:
+    """Return a group's setting as a float. As in `torch.optim`, it may be a tensor."""
+    try:
+        return float(group[name])
+    except (TypeError, ValueError) as error:
+        remedy = ""
+        if isinstance(group[name], Mapping) and name not in ("lr", "penalty", "allowance"):
+            remedy = (
+                "; to give each parameter its own, pass lr as a dict, and then set "
+                f"{name!r} in each of optimizer.param_groups"
+            )
+        raise type(error)(f"{name} must be one number, got {group[name]!r}{remedy}") from None
+
+
 class LayerOptimizer(torch.optim.Optimizer):
-    """A subclass says which settings a group has, and which state a parameter has."""
+    """A subclass says which settings a group has, and which rule applies them."""
 
     LACKS: ClassVar[tuple[str, ...]]
     """The settings of its `torch.optim` twin that it refuses."""
@@ -47,10 +61,6 @@ class LayerOptimizer(torch.optim.Optimizer):
         raise NotImplementedError
 
     def _rule(self) -> RuleName:
-        raise NotImplementedError
-
-    def _state(self, parameter: Tensor) -> State:
-        """It is created on first use."""
         raise NotImplementedError
 
     @property
@@ -112,7 +122,7 @@ class LayerOptimizer(torch.optim.Optimizer):
         read: list[Any] = []
         for group in self.param_groups:
             self._refuse_lacking(group)
-            penalty = Penalty(float(group["penalty"]), float(group["allowance"]))
+            penalty = Penalty(number(group, "penalty"), number(group, "allowance"))
             read.append((self._settings(group), penalty, *map(id, group["params"])))
         if read == self._read:
             return
@@ -139,31 +149,26 @@ class LayerOptimizer(torch.optim.Optimizer):
         return device
 
     def _update(self, updated: Sequence[bool]) -> Update:
-        """Of these weights, on dense copies where they are not dense themselves."""
-        weights = self._trainable_weights()
+        """Return the update of these weights. One that is not contiguous gets a copy."""
+        weights, layer, rule = self._trainable_weights(), self.layer, self._rule()
         if self._by_parameter.keys() != {id(w) for w in weights if w is not None}:
             raise RuntimeError(
                 f"the layer's parameters were replaced; build a new {type(self).__name__}"
             )
-        pairs = zip(weights, updated, strict=True)
-        states = [self._fitting_state(w) if want and w is not None else None for w, want in pairs]
-        # Aliases keep the shapes that were checked, whatever is assigned to a tensor's `.data`.
-        written = checks.dense_weights(weights).map(torch.detach)
-        order, settings = checks.order_of(self.layer.norm), self._device_settings(weights)
-        power = checks.power_of(self.layer.power)
-        return Update(written, order, self._rule(), states, settings, self._centre, power)
-
-    def _fitting_state(self, parameter: Tensor) -> State:
-        state, own = self._state(parameter), (parameter.shape, parameter.dtype)
-        for tensor, expected in zip(state, (((), torch.float32), own, own), strict=True):
-            if tensor is not None and (
-                (tensor.shape, tensor.dtype) != expected
-                or tensor.device != parameter.device
-                or not tensor.is_contiguous()
-            ):
-                raise ValueError(
-                    f"the optimiser's state, {tuple(tensor.shape)} of {tensor.dtype} on "
-                    f"{tensor.device}, does not fit {tuple(own[0])} of {own[1]} on "
-                    f"{parameter.device}"
-                )
-        return State._make(t if t is None else t.detach() for t in state)
+        states = [
+            state_of(rule, w, {} if rule == "sgd" else self.state[w])
+            if is_updated and w is not None
+            else None
+            for w, is_updated in zip(weights, updated, strict=True)
+        ]
+        return Update(
+            # Aliases keep the shapes that were checked, whatever is assigned to a tensor's `.data`.
+            checks.dense_weights(weights).map(torch.detach),
+            checks.order_of(layer.norm),
+            rule,
+            states,
+            self._device_settings(weights),
+            self._centre,
+            checks.power_of(layer.power),
+            checks.output_scale_of(layer.output_scale),
+        )

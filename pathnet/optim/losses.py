@@ -3,10 +3,11 @@
 A built-in loss knows its own slope, which spares a narrow layer's step the cost of autograd.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeGuard
+from typing import Any, TypeGuard
 
 import torch
 import torch.nn.functional as F
@@ -119,12 +120,16 @@ LOSSES: dict[str, Loss] = {
 }
 
 
+BUILT_IN: tuple[type[Loss], ...] = (Squared, TruncatedSquared, Logistic, Hinge, CrossEntropy)
+"""The losses that the kernels compute themselves. Each one's index is its code in csrc/abi.h."""
+
+
 def native_form(loss: LossFunction) -> tuple[int, float] | None:
-    """The code in csrc/abi.h, and the parameter, of a loss that the CPU kernels have."""
-    kinds: list[type] = [Squared, TruncatedSquared, Logistic, Hinge, CrossEntropy]
-    if type(loss) not in kinds:
+    """Return a built-in loss's code and its parameter (0 if it has none), or else None."""
+    kind: Any = type(loss)
+    if kind not in BUILT_IN:
         return None
-    return kinds.index(type(loss)), float(next(iter(vars(loss).values()), 0))
+    return BUILT_IN.index(kind), float(next(iter(vars(loss).values()), 0))
 
 
 def knows_its_slope(loss: LossFunction) -> TypeGuard[Loss]:
@@ -166,6 +171,31 @@ def match_target(
         f"the target is {tuple(target.shape)} of {target.dtype} and the output is {tuple(shape)}; "
         "expected the output's shape, or integer classes with a loss that takes them"
     )
+
+
+def reshape_warning(target: Tensor, shape: tuple[int, ...], loss: str | LossFunction) -> str | None:
+    """Return a warning if `match_target` would add an axis to the target of a user's own loss.
+
+    `shape` is the output's. A loss that was written for an (n,) target may broadcast silently.
+    """
+    if shape[-1] != 1 or target.shape != shape[:-1] or not is_users_own(loss):
+        return None
+    return (
+        f"the loss gets its target reshaped from {tuple(target.shape)} to {tuple(shape)}, the "
+        "output's shape, so `output.squeeze(-1) * target` would broadcast to a matrix; write the "
+        "loss for two tensors of the output's shape, and pass the target as `target[..., None]` "
+        "to silence this warning"
+    )
+
+
+def is_users_own(loss: str | LossFunction) -> bool:
+    """Return False for pathnet's and PyTorch's losses, which expect the output's shape."""
+    if isinstance(loss, functools.partial):
+        return is_users_own(loss.func)
+    if isinstance(loss, str) or knows_its_slope(loss):
+        return False
+    module = getattr(loss, "__module__", None) or ""
+    return not module.startswith(("torch.nn.", "torch._C"))
 
 
 def _mean(terms: Tensor, sample_weight: Tensor | None) -> Tensor:

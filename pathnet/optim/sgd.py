@@ -1,13 +1,12 @@
 """Gradient descent on loss + penalty · path norm, applied inside the backward kernel."""
 
-from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from pathnet.dispatch import checks
-from pathnet.kernels.contract import RuleName, Settings, State
+from pathnet.kernels.contract import RuleName, Settings
 from pathnet.layer import TwoLayerReLU
 from pathnet.optim.fused import FusedOptimizer
-from pathnet.optim.groups import Group, Rates
+from pathnet.optim.groups import Group, Rates, number
 
 
 class FusedSGD(FusedOptimizer):
@@ -41,19 +40,11 @@ class FusedSGD(FusedOptimizer):
         )
 
     def _settings(self, group: Group) -> Settings:
-        momentum, decay = float(group["momentum"]), float(group["weight_decay"])
-        return Settings(float(group["lr"]), beta1=momentum, coupled_decay=decay)
+        momentum, decay = number(group, "momentum"), number(group, "weight_decay")
+        return Settings(number(group, "lr"), beta1=momentum, coupled_decay=decay)
 
     def _check(self, settings: Settings) -> None:
         checks.check_nonnegative("momentum", settings.beta1)
 
     def _rule(self) -> RuleName:
         return "momentum" if any(group["momentum"] for group in self.param_groups) else "sgd"
-
-    def _state(self, parameter: Tensor) -> State:
-        if self._rule() == "sgd":
-            return State()
-        state = self.state[parameter]
-        if state.get("momentum_buffer") is None:
-            state["momentum_buffer"] = parameter.new_zeros(parameter.shape)
-        return State(mean=state["momentum_buffer"])
