@@ -64,6 +64,7 @@ class Request(NamedTuple):
     looped: bool = False  # the caller could hand over a whole `Stretch`
     power: int = 1
     output_scale: float = 1.0  # multiplies the output weights, in the output and in the norm
+    density: float = 1.0  # the fraction of x that is not zero, for the estimates of time alone
 
     @property
     def training(self) -> bool:
@@ -176,8 +177,13 @@ class Packed(NamedTuple):
         return x.new_empty(padded(m, 16) + words, dtype=torch.int32)
 
     def activations(self, saved: Tensor, n: int, m: int, dtype: torch.dtype) -> Tensor:
-        """As (n, m), where they are kept whole: each group is (m, group)."""
-        own = saved[padded(m, 16) :].view(torch.float32 if self.bits == 32 else dtype)
+        """Unpack the (n, m) activations, or the mask's zeros and ones. A group is (m, group)."""
+        own = saved[padded(m, 16) :]
+        if self.bits == 1:
+            shifts = torch.arange(8, dtype=torch.uint8, device=saved.device)
+            own = (own.view(torch.uint8)[:, None] >> shifts & 1).view(-1)
+        else:
+            own = own.view(torch.float32 if self.bits == 32 else dtype)
         groups = own[: padded(n, self.group) * m].view(-1, m, self.group)
         return groups.mT.reshape(-1, m)[:n].to(dtype)
 
@@ -331,6 +337,9 @@ class Plan:
     tiling: str | None = None
     tiles: Any = None
     lasting: bool = field(default=True, repr=False)  # False if the next call should ask again
+    is_forced: bool = field(default=False, repr=False, kw_only=True)  # so nothing may fall back
+    # Where the zeros in x could change the route, this gives the plan for one (..., d) input.
+    for_input: "Callable[[Tensor], Plan] | None" = field(default=None, repr=False, kw_only=True)
     # The formula has none of the rest.
     request: Request | None = field(default=None, repr=False)
     kernels: Route | None = field(default=None, repr=False)

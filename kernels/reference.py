@@ -14,16 +14,24 @@ def raised(tensor: Tensor, power: int) -> Tensor:
     return tensor if power == 1 else tensor**power
 
 
+def scaled(tensor: Tensor, scale: float) -> Tensor:
+    return tensor if scale == 1 else tensor * scale
+
+
 def activations(x: Tensor, weights: Weights, power: int = 1) -> Tensor:
     return raised(F.linear(x, weights.hidden_weight, weights.hidden_bias).relu(), power)
 
 
-def output_of(hidden: Tensor, weights: Weights) -> Tensor:
-    return F.linear(hidden, weights.output_weight, weights.output_bias)
+def output_of(hidden: Tensor, weights: Weights, output_scale: float = 1.0) -> Tensor:
+    """The scale multiplies the sum, since in float16 the scaled weights could underflow."""
+    if output_scale == 1:
+        return F.linear(hidden, weights.output_weight, weights.output_bias)
+    y = F.linear(hidden, weights.output_weight) * output_scale
+    return y if weights.output_bias is None else y + weights.output_bias.to(y.dtype)
 
 
-def output(x: Tensor, weights: Weights, power: int = 1) -> Tensor:
-    return output_of(activations(x, weights, power), weights)
+def output(x: Tensor, weights: Weights, power: int = 1, output_scale: float = 1.0) -> Tensor:
+    return output_of(activations(x, weights, power), weights, output_scale)
 
 
 def pair_sum(
@@ -56,13 +64,15 @@ def neuron_norms(weights: Weights, order: int = 1) -> tuple[Tensor, Tensor]:
     return incoming, output_weight.abs().sum(0, dtype=dtype)
 
 
-def masses(weights: Weights, order: int = 1, power: int = 1) -> Tensor:
+def masses(weights: Weights, order: int = 1, power: int = 1, output_scale: float = 1.0) -> Tensor:
     incoming, outgoing = neuron_norms(weights, order)
-    return raised(incoming, power) * outgoing
+    return raised(incoming, power) * scaled(outgoing, output_scale)
 
 
-def path_norm(weights: Weights, order: int = 1, power: int = 1) -> Tensor:
-    return masses(weights, order, power).sum()
+def path_norm(
+    weights: Weights, order: int = 1, power: int = 1, output_scale: float = 1.0
+) -> Tensor:
+    return masses(weights, order, power, output_scale).sum()
 
 
 def path_norm_backward(

@@ -1,4 +1,4 @@
-"""An optimiser's step on stored gradients, by PyTorch's own fused kernels."""
+"""Routes that store their gradients, and an optimiser's step on those by PyTorch's kernels."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,11 +9,97 @@ from torch.optim.adam import adam
 from torch.optim.sgd import sgd
 
 from pathnet.kernels import internals
-from pathnet.kernels.contract import Gradients, Settings, Step, Weights
+from pathnet.kernels.contract import (
+    Gradients,
+    NeuronKernels,
+    Route,
+    Settings,
+    Step,
+    Store,
+    UpdateRule,
+    Weights,
+    empty_gradients,
+)
+from pathnet.kernels.reference import scaled
 
 
 class StoringRoute:
-    """A route whose steps are those of `take`."""
+    """A route that stores its gradients, adds the norm's subgradient, and then takes any step.
+
+    A subclass gives the output and the gradients of the matmuls. Both run outside autocast, which
+    is on in a backward whenever its caller has it on, and would change their dtypes.
+    """
+
+    def __init__(self, neurons: NeuronKernels, order: int, output_scale: float = 1.0) -> None:
+        self.neurons, self.order, self.output_scale = neurons, order, output_scale
+
+    def output(
+        self, x: Tensor, weights: Weights, saved: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        """Return the output and the activity, if that was requested, and fill `saved`."""
+        raise NotImplementedError
+
+    def store_gradients(
+        self,
+        x: Tensor,
+        weights: Weights,
+        saved: Tensor,
+        grad_y: Tensor,
+        grad_activity: Tensor | None,
+        grad_x: Tensor | None,
+        out: Gradients,
+    ) -> None:
+        """Write all gradients but the output bias's. `grad_y` already includes the scale."""
+        raise NotImplementedError
+
+    def norm(self, weights: Weights) -> Tensor:
+        return scaled(self.neurons.path_norm(weights, self.order), self.output_scale)
+
+    def forward(
+        self, x: Tensor, weights: Weights, saved: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        with internals.no_autocast():
+            y, activity = self.output(x, weights, saved)
+            return y, self.norm(weights) if self.order else activity
+
+    def backward(
+        self,
+        x: Tensor,
+        weights: Weights,
+        saved: Tensor,
+        grad_y: Tensor,
+        grad_total: Tensor | None,
+        grad_x: Tensor | None,
+        rule: UpdateRule,
+    ) -> None:
+        if isinstance(rule, Step):
+            return backward_then_step(self, x, weights, saved, grad_y, grad_total, grad_x, rule)
+        out, scale = rule.gradients, self.output_scale
+        grad_activity = None if self.order else grad_total
+        with internals.no_autocast():
+            grad_sum = scaled(grad_y, scale)
+            self.store_gradients(x, weights, saved, grad_sum, grad_activity, grad_x, out)
+            if out[3] is not None:
+                torch.sum(grad_y, 0, dtype=out[3].dtype, out=out[3])
+            if self.order and grad_total is not None:
+                grad_norm = scaled(grad_total, scale)
+                self.neurons.path_norm_backward(weights, self.order, grad_norm, out, True)
+
+
+def backward_then_step(
+    route: "Route | StoringRoute",
+    x: Tensor,
+    weights: Weights,
+    saved: Tensor,
+    grad_y: Tensor,
+    grad_total: Tensor | None,
+    grad_x: Tensor | None,
+    step: Step,
+) -> None:
+    """Have the route store its gradients, and take the step on those."""
+    stored = Store(empty_gradients(weights, step.wanted))
+    route.backward(x, weights, saved, grad_y, grad_total, grad_x, stored)
+    take(weights, stored.gradients, step, only_if_finite=[x, grad_y])
 
 
 def all_finite(tensors: Sequence[Tensor]) -> Tensor:
@@ -23,7 +109,7 @@ def all_finite(tensors: Sequence[Tensor]) -> Tensor:
 def take(
     weights: Weights, gradients: Gradients, step: Step, only_if_finite: Sequence[Tensor]
 ) -> None:
-    """It never waits for a CUDA device, and it may overwrite the gradients.
+    """Take the step without waiting for a GPU. The gradients may be overwritten.
 
     Of the settings it reads only the rates from `step.table`, so a CUDA graph holds the others.
     """

@@ -11,26 +11,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pathnet.kernels import stored_step
-from pathnet.kernels.contract import (
-    NeuronKernels,
-    Nothing,
-    PairSum,
-    Step,
-    UpdateRule,
-    Weights,
-    empty_gradients,
-)
+from pathnet.kernels.contract import Gradients, NeuronKernels, Nothing, PairSum, Request, Weights
+from pathnet.kernels.reference import scaled
+from pathnet.kernels.stored_step import StoringRoute
 
 
 def resized(points: Tensor, width: int) -> Tensor:
-    """With the column of ones that meets the bias, or without the bias."""
+    """Append the column of ones that multiplies the bias, or drop the bias's column."""
     extra = width - points.shape[1]
     return F.pad(points, (0, extra), value=1.0) if extra else points
 
 
 class Padding(NamedTuple):
-    """A kernel, for operands of any strides, of which x may lack its column of ones."""
+    """A kernel that accepts any strides, and an x without its column of ones."""
 
     kernel: PairSum
 
@@ -48,7 +41,7 @@ class Padding(NamedTuple):
 def folded(
     sums: PairSum, power: int, lefts: Sequence[Tensor], rights: Sequence[Tensor], values: Tensor
 ) -> Tensor:
-    """The same sum. A factor of width one scales the rows and the values, at no cost for a pair."""
+    """Compute a `PairSum`, with each factor of width one folded into the rows and the values."""
     wide, scales = [(lefts[0], rights[0])], []
     for left, right in zip(lefts[1:], rights[1:], strict=True):
         if left.shape[1] > 1:
@@ -70,67 +63,68 @@ def incoming(weights: Weights) -> Tensor:
     return torch.cat([hidden_weight, hidden_bias[:, None]], 1)
 
 
-def output(sums: PairSum, power: int, x: Tensor, weights: Weights) -> Tensor:
-    y = sums(power, [x], [incoming(weights)], weights.output_weight.T)
+def output(
+    sums: PairSum, power: int, x: Tensor, weights: Weights, output_scale: float = 1.0
+) -> Tensor:
+    y = scaled(sums(power, [x], [incoming(weights)], weights.output_weight.T), output_scale)
     return y if weights.output_bias is None else y + weights.output_bias
 
 
 def gradients(
-    sums: PairSum, power: int, x: Tensor, weights: Weights, grad_y: Tensor, wanted: Sequence[bool]
+    sums: PairSum,
+    power: int,
+    x: Tensor,
+    weights: Weights,
+    grad_y: Tensor,
+    needs_grad: Sequence[bool],
 ) -> list[Tensor | None]:
-    """Those of x and of each weight, where `wanted`."""
+    """Return the gradients of x and of each weight, where `needs_grad`, at an output scale of 1."""
     found: list[Tensor | None] = [None] * 5
     rows, a, d = incoming(weights), weights.output_weight.T, x.shape[1]
     g = grad_y * power if power > 1 else grad_y
-    if wanted[0]:
+    if needs_grad[0]:
         found[0] = folded(sums, power - 1, [x, g], [rows, a], weights.hidden_weight)
-    if wanted[1] or wanted[2]:
+    if needs_grad[1] or needs_grad[2]:
         points = resized(x, rows.shape[1])
         if a.shape[1] > 1:
             grad_rows = sums(power - 1, [rows, a], [x, g], points)
         else:
             unscaled = sums(power - 1, [rows], [x], grad_y * points)
             grad_rows = unscaled * (a * power if power > 1 else a)
-            if wanted[3]:  # relu(z)ᵖ is z relu(z)ᵖ⁻¹, which spares a pass
+            if needs_grad[3]:  # relu(z)ᵖ is z relu(z)ᵖ⁻¹, which spares a pass
                 found[3] = (unscaled * rows).sum(1)[None]
-        found[1] = grad_rows[:, :d] if wanted[1] else None
-        found[2] = grad_rows[:, d] if wanted[2] else None
-    if wanted[3] and found[3] is None:
+        found[1] = grad_rows[:, :d] if needs_grad[1] else None
+        found[2] = grad_rows[:, d] if needs_grad[2] else None
+    if needs_grad[3] and found[3] is None:
         found[3] = sums(power, [rows], [x], grad_y).T
-    if wanted[4]:
+    if needs_grad[4]:
         found[4] = grad_y.sum(0)
     return found
 
 
-class StreamedRoute(stored_step.StoringRoute):
+class StreamedRoute(StoringRoute):
     layout = Nothing()
 
-    def __init__(self, kernel: PairSum, neurons: NeuronKernels, order: int, power: int) -> None:
-        self.sums, self.neurons, self.order, self.power = Padding(kernel), neurons, order, power
+    def __init__(self, kernel: PairSum, neurons: NeuronKernels, request: Request) -> None:
+        super().__init__(neurons, request.order, request.output_scale)
+        self.sums, self.power = Padding(kernel), request.power
 
-    def forward(
-        self, x: Tensor, weights: Weights, saved: Tensor | None
-    ) -> tuple[Tensor, Tensor | None]:
-        norm = self.neurons.path_norm(weights, self.order) if self.order else None
-        return output(self.sums, self.power, x, weights), norm
+    def output(self, x: Tensor, weights: Weights, saved: Tensor | None) -> tuple[Tensor, None]:
+        return output(self.sums, self.power, x, weights, self.output_scale), None
 
-    def backward(
+    def store_gradients(
         self,
         x: Tensor,
         weights: Weights,
         saved: Tensor,
         grad_y: Tensor,
-        grad_norm: Tensor | None,
+        grad_activity: Tensor | None,
         grad_x: Tensor | None,
-        rule: UpdateRule,
+        out: Gradients,
     ) -> None:
-        out = empty_gradients(weights, rule.wanted) if isinstance(rule, Step) else rule.gradients
-        wanted = [grad_x is not None, *rule.wanted]
-        found = gradients(self.sums, self.power, x, weights, grad_y, wanted)
-        for target, gradient in zip((grad_x, *out), found, strict=True):
+        targets = grad_x, *out[:3], None
+        needs_grad = [target is not None for target in targets]
+        found = gradients(self.sums, self.power, x, weights, grad_y, needs_grad)
+        for target, gradient in zip(targets, found, strict=True):
             if target is not None and gradient is not None:
                 target.copy_(gradient)
-        if self.order and grad_norm is not None:
-            self.neurons.path_norm_backward(weights, self.order, grad_norm, out, True)
-        if isinstance(rule, Step):
-            stored_step.take(weights, out, rule, only_if_finite=[x, grad_y])

@@ -4,6 +4,7 @@ A forced choice comes first, then a tuned one, then the default. On a GPU, the k
 must also pass their first-use check.
 """
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -22,7 +23,7 @@ from pathnet.kernels.contract import (
 from pathnet.kernels.native import Unavailable
 from pathnet.kernels.planning import defaults, first_use, tuned
 from pathnet.kernels.planning.overrides import Choice
-from pathnet.kernels.products import LibraryProducts
+from pathnet.kernels.products import FallbackBackward, LibraryProducts
 from pathnet.kernels.streamed import StreamedRoute
 
 MOST_PLANS = 4096
@@ -50,7 +51,8 @@ def remember(key: Any, plan: Plan) -> Plan:
 
 def make(request: Request, forced: Choice) -> Plan:
     """The plan's own request says `looped` only if its route is a `LoopRoute`."""
-    return plans.get((request, forced)) or remember((request, forced), _make(request, forced))
+    key = request, forced, torch.get_num_threads()
+    return plans.get(key) or remember(key, _make(request, forced))
 
 
 def _make(request: Request, forced: Choice) -> Plan:
@@ -58,29 +60,48 @@ def _make(request: Request, forced: Choice) -> Plan:
     route, tiling, reason = _choose(request, forced, backend)
     if request.looped and not _loops(request, backend, route):
         return make(request._replace(looped=False), forced)
-    checked = first_use.applies(backend, request.device, forced)
-    plan = _build(request, backend, route, tiling, reason, checked=checked)
-    if route not in backend.routes or not checked:
-        return plan
-    if first_use.must_wait(request, plan):
-        if forced != Choice():
-            return plan
-        reason = "the kernels' first-use check cannot run inside a graph capture"
-        return _build(request, backend, "products", None, reason, lasting=False)
-    if fault := first_use.fault_in_route(request, plan, backend.routes[route]):
-        if forced != Choice():
-            raise Unavailable(fault.message)
-        backends.warn_once(fault.message)
-        return _build(request, backends.load("reference"), "products", None, *fault)
+    plan = _build(request, backend, route, tiling, reason, forced)
+    if fault := _fault(plan, backend, forced):
+        plan = _build(request, backends.load("reference"), "products", None, fault.message, forced)
+        return dataclasses.replace(plan, lasting=fault.lasting)
     return plan
 
 
+def _fault(plan: Plan, backend: Backend, forced: Choice) -> first_use.Fault | None:
+    """Return why the plan's kernels may not run. Kernels that were forced raise instead."""
+    request = plan.request
+    if request is None or plan.route not in backend.routes:
+        return None
+    if not first_use.applies(backend, request.device, forced):
+        return None
+    if first_use.must_wait(request, plan):
+        reason = "the kernels' first-use check cannot run inside a graph capture"
+        return first_use.Fault(reason, False) if forced == Choice() else None
+    if fault := first_use.fault_in_route(request, plan, backend.routes[plan.route]):
+        if forced != Choice():
+            raise Unavailable(fault.message)
+        backends.warn_once(fault.message)
+    return fault
+
+
 def variant(plan: Plan, changes: dict[str, Any]) -> Route:
-    """The plan's route for a changed request. Its backward reads the same saved tensor."""
+    """Return the plan's route for a changed request. Its backward reads the same saved tensor."""
     assert plan.request is not None
-    found = make(plan.request._replace(**changes), Choice(plan.backend, plan.route, plan.tiling))
+    request = plan.request._replace(**changes)
+    found = plans.get((request, plan)) or remember((request, plan), _variant(plan, request))
     assert found.kernels is not None
     return found.kernels
+
+
+def _variant(plan: Plan, request: Request) -> Plan:
+    assert plan.kernels is not None
+    backend = backends.select(plan.backend, request.device, request.dtype)
+    forced = Choice(plan.backend) if plan.is_forced else Choice()
+    found = _build(request, backend, plan.route, plan.tiling, plan.reason, forced)
+    if fault := _fault(found, backend, forced):
+        fallback = FallbackBackward(plan.kernels, request)
+        return dataclasses.replace(found, kernels=fallback, lasting=fault.lasting)
+    return found
 
 
 def candidates(request: Request, backend: Backend) -> list[tuple[str, str | None]]:
@@ -175,8 +196,7 @@ def _build(
     route: str,
     tiling: str | None,
     reason: str,
-    lasting: bool = True,
-    checked: bool = False,
+    forced: Choice,
 ) -> Plan:
     if route == "formula":
         if request.rule == "store":
@@ -187,13 +207,12 @@ def _build(
     kernels: Route
     pair_sum = None
     if route == "streamed" or (route == "dense" and defaults.streams_derivatives(request, backend)):
-        pair_sum = _pair_sum(backend, checked)
+        pair_sum = _pair_sum(backend, first_use.applies(backend, request.device, forced))
     if pair_sum and route == "streamed":
-        kernels = StreamedRoute(pair_sum, neurons, request.order, request.power)
+        kernels = StreamedRoute(pair_sum, neurons, request)
     elif route == "products":
-        kernels = LibraryProducts(
-            neurons, request.order, request.dropout, request.activity, request.power
-        )
+        options = request.dropout, request.activity, request.power, request.output_scale
+        kernels = LibraryProducts(neurons, request.order, *options)
         own_norm = request.order and request.power == 1 and request.dtype in KERNEL_DTYPES
         name = name if own_norm else "reference"
     else:
@@ -205,7 +224,7 @@ def _build(
     if request.needs_activations:  # recomputing would draw another dropout
         most_kept = None
     parts = request, kernels, neurons, most_kept, pair_sum
-    return Plan(name, route, reason, tiling, tiles, lasting, *parts)
+    return Plan(name, route, reason, tiling, tiles, True, *parts, is_forced=forced != Choice())
 
 
 def _pair_sum(backend: Backend, checked: bool) -> PairSum:
