@@ -9,6 +9,7 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -21,6 +22,7 @@ from tests.kernels.test_prox import assert_optimal
 from tests.kernels.test_steps import assert_matches_adam
 from tests.oracle import (
     assert_equal,
+    assert_exact_in_layer_and_step,
     assert_matches_eager,
     eager,
     fused,
@@ -94,6 +96,16 @@ def test_dense_rows_that_the_density_estimate_misses(build, k):
     tensors, grad_y = mostly_zeros(k)
     tensors[0][1:12] = 1
     assert_equal(run(fused, tensors, grad_y), run(eager, tensors, grad_y))
+
+
+@pytest.mark.parametrize(("dense", "one_hot"), [(512, 1000), (768, 2000)])
+def test_dense_columns_beside_one_hot_columns(build, dense, one_hot):
+    """One part of the columns takes the dense matmul, whose last tile once reached the next part."""
+    tensors, grad_y = integer_problem(130, dense + one_hot, 230, 10)
+    tensors[0][:, :dense] = torch.randint(1, 4, (130, dense))
+    tensors[0][:, dense:] = F.one_hot(torch.randint(one_hot, (130,)), one_hot)
+    with pathnet.use_route("dense"), threads(1):
+        assert_exact_in_layer_and_step(tensors, grad_y)
 
 
 @pytest.mark.parametrize("sparse", [True, False])

@@ -39,7 +39,7 @@ struct Block {
 template <int Vecs>
 void multiply_tile(Left left, Index rows, In right, Index right_step, Index depth, Block out,
                    bool accumulate) {
-  // Rows past the end repeat the last one, and land in the block's padding.
+  // Rows past the end repeat the last one, and are not stored.
   In row[kTileRows];
   for (int r = 0; r < kTileRows; ++r)
     row[r] = left.data + std::min<Index>(r, rows - 1) * left.row_stride;
@@ -62,6 +62,7 @@ void multiply_tile(Left left, Index rows, In right, Index right_step, Index dept
   }
 #pragma GCC unroll 6
   for (int r = 0; r < kTileRows; ++r) {
+    if (r >= rows) break;
 #pragma GCC unroll 4
     for (int v = 0; v < Vecs; ++v) {
       const Out to = out[r] + v * kLanes;
