@@ -15,7 +15,7 @@
 namespace pathnet {
 
 // Raise this, and ABI_VERSION in kernels/native.py, when an exported signature changes.
-constexpr int kAbiVersion = 7;
+constexpr int kAbiVersion = 8;
 
 using Index = std::int64_t;
 
@@ -34,18 +34,32 @@ struct Layer {
   Index order;  // of the path norm: 1 or 2, or 0 where there is none
 };
 
-// Shaped as the layer's arrays. A null pointer marks a gradient that is not wanted.
-struct Gradients {
+// A layer's arrays, without their sizes.
+struct Parameters {
   float* hidden_weight;
   float* hidden_bias;
   float* output_weight;
   float* output_bias;
 };
 
+// A null pointer marks a gradient that is not needed.
+using Gradients = Parameters;
+
 // The CPU kernels' cache blocks. Each is a multiple of 16.
 struct Tiles {
   Index samples, depth;  // of the forward's product
   Index rows, columns;   // of a backward product's result; at most 768 rows
+};
+
+enum RouteCode : Index { kMask, kDense, kSparse };
+
+// What is the same in every call of a CPU route. No kernel writes to it, so threads may share it.
+struct RouteSpec {
+  RouteCode route;
+  Tiles tiles;
+  Index d, m, k;
+  Index order;          // of the path norm: 1 or 2, or 0 where there is none
+  double output_scale;  // multiplies the output weights, in the output and in the norm
 };
 
 // One parameter's optimiser settings. SGD's momentum is beta1.
@@ -111,8 +125,6 @@ struct PairSum {
   Index power;         // from 0 to 4
   Index element_size;  // of float32 or float64
 };
-
-enum RouteCode { kMask, kDense };
 
 // What a CPU kernel returns.
 enum Status { kDone, kSkippedZeros, kOutOfMemory, kNotSparse };

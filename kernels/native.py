@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import struct
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from ctypes import POINTER, Structure, c_double, c_int64, c_uint64, c_void_p
@@ -14,8 +15,11 @@ from torch import Tensor
 from pathnet.kernels import contract
 from pathnet.kernels.contract import Weights
 
-ABI_VERSION = 7
+ABI_VERSION = 8
 DONE, SKIPPED_ZEROS, OUT_OF_MEMORY, NOT_SPARSE = range(4)
+
+ROUTE_CODES = {"mask": 0, "dense": 1, "sparse": 2}
+_FOUR_POINTERS = struct.Struct("4P")
 
 Signatures = Mapping[str, Sequence[Any]]
 
@@ -37,6 +41,15 @@ class Tiles(Structure):
 
     def __repr__(self) -> str:
         return f"Tiles({', '.join(f'{name}={getattr(self, name)}' for name, *_ in self._fields_)})"
+
+
+class RouteSpec(Structure):
+    _fields_ = [
+        ("route", c_int64),
+        ("tiles", Tiles),
+        *_fields(c_int64, "d", "m", "k", "order"),
+        ("output_scale", c_double),
+    ]
 
 
 class State(Structure):
@@ -112,6 +125,17 @@ def address(tensor: Tensor | None) -> int:
     if pointer := tensor.data_ptr():
         return pointer
     raise RuntimeError(f"a tensor of shape {tuple(tensor.shape)} has no storage: was it freed?")
+
+
+def route_spec(route: str, request: contract.Request, tiles: Tiles) -> RouteSpec:
+    """Return what every call of a CPU route shares. No kernel writes to it."""
+    sizes = request.d, request.m, request.k
+    return RouteSpec(ROUTE_CODES[route], tiles, *sizes, request.order, request.output_scale)
+
+
+def parameters(tensors: contract.Gradients) -> bytes:
+    """Return the `Parameters` of csrc/abi.h. Packing is quicker than filling a Structure."""
+    return _FOUR_POINTERS.pack(*map(address, tensors))
 
 
 def layer(weights: Weights, order: int) -> Layer:

@@ -1,6 +1,9 @@
 // The end of the weights' backward, on any route: add the norm's subgradient to each gradient of
 // the data term, and hand the sum to the update rule.
 //
+// The routes sum their data terms without the output scale. It is applied here, to those terms and
+// to the norm's gradient.
+//
 // The hidden weights are finished block by block, while their sums are in the cache. A second,
 // small pass finishes c and A, whose old values every block needs.
 #pragma once
@@ -58,8 +61,9 @@ class Epilogue {
 
   In bias_sums() const { return bias_sums_.get(); }
 
-  // The data term is scale * sums. Returns the old weights . sums.
-  float finish_row(Index neuron, Index chunk, float scale, In sums) const {
+  // The data term is factor * sums. Returns the old weights . sums.
+  float finish_row(Index neuron, Index chunk, float factor, In sums) const {
+    const float scale = layer_.output_scale * factor;
     const Rule rule = update_.hidden_weight;  // a copy, which no store below can alias
     const bool wanted = rule.wanted();
     const Norm norm = layer_.norm;
@@ -113,7 +117,8 @@ class Epilogue {
     const Norm norm = layer_.norm;
     if (!norm.order) return {0, 0};
     const float in = incoming_[neuron], out = outgoing_[neuron];
-    return {norm.pull(update_.p, in, out), norm.pull(update_.p, out, in)};
+    const float p = layer_.output_scale * update_.p;
+    return {norm.pull(p, in, out), norm.pull(p, out, in)};
   }
 
   template <class BiasTerm, class OutputTerm>
@@ -122,6 +127,7 @@ class Epilogue {
       for (Index r = 0; r < neurons.size; r += kLanes)
         body(r, neurons.begin + r, std::min<Index>(kLanes, neurons.size - r));
     };
+    const float scale = layer_.output_scale;
     Array<float, kMostRows> on_bias, on_outputs, grad_bias;
     for (Index r = 0; r < neurons.size; ++r) {
       const Pulls pull = pulls(neurons.begin + r);
@@ -132,7 +138,7 @@ class Epilogue {
       for_each_vector([&](Index r, Index at, Index count) {
         const Vec pull = load(on_bias.get() + r, count),
                   bias = load(layer_.hidden_bias + at, count);
-        store(grad_bias.get() + r, bias_term(at, count) + pulled(layer_.norm, pull, bias));
+        store(grad_bias.get() + r, scale * bias_term(at, count) + pulled(layer_.norm, pull, bias));
       });
     for (Index j = 0; update_.output_weight.wanted() && j < layer_.k; ++j)
       for_each_vector([&](Index r, Index at, Index count) {
@@ -140,7 +146,7 @@ class Epilogue {
         const Vec pull = load(on_outputs.get() + r, count),
                   weight = load(layer_.output_weight + offset, count);
         update_.output_weight.put(
-            offset, output_term(j, at, count) + pulled(layer_.norm, pull, weight), count);
+            offset, scale * output_term(j, at, count) + pulled(layer_.norm, pull, weight), count);
       });
     if (update_.hidden_bias.wanted())
       for_each_vector([&](Index r, Index at, Index count) {

@@ -25,36 +25,36 @@ struct BlockSizes {
 PATHNET_EXPORT int pathnet_block_sizes(BlockSizes* sizes);
 
 // `saved` and `norm` may be null.
-PATHNET_EXPORT int pathnet_forward(int route, const Tiles* tiles, const Layer* layer,
-                                   const float* x, Index n, float* saved, float* y, float* norm,
-                                   int threads);
+PATHNET_EXPORT int pathnet_forward(const RouteSpec* spec, const Parameters* weights, const float* x,
+                                   Index n, float* saved, float* y, float* norm, int threads);
 
 // `grad_norm` and `grad_x` may be null.
-PATHNET_EXPORT int pathnet_backward(int route, const Tiles* tiles, const Layer* layer,
+PATHNET_EXPORT int pathnet_backward(const RouteSpec* spec, const Parameters* weights,
                                     const float* x, Index n, float* saved, const float* grad_y,
                                     const float* grad_norm, float* grad_x, const Gradients* out,
                                     int threads);
 
 // The same, with an optimiser's step in place of storing. It changes no weight unless the loss,
 // the norm, x and grad_y are all finite.
-PATHNET_EXPORT int pathnet_step(int route, const Tiles* tiles, const Layer* layer, const float* x,
+PATHNET_EXPORT int pathnet_step(const RouteSpec* spec, const Parameters* weights, const float* x,
                                 Index n, float* saved, const float* grad_y, const float* grad_norm,
                                 float* grad_x, const Step* step, const float* loss,
                                 const float* norm, int threads);
 
 // `saved` has room for `capacity` pairs. `activity` and `grad_activity` may be null.
-PATHNET_EXPORT int pathnet_sparse_forward(const Layer* layer, const float* x, Index n,
-                                          const Dropout* dropout, void* saved, Index capacity,
-                                          const Tiles* tiles, float* y, float* activity,
+PATHNET_EXPORT int pathnet_sparse_forward(const RouteSpec* spec, const Parameters* weights,
+                                          const float* x, Index n, const Dropout* dropout,
+                                          void* saved, Index capacity, float* y, float* activity,
                                           int threads);
 
-PATHNET_EXPORT int pathnet_sparse_backward(const Layer* layer, const float* x, Index n,
-                                           const Dropout* dropout, void* saved, Index capacity,
-                                           const float* grad_y, const float* grad_activity,
-                                           float* grad_x, const Gradients* out, int threads);
+PATHNET_EXPORT int pathnet_sparse_backward(const RouteSpec* spec, const Parameters* weights,
+                                           const float* x, Index n, const Dropout* dropout,
+                                           void* saved, Index capacity, const float* grad_y,
+                                           const float* grad_activity, float* grad_x,
+                                           const Gradients* out, int threads);
 
-PATHNET_EXPORT int pathnet_stretch(int route, const Tiles* tiles, const Layer* layer,
-                                   const Step* step, const Stretch* stretch, int threads);
+PATHNET_EXPORT int pathnet_run_steps(const RouteSpec* spec, const Parameters* weights,
+                                     const Step* step, const Stretch* stretch, int threads);
 
 // No size is zero.
 PATHNET_EXPORT int pathnet_pair_sum(const PairSum* sum, int threads);

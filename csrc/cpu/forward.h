@@ -1,4 +1,4 @@
-// y = relu(x W^T + c) A^T + output bias, and the path norm, in one pass over the weights.
+// y = s relu(x W^T + c) A^T + output bias, and the path norm, in one pass over the weights.
 //
 // x is (n, d) and y is (n, k). A task owns a block of samples, which lie on the vector lanes,
 // and a range of neurons. The activations exist only as one cache-sized block at a time.
@@ -51,7 +51,7 @@ class Forward {
               [&](Index block, int) { add_partial_outputs(samples_[block], y); });
     double norm = 0;
     for (Index part = 0; part < neurons_.count(); ++part) norm += partial_norm_[part];
-    return static_cast<float>(norm);
+    return static_cast<float>(layer_.output_scale * norm);
   }
 
  private:
@@ -192,11 +192,12 @@ class Forward {
 
   void add_partial_outputs(Range samples, Out y) const {
     for (Index j = 0; j < layer_.k; ++j) {
+      const double bias = layer_.output_bias ? layer_.output_bias[j] : 0;
       for (Index i = samples.begin; i < samples.end(); ++i) {
-        double sum = layer_.output_bias ? layer_.output_bias[j] : 0;
+        double sum = 0;
         for (Index part = 0; part < neurons_.count(); ++part)
           sum += partial_y_[(part * layer_.k + j) * n_ + i];
-        y[i * layer_.k + j] = static_cast<float>(sum);
+        y[i * layer_.k + j] = static_cast<float>(layer_.output_scale * sum + bias);
       }
     }
   }

@@ -49,24 +49,24 @@ PATHNET_EXPORT int pathnet_block_sizes(BlockSizes* sizes) {
   return kDone;
 }
 
-PATHNET_EXPORT int pathnet_forward(int route, const Tiles* tiles, const Layer* layer,
-                                   const float* x, Index n, float* saved, float* y, float* norm,
-                                   int threads) {
-  if (route == kDense) prefer_huge_pages(saved, n * layer->m);
-  const Call call(*layer, x, n, saved, *tiles, threads);
-  return guarded(
-      [&] { return on_route(route, [&](auto chosen) { return chosen.forward(call, y, norm); }); });
+PATHNET_EXPORT int pathnet_forward(const RouteSpec* spec, const Parameters* weights, const float* x,
+                                   Index n, float* saved, float* y, float* norm, int threads) {
+  if (spec->route == kDense) prefer_huge_pages(saved, n * spec->m);
+  const Call call(*spec, *weights, x, n, saved, threads);
+  return guarded([&] {
+    return on_route(spec->route, [&](auto chosen) { return chosen.forward(call, y, norm); });
+  });
 }
 
-PATHNET_EXPORT int pathnet_backward(int route, const Tiles* tiles, const Layer* layer,
+PATHNET_EXPORT int pathnet_backward(const RouteSpec* spec, const Parameters* weights,
                                     const float* x, Index n, float* saved, const float* grad_y,
                                     const float* grad_norm, float* grad_x, const Gradients* out,
                                     int threads) {
-  const Call call(*layer, x, n, saved, *tiles, threads);
-  const In g = bounded(grad_y, n * layer->k);
-  prefer_huge_pages(out->hidden_weight, layer->m * layer->d);
+  const Call call(*spec, *weights, x, n, saved, threads);
+  const In g = bounded(grad_y, n * spec->k);
+  prefer_huge_pages(out->hidden_weight, spec->m * spec->d);
   return guarded([&] {
-    return on_route(route, [&](auto chosen) {
+    return on_route(spec->route, [&](auto chosen) {
       chosen.backward_to_input(call, g, grad_x);
       return chosen.backward_to_weights(call, g,
                                         storing(call.layer, *out, grad_norm ? *grad_norm : 0));
@@ -74,17 +74,17 @@ PATHNET_EXPORT int pathnet_backward(int route, const Tiles* tiles, const Layer* 
   });
 }
 
-PATHNET_EXPORT int pathnet_step(int route, const Tiles* tiles, const Layer* layer, const float* x,
+PATHNET_EXPORT int pathnet_step(const RouteSpec* spec, const Parameters* weights, const float* x,
                                 Index n, float* saved, const float* grad_y, const float* grad_norm,
                                 float* grad_x, const Step* step, const float* loss,
                                 const float* norm, int threads) {
-  const Call call(*layer, x, n, saved, *tiles, threads);
-  const In g = bounded(grad_y, n * layer->k);
+  const Call call(*spec, *weights, x, n, saved, threads);
+  const In g = bounded(grad_y, n * spec->k);
   return guarded([&] {
-    return on_route(route, [&](auto chosen) {
+    return on_route(spec->route, [&](auto chosen) {
       chosen.backward_to_input(call, g, grad_x);
-      if (!std::isfinite(*loss) || !std::isfinite(*norm) || !all_finite(call.x, n * layer->d) ||
-          !all_finite(g, n * layer->k)) {
+      if (!std::isfinite(*loss) || !std::isfinite(*norm) || !all_finite(call.x, n * spec->d) ||
+          !all_finite(g, n * spec->k)) {
         ++*step->skipped;
         return kDone;
       }
@@ -99,37 +99,38 @@ PATHNET_EXPORT int pathnet_step(int route, const Tiles* tiles, const Layer* laye
   });
 }
 
-PATHNET_EXPORT int pathnet_sparse_forward(const Layer* layer, const float* x, Index n,
-                                          const Dropout* dropout, void* saved, Index capacity,
-                                          const Tiles* tiles, float* y, float* activity,
+PATHNET_EXPORT int pathnet_sparse_forward(const RouteSpec* spec, const Parameters* weights,
+                                          const float* x, Index n, const Dropout* dropout,
+                                          void* saved, Index capacity, float* y, float* activity,
                                           int threads) {
-  const sparse::Lists lists = sparse::saved_lists(saved, layer->m, capacity);
+  const sparse::Lists lists = sparse::saved_lists(saved, spec->m, capacity);
   return guarded([&] {
-    return sparse::forward(*layer, x, n, *tiles, *dropout, lists, capacity, y, activity, threads);
+    return sparse::forward(*spec, *weights, x, n, *dropout, lists, capacity, y, activity, threads);
   });
 }
 
-PATHNET_EXPORT int pathnet_sparse_backward(const Layer* layer, const float* x, Index n,
-                                           const Dropout* dropout, void* saved, Index capacity,
-                                           const float* grad_y, const float* grad_activity,
-                                           float* grad_x, const Gradients* out, int threads) {
-  const sparse::Lists lists = sparse::saved_lists(saved, layer->m, capacity);
+PATHNET_EXPORT int pathnet_sparse_backward(const RouteSpec* spec, const Parameters* weights,
+                                           const float* x, Index n, const Dropout* dropout,
+                                           void* saved, Index capacity, const float* grad_y,
+                                           const float* grad_activity, float* grad_x,
+                                           const Gradients* out, int threads) {
+  const sparse::Lists lists = sparse::saved_lists(saved, spec->m, capacity);
   return guarded([&] {
-    return sparse::backward(Weights(*layer), bounded(x, n * layer->d), n, *dropout, lists,
-                            bounded(grad_y, n * layer->k), bounded(grad_activity, layer->m), grad_x,
+    return sparse::backward(Weights(*spec, *weights), bounded(x, n * spec->d), n, *dropout, lists,
+                            bounded(grad_y, n * spec->k), bounded(grad_activity, spec->m), grad_x,
                             *out, threads);
   });
 }
 
-PATHNET_EXPORT int pathnet_stretch(int route, const Tiles* tiles, const Layer* layer,
-                                   const Step* step, const Stretch* stretch, int threads) {
+PATHNET_EXPORT int pathnet_run_steps(const RouteSpec* spec, const Parameters* weights,
+                                     const Step* step, const Stretch* stretch, int threads) {
   return guarded([&] {
-    return on_route(route, [&](auto chosen) {
+    return on_route(spec->route, [&](auto chosen) {
       using Chosen = decltype(chosen);
       const auto run = step->centre          ? run_stretch<Chosen, Store>
                        : step->kind == kAdam ? run_stretch<Chosen, Adam>
                                              : run_stretch<Chosen, Sgd>;
-      run(*layer, *step, *stretch, *tiles, threads);
+      run(*spec, *weights, *step, *stretch, threads);
       return kDone;
     });
   });

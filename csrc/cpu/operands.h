@@ -9,20 +9,22 @@ namespace pathnet {
 constexpr int kMostOutputs = 128;  // of the dense route, as in kernels/cpu/backend.py
 
 struct Weights {
-  explicit Weights(const Layer& layer)
-      : d(layer.d),
-        m(layer.m),
-        k(layer.k),
-        norm{layer.order},
-        hidden_weight(bounded(layer.hidden_weight, m * d)),
-        hidden_bias(bounded(layer.hidden_bias, m)),
-        output_weight(bounded(layer.output_weight, k * m)),
-        output_bias(bounded(layer.output_bias, k)) {}
+  Weights(const RouteSpec& spec, const Parameters& parameters)
+      : d(spec.d),
+        m(spec.m),
+        k(spec.k),
+        norm{spec.order},
+        output_scale(static_cast<float>(spec.output_scale)),
+        hidden_weight(bounded(parameters.hidden_weight, m * d)),
+        hidden_bias(bounded(parameters.hidden_bias, m)),
+        output_weight(bounded(parameters.output_weight, k * m)),
+        output_bias(bounded(parameters.output_bias, k)) {}
 
   float bias(Index neuron) const { return hidden_bias ? hidden_bias[neuron] : 0; }
 
   Index d, m, k;
   Norm norm;
+  float output_scale;
   Out hidden_weight, hidden_bias, output_weight, output_bias;
 };
 
@@ -47,14 +49,14 @@ inline void outgoing_norms(const Weights& layer, Index first, Index count, Out n
 // What every pass over a batch is given.
 struct Call {
   // What the forward saves starts with each neuron's incoming norm. It is null in inference.
-  Call(const Layer& layer, const float* x, Index n, float* saved, const Tiles& tiles, int threads,
-       double known_density = -1)
-      : layer(layer),
+  Call(const RouteSpec& spec, const Parameters& parameters, const float* x, Index n, float* saved,
+       int threads, double known_density = -1)
+      : layer(spec, parameters),
         x(bounded(x, n * layer.d)),
         n(n),
         incoming(bounded(saved, layer.m)),
         saved(saved ? saved + round_up(layer.m, kLine) : nullptr),
-        tiles(tiles),
+        tiles(spec.tiles),
         threads(threads),
         density(known_density) {}
 

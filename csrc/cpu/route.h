@@ -62,7 +62,7 @@ struct Route {
 };
 
 template <class Body>
-Status on_route(int route, Body body) {
+Status on_route(RouteCode route, Body body) {
   return route == kMask ? body(Route<mask::Saved, mask::WeightBackward>{})
                         : body(Route<dense::Saved, dense::WeightBackward>{});
 }

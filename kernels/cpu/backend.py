@@ -4,7 +4,7 @@ import functools
 import os
 import sys
 from collections.abc import Sequence
-from ctypes import CDLL, POINTER, c_double, c_int, c_int64, c_void_p
+from ctypes import CDLL, POINTER, c_char_p, c_double, c_int, c_int64, c_void_p
 from typing import Any
 
 import torch
@@ -18,13 +18,11 @@ from pathnet.kernels.contract import (
     Packed,
     Request,
     Step,
-    Store,
     Streaming,
     Stretch,
     UpdateRule,
     Weights,
     cast,
-    empty_gradients,
 )
 from pathnet.kernels.cpu import sparse
 from pathnet.kernels.native import address, as_float32
@@ -40,23 +38,23 @@ TILINGS = {
     "large": native.Tiles(384, 512, 768, 8192),
 }
 LAYOUTS = {"mask": Packed(bits=1, group=16), "dense": Packed(bits=32, group=16)}
-"""In the order of csrc/abi.h's route codes."""
 
 # Windows looks for a function in the named library alone, and other systems in all that it loads.
 _TORCH_LIBRARY = "torch_cpu.dll" if sys.platform == "win32" else torch._C.__file__
 
 _LAYER, _GRADIENTS = POINTER(native.Layer), POINTER(native.Gradients)
-_PAIRS: list[Any] = [_LAYER, c_void_p, c_int64, POINTER(native.Dropout), c_void_p, c_int64]
-_BATCH: list[Any] = [c_int, POINTER(native.Tiles), _LAYER, c_void_p, c_int64, c_void_p]
+_ROUTE: list[Any] = [POINTER(native.RouteSpec), c_char_p]  # and the packed `Parameters`
+_BATCH: list[Any] = [*_ROUTE, c_void_p, c_int64, c_void_p]  # x, n and what is saved
+_PAIRS: list[Any] = [*_ROUTE, c_void_p, c_int64, POINTER(native.Dropout), c_void_p, c_int64]
 _SIGNATURES: native.Signatures = {
     "pathnet_use_threads": [c_void_p],
     "pathnet_block_sizes": [POINTER(native.BlockSizes)],
     "pathnet_forward": [*_BATCH, c_void_p, c_void_p, c_int],
-    "pathnet_backward": [*_BATCH, *[c_void_p] * 3, _GRADIENTS, c_int],
+    "pathnet_backward": [*_BATCH, *[c_void_p] * 3, c_char_p, c_int],
     "pathnet_step": [*_BATCH, *[c_void_p] * 3, POINTER(native.Step), c_void_p, c_void_p, c_int],
-    "pathnet_stretch": [*_BATCH[:3], POINTER(native.Step), POINTER(native.Stretch), c_int],
-    "pathnet_sparse_forward": [*_PAIRS, POINTER(native.Tiles), c_void_p, c_void_p, c_int],
-    "pathnet_sparse_backward": [*_PAIRS, *[c_void_p] * 3, _GRADIENTS, c_int],
+    "pathnet_run_steps": [*_ROUTE, POINTER(native.Step), POINTER(native.Stretch), c_int],
+    "pathnet_sparse_forward": [*_PAIRS, c_void_p, c_void_p, c_int],
+    "pathnet_sparse_backward": [*_PAIRS, *[c_void_p] * 3, c_char_p, c_int],
     "pathnet_pair_sum": [POINTER(native.PairSum), c_int],
     "pathnet_path_norm": [_LAYER, c_void_p, c_int],
     "pathnet_path_norm_backward": [_LAYER, c_void_p, _GRADIENTS, c_int, c_int],
@@ -160,15 +158,15 @@ class CpuRoute:
         self, library: CpuKernels, name: str, request: Request, tiles: native.Tiles
     ) -> None:
         self.library, self.layout, self.order = library, LAYOUTS[name], request.order
-        self.code, self.tiles = list(LAYOUTS).index(name), tiles
+        self.spec = native.route_spec(name, request, tiles)
         self.skipped_zeros = {"forward": False, "backward": False}
 
     def _call(
         self, function: str, x: Tensor, weights: Weights, saved: Tensor | None, *rest: object
     ) -> bool:
         wide = cast(weights, torch.float32)
-        batch = native.layer(wide, self.order), address(x), x.shape[0], address(saved)
-        status = self.library.call(function, self.code, self.tiles, *batch, *rest)
+        batch = native.parameters(wide), address(x), x.shape[0], address(saved)
+        status = self.library.call(function, self.spec, *batch, *rest)
         return status == native.SKIPPED_ZEROS
 
     def forward(
@@ -193,9 +191,8 @@ class CpuRoute:
         rule: UpdateRule,
     ) -> None:
         if isinstance(rule, Step) and not _steps_natively(weights, rule):
-            stored = Store(empty_gradients(weights, rule.wanted))
-            self.backward(x, weights, saved, grad_y, grad_norm, grad_x, stored)
-            return stored_step.take(weights, stored.gradients, rule, only_if_finite=[x, grad_y])
+            stored_step.backward_then_step(self, x, weights, saved, grad_y, grad_norm, grad_x, rule)
+            return
         x, grad_y = as_float32(x), as_float32(grad_y)
         out = () if isinstance(rule, Step) else rule.gradients
         with native.float32_outputs([grad_x, *out], read=False) as (wide_x, *wide):
@@ -205,7 +202,7 @@ class CpuRoute:
                 guards = address(loss), address(rule.norm)
                 skipped = self._call("pathnet_step", *batch, native.step(rule), *guards)
             else:
-                skipped = self._call("pathnet_backward", *batch, native.gradients(wide))
+                skipped = self._call("pathnet_backward", *batch, native.parameters(wide))
         self.skipped_zeros["backward"] = skipped
 
     def run_stretch(self, weights: Weights, step: Step, stretch: Stretch) -> Tensor:
@@ -214,10 +211,8 @@ class CpuRoute:
         targets = (target, None) if target.is_floating_point() else (None, target)
         arrays = map(address, (x, *targets, sample_weights, rows, rates, losses))
         packed = native.Stretch(*arrays, x.element_size(), len(x), *rows.shape, *loss, *numbers)
-        layer = native.layer(weights, self.order)
-        self.library.call(
-            "pathnet_stretch", self.code, self.tiles, layer, native.step(step), packed
-        )
+        parameters = native.parameters(weights)
+        self.library.call("pathnet_run_steps", self.spec, parameters, native.step(step), packed)
         return losses
 
 

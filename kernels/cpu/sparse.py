@@ -66,7 +66,7 @@ class Pairs(NamedTuple):
     """The kernels of csrc/cpu/sparse, on float32. `saved` has `words_for` int32 words."""
 
     library: Library
-    tiles: native.Tiles
+    spec: native.RouteSpec
     dropout: float
 
     def forward(
@@ -75,7 +75,7 @@ class Pairs(NamedTuple):
         """None if the pairs do not fit, or if something is not finite."""
         y = x.new_empty(len(x), len(weights.output_weight))
         seed = int(torch.randint(2**62, (), device="cpu")) if self.dropout else 0
-        rest = self.tiles, address(y), address(activity)
+        rest = address(y), address(activity)
         return y if self._call("pathnet_sparse_forward", x, weights, seed, saved, *rest) else None
 
     def backward(
@@ -89,7 +89,7 @@ class Pairs(NamedTuple):
         out: Gradients,
     ) -> bool:
         """False if grad_y is not finite."""
-        rest = *map(address, (grad_y, grad_activity, grad_x)), native.gradients(out)
+        rest = *map(address, (grad_y, grad_activity, grad_x)), native.parameters(out)
         if out[3] is not None:
             torch.sum(grad_y, 0, out=out[3])
         return self._call("pathnet_sparse_backward", x, weights, 0, saved, *rest)
@@ -99,8 +99,8 @@ class Pairs(NamedTuple):
     ) -> bool:
         capacity = len(saved) // 2 - len(weights.hidden_weight) - 1
         dropout = native.Dropout(self.dropout, seed)
-        batch = native.layer(weights, 0), address(x), len(x), dropout, address(saved), capacity
-        return self.library.call(function, *batch, *rest) != native.NOT_SPARSE
+        batch = native.parameters(weights), address(x), len(x), dropout, address(saved), capacity
+        return self.library.call(function, self.spec, *batch, *rest) != native.NOT_SPARSE
 
 
 def count_of(saved: Tensor, m: int) -> int:
@@ -139,8 +139,13 @@ class SparseRoute:
         self, library: Library, request: Request, tiling: Tiling, dense: Route | None
     ) -> None:
         self.order, self.activity = request.order, request.activity
-        self.pairs = Pairs(library, tiling.tiles, request.dropout)
-        self.products = LibraryProducts(library, self.order, request.dropout, self.activity)
+        self.output_scale = request.output_scale
+        self.pairs = Pairs(
+            library, native.route_spec("sparse", request, tiling.tiles), request.dropout
+        )
+        self.products = LibraryProducts(
+            library, self.order, request.dropout, self.activity, output_scale=request.output_scale
+        )
         self.dense, self.most = dense or self.products, MOST_ACTIVE[tiling.behind]
         self.layout = Either(self.dense.layout, request.n is None)
         self.used_pairs = False
@@ -175,7 +180,9 @@ class SparseRoute:
         if y is not None:
             if saved is not None and not self.layout.fixed:
                 saved.data = saved[: HEAD + words_for(m, count_of(room, m))].clone()
-            return y, self.pairs.library.path_norm(weights, self.order) if self.order else activity
+            if not self.order:
+                return y, activity
+            return y, self.output_scale * self.pairs.library.path_norm(weights, self.order)
         if saved is not None:
             like = self._dense_like(x, weights)
             saved = self._room(saved, x, like.numel(), False).view(like.dtype).view(like.shape)
@@ -203,7 +210,8 @@ class SparseRoute:
             self.products.backward(x, weights, hidden, grad_y, grad_total, grad_x, rule)
             return
         if self.order and grad_total is not None:
-            self.pairs.library.path_norm_backward(weights, self.order, grad_total, out, True)
+            grad_norm = self.output_scale * grad_total
+            self.pairs.library.path_norm_backward(weights, self.order, grad_norm, out, True)
         if isinstance(rule, Step):  # the sparse passes have found x and grad_y finite
             stored_step.take(weights, out, rule, only_if_finite=[])
 

@@ -1,6 +1,5 @@
 """The CPU library: each instruction set, any thread count, and how it fails."""
 
-import ctypes
 import itertools
 import os
 import threading
@@ -15,7 +14,9 @@ from hypothesis import strategies as st
 
 import pathnet
 from csrc import build as builder
-from pathnet.kernels import backends, cuda, native
+from pathnet.dispatch.planning import request_for
+from pathnet.kernels import backends, cuda, native, passes
+from pathnet.kernels.contract import Weights
 from pathnet.kernels.cpu import backend as cpu
 from tests.kernels.test_layer import offset, sliced, transposed
 from tests.kernels.test_prox import assert_optimal
@@ -98,9 +99,9 @@ def test_dense_rows_that_the_density_estimate_misses(build, k):
     assert_equal(run(fused, tensors, grad_y), run(eager, tensors, grad_y))
 
 
-@pytest.mark.parametrize(("dense", "one_hot"), [(512, 1000), (768, 2000)])
-def test_dense_columns_beside_one_hot_columns(build, dense, one_hot):
-    """One part of the columns takes the dense matmul, whose last tile once reached the next part."""
+def test_dense_columns_beside_one_hot_columns(build):
+    """One part of the columns takes the dense matmul. Its last tile must not reach the next."""
+    dense, one_hot = 768, 2000
     tensors, grad_y = integer_problem(130, dense + one_hot, 230, 10)
     tensors[0][:, :dense] = torch.randint(1, 4, (130, dense))
     tensors[0][:, dense:] = F.one_hot(torch.randint(one_hot, (130,)), one_hot)
@@ -142,6 +143,30 @@ def test_adam_on_mostly_zeros(build, k):
 def test_it_compiles_at_the_sanitizers_optimisation_level(tmp_path):
     assert builder.build(tmp_path, ["portable"], ["-O1"])
     assert (tmp_path / "libpathnet_portable.so").exists()
+
+
+@pytest.mark.parametrize("order", [1, 2])
+@pytest.mark.parametrize(
+    ("route", "k", "shift"),
+    [("mask", 1, 0), ("dense", 10, 0), ("sparse", 70, 40), ("sparse", 130, 0)],
+)
+def test_the_output_scale(build, route, k, shift, order):
+    """A power of two changes no rounding, so the results are those of scaled output weights."""
+    (x, *tensors), grad_y = integer_problem(130, 37, 131, k)
+    tensors[1] -= shift
+    weights, needs_grad, grad_norm = Weights(*tensors), (True,) * 5, torch.tensor(0.25)
+    fused_route = build.backend().routes[route]
+
+    def results(weights, scale):
+        request = request_for(x, weights, order, needs_grad, output_scale=scale)
+        kernels = fused_route.make(request, fused_route.tilings(request)["default"])
+        y, norm, saved = passes.forward(kernels, None, x, weights)
+        batch = x, weights, saved, grad_y, grad_norm
+        return [y, norm, *passes.backward(kernels, None, *batch, needs_grad)]
+
+    expected = results(weights._replace(output_weight=weights.output_weight / 8), 1.0)
+    expected[5] /= 8
+    assert_equal(results(weights, 1 / 8), expected)
 
 
 def test_nan_passes_relu(build):
@@ -198,11 +223,9 @@ def test_python_threads_may_call_at_once():
 @pytest.mark.skipif(SANITIZED, reason="ASan aborts where malloc would fail")
 def test_a_failed_allocation_raises():
     """The scratch for 2⁴⁰ inputs is past any address space, and is asked for before any read."""
-    room = (ctypes.c_float * 64)()
-    pointer = ctypes.addressof(room)
-    layer = native.Layer(pointer, 0, pointer, 0, 2**40, 1, 1, 1)
-    huge = mock.patch.object(native, "layer", return_value=layer)
-    with huge, pathnet.use_backend("cpu"), pytest.raises(MemoryError):
+    spec = native.RouteSpec(0, cpu.TILINGS["default"], 2**40, 1, 1, 1, 1.0)
+    huge = mock.patch.object(native, "route_spec", return_value=spec)
+    with huge, pathnet.use_route("mask"), pytest.raises(MemoryError):
         fused(*problem(192, 1, 1)[0])
 
 

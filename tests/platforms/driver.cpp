@@ -14,21 +14,24 @@ void begin(const char* name, const Problem& p) {
   for (const Index size : {p.n, p.d, p.m, p.k, p.order}) current_case += " " + std::to_string(size);
 }
 
-int route_of(const Problem& p) { return p.k == 1 ? kMask : kDense; }
 Floats unwritten(Index size) { return Floats(size, NAN); }
 
-Gradients pointers(Each<float>& arrays) {
+Parameters pointers(Each<float>& arrays) {
   return {arrays[0].data(), arrays[1].data(), arrays[2].data(), arrays[3].data()};
 }
 
 struct Forward {
   Forward(Problem& p, const Tiles& tiles)
-      : layer(p.layer()), saved(unwritten((p.n + 64) * (p.m + 64))), y(unwritten(p.n * p.k)) {
-    status = EXPORTED(pathnet_forward)(route_of(p), &tiles, &layer, p.x.data(), p.n, saved.data(),
-                                       y.data(), norm.data(), kThreads);
+      : spec(p.spec(tiles)),
+        weights(pointers(p.weights)),
+        saved(unwritten((p.n + 64) * (p.m + 64))),
+        y(unwritten(p.n * p.k)) {
+    status = EXPORTED(pathnet_forward)(&spec, &weights, p.x.data(), p.n, saved.data(), y.data(),
+                                       norm.data(), kThreads);
   }
 
-  Layer layer;
+  RouteSpec spec;
+  Parameters weights;
   Floats saved, y, norm = {NAN};
   int status;
 };
@@ -45,7 +48,7 @@ void check_layer(Problem p, const Tiles& tiles, Status status = kDone) {
   Floats grad_x = unwritten(p.n * p.d);
   Each<float> gradients = p.filled(NAN);
   const Gradients out = pointers(gradients);
-  EXPECT(EXPORTED(pathnet_backward)(route_of(p), &tiles, &forward.layer, p.x.data(), p.n,
+  EXPECT(EXPORTED(pathnet_backward)(&forward.spec, &forward.weights, p.x.data(), p.n,
                                     forward.saved.data(), p.grad_y.data(), &kPull, grad_x.data(),
                                     &out, kThreads) == status);
   EXPECT_CLOSE(grad_x, exact.grad_x);
@@ -74,7 +77,7 @@ void check_step(Problem p, StepKind kind) {
   Forward forward(p, kTinyTiles);
   const Step step = ours.step();
   for (const float loss : {INFINITY, 1.0f})
-    EXPECT(EXPORTED(pathnet_step)(route_of(p), &kTinyTiles, &forward.layer, p.x.data(), p.n,
+    EXPECT(EXPORTED(pathnet_step)(&forward.spec, &forward.weights, p.x.data(), p.n,
                                   forward.saved.data(), p.grad_y.data(), &kPull, nullptr, &step,
                                   &loss, forward.norm.data(), kThreads) == kDone);
   exact.skipped = 1;
@@ -110,10 +113,10 @@ void check_stretch(Problem p, StepKind kind) {
   stretch.targets = targets.data(), stretch.loss = kSquared, stretch.losses = losses.data();
   stretch.rows = rows.data(), stretch.steps = kSteps, stretch.n = p.n, stretch.density = 1;
   stretch.rate_factors = rate_factors.data(), stretch.penalty = kPull;
-  const Layer layer = p.layer();
+  const RouteSpec spec = p.spec(kTiles);
+  const Parameters weights = pointers(p.weights);
   const Step step = ours.step();
-  EXPECT(EXPORTED(pathnet_stretch)(route_of(p), &kTiles, &layer, &step, &stretch, kThreads) ==
-         kDone);
+  EXPECT(EXPORTED(pathnet_run_steps)(&spec, &weights, &step, &stretch, kThreads) == kDone);
   EXPECT_CLOSE(losses, exact_losses);
   expect_same_run(p, ours, twin, exact);
 }
@@ -123,21 +126,22 @@ void check_sparse(Problem p) {
   for (float& bias : p.weights[kBiases]) bias -= 1;
   const Floats grad_activity = drawn(p.m);
   const Answer exact(p, 0, grad_activity);
-  const Layer layer = p.layer();
+  const RouteSpec spec = p.spec(kTiles);
+  const Parameters weights = pointers(p.weights);
   const Dropout none = {};
   const Index capacity = p.n * p.m;
   std::vector<Index> saved(p.m + 1 + capacity);
   Floats y = unwritten(p.n * p.k), activity = unwritten(p.m), grad_x = unwritten(p.n * p.d);
-  EXPECT(EXPORTED(pathnet_sparse_forward)(&layer, p.x.data(), p.n, &none, saved.data(), capacity,
-                                          &kTiles, y.data(), activity.data(), kThreads) == kDone);
+  EXPECT(EXPORTED(pathnet_sparse_forward)(&spec, &weights, p.x.data(), p.n, &none, saved.data(),
+                                          capacity, y.data(), activity.data(), kThreads) == kDone);
   EXPECT_CLOSE(y, exact.y);
   EXPECT_CLOSE(activity, exact.activity);
 
   Each<float> gradients = p.filled(NAN);
   const Gradients out = pointers(gradients);
-  EXPECT(EXPORTED(pathnet_sparse_backward)(&layer, p.x.data(), p.n, &none, saved.data(), capacity,
-                                           p.grad_y.data(), grad_activity.data(), grad_x.data(),
-                                           &out, kThreads) == kDone);
+  EXPECT(EXPORTED(pathnet_sparse_backward)(&spec, &weights, p.x.data(), p.n, &none, saved.data(),
+                                           capacity, p.grad_y.data(), grad_activity.data(),
+                                           grad_x.data(), &out, kThreads) == kDone);
   EXPECT_CLOSE(grad_x, exact.grad_x);
   for (const int written : {kRows, kBiases, kColumns})
     EXPECT_CLOSE(gradients[written], exact.gradients[written]);
@@ -238,15 +242,20 @@ void check_the_edges_of_blocks() {
   for (const Index outputs : edges(sizes.pair_outputs)) both(5, 11, outputs);
 }
 
+Problem scaled(Problem p) {
+  p.output_scale = 0.6;
+  return p;
+}
+
 // Each has enough work for several threads.
 void check_many_blocks(StepKind kind, Index order) {
   for (const Index k : {1, 10}) {
-    check_layer({70, 67, 131, k, order}, kTinyTiles);
-    check_step({50, 67, 131, k, order}, kind);
-    check_stretch({50, 35, 203, k, order}, kind);
+    check_layer(scaled({70, 67, 131, k, order}), kTinyTiles);
+    check_step(scaled({50, 67, 131, k, order}), kind);
+    check_stretch(scaled({50, 35, 203, k, order}), kind);
     check_nan_passes(k);
   }
-  check_sparse({70, 35, 300, 150});
+  check_sparse(scaled({70, 35, 300, 150}));
   check_neurons({1, 18, 1200, 3, order});
   check_pair_sum<float>(70, 400, 4), check_pair_sum<double>(71, 400, 4);
   check_denormals_are_flushed();

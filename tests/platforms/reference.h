@@ -47,6 +47,10 @@ struct Problem {
     return {rows.data(), biases.data(), columns.data(), offsets.data(), d, m, k, order};
   }
 
+  RouteSpec spec(const Tiles& tiles) const {
+    return {k == 1 ? kMask : kDense, tiles, d, m, k, order, output_scale};
+  }
+
   // Pointers to neuron j's weights or gradients: (b, c) on side 0, and a on side 1.
   template <class Arrays>
   auto side(Arrays& arrays, Index j, int which) const {
@@ -65,6 +69,7 @@ struct Problem {
   }
 
   Index n, d, m, k, order;
+  double output_scale = 1;
   Floats x, grad_y;
   Each<float> weights;
 };
@@ -97,7 +102,8 @@ struct Answer {
   explicit Answer(const Problem& p, double pull = 0, const Floats& grad_activity = {})
       : y(p.n * p.k), activity(p.m), grad_x(p.n * p.d), gradients(p.filled(0.0)) {
     const auto& [rows, biases, columns, offsets] = p.weights;
-    norm = path_norm(p, pull, gradients);
+    const double s = p.output_scale;
+    norm = s * path_norm(p, s * pull, gradients);
     for (Index i = 0; i < p.n; ++i) {
       for (Index o = 0; o < p.k; ++o)
         y[i * p.k + o] = offsets[o], gradients[kOffsets][o] += p.grad_y[i * p.k + o];
@@ -108,7 +114,8 @@ struct Answer {
         activity[j] += z;
         for (Index o = 0; o < p.k; ++o) {
           const double a = columns[o * p.m + j], g = p.grad_y[i * p.k + o];
-          y[i * p.k + o] += a * z, gradients[kColumns][o * p.m + j] += g * z, slope += a * g;
+          y[i * p.k + o] += s * a * z, gradients[kColumns][o * p.m + j] += s * g * z;
+          slope += s * a * g;
         }
         gradients[kBiases][j] += slope;
         for (Index c = 0; c < p.d; ++c) {

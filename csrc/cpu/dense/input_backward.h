@@ -1,4 +1,4 @@
-// dx = ((g A) * M) W, over the active pairs.
+// dx = s ((g A) * M) W, over the active pairs.
 //
 // A task owns a block of samples and columns, and sums over all neurons.
 #pragma once
@@ -22,8 +22,11 @@ inline void input_backward(const Call& call, const Saved& saved, In grad_y, Out 
       products[thread].run(left, samples.size, {layer.hidden_weight, layer.d}, neurons, columns,
                            sums, batch > 0);
     }
-    for (Index r = 0; r < samples.size; ++r)
-      copy(sums[r], columns.size, grad_x + (samples.begin + r) * layer.d + columns.begin);
+    for (Index r = 0; r < samples.size; ++r) {
+      const Out row = grad_x + (samples.begin + r) * layer.d + columns.begin;
+      for (Index c = 0; c < columns.size; c += kLanes)
+        store(row + c, layer.output_scale * load(sums[r] + c), columns.size - c);
+    }
   });
 }
 

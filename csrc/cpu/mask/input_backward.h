@@ -1,4 +1,4 @@
-// dx = g * (M (a * W)), for one output.
+// dx = s g * (M (a * W)), for one output.
 //
 // A task owns a block of samples and columns, and sums over all neurons.
 #pragma once
@@ -36,7 +36,7 @@ inline void input_backward(const Call& call, const Saved& saved, In grad_y, Out 
         {{layer.hidden_weight, layer.d}, layer.output_weight, layer.m, samples.size, columns, sums},
         [&](Range group, auto codes) { transpose_mask(saved, samples, group, codes); });
     for (Index r = 0; r < samples.size; ++r) {
-      const float g = grad_y[samples.begin + r];
+      const float g = layer.output_scale * grad_y[samples.begin + r];
       const Out row = grad_x + (samples.begin + r) * layer.d + columns.begin;
       for (Index c = 0; c < columns.size; c += kLanes)
         store(row + c, g * load(sums[r] + c), columns.size - c);

@@ -1,6 +1,6 @@
-// The sparse route's forward and backward. With H the activations and G = (g A) * M:
+// The sparse route's forward and backward. With H the activations and G = s (g A) * M:
 //
-//   y = H A^T     dA = g^T H     dW = G^T x     dc = G^T 1     dx = G W
+//   y = s H A^T     dA = s g^T H     dW = G^T x     dc = G^T 1     dx = G W
 //
 // Either returns kNotSparse, with nothing that counts written, where a dense route must serve.
 #pragma once
@@ -11,16 +11,16 @@
 namespace pathnet::sparse {
 
 // `activity`, if it is not null, gets each neuron's sum of activations.
-inline Status forward(const Layer& whole, const float* x, Index n, const Tiles& tiles,
+inline Status forward(const RouteSpec& spec, const Parameters& parameters, const float* x, Index n,
                       const Dropout& dropout, const Lists& saved, Index capacity, float* y,
                       float* activity, int threads) {
-  const Weights layer(whole);
+  const Weights layer(spec, parameters);
   if (!all_finite(layer.output_weight, layer.k * layer.m)) return kNotSparse;
   {
-    Layer hidden = whole;
-    hidden.k = 1, hidden.order = 0, hidden.output_bias = nullptr;
+    RouteSpec hidden = spec;
+    hidden.k = 1, hidden.order = 0;
     Finder finder(n, layer.m, capacity, dropout);
-    Call call(hidden, x, n, nullptr, tiles, threads);
+    Call call(hidden, parameters, x, n, nullptr, threads);
     call.saved = &finder;
     Forward<Saved>(call).run(Buffer<float>(n).get());
     if (finder.failed()) return kNotSparse;
@@ -29,7 +29,8 @@ inline Status forward(const Layer& whole, const float* x, Index n, const Tiles& 
   sum_lists(saved, bounded(activity, layer.m));
   prefer_huge_pages(y, n * layer.k);
   gather_flipped(Bands(saved, n, threads), {layer.output_weight, layer.m, layer.k, true},
-                 {bounded(y, n * layer.k), n, layer.k, false}, layer.output_bias, threads);
+                 {bounded(y, n * layer.k), n, layer.k, false},
+                 {layer.output_scale, layer.output_bias}, threads);
   return kDone;
 }
 
@@ -46,7 +47,8 @@ inline Status backward(const Weights& layer, In x, Index n, const Dropout& dropo
   const Matrix<In> g{grad_y, n, k, false};
   const Out grad_output_weight = bounded(out.output_weight, k * m);
   if (!grad_x && !out.hidden_weight && !out.hidden_bias) {
-    if (grad_output_weight) gather(active, g, {grad_output_weight, m, k, true}, In{}, threads);
+    if (grad_output_weight)
+      gather(active, g, {grad_output_weight, m, k, true}, {layer.output_scale}, threads);
     return kDone;
   }
 
@@ -57,11 +59,10 @@ inline Status backward(const Weights& layer, In x, Index n, const Dropout& dropo
   const Bands hidden({m, saved.starts, entries.get()}, n, threads);
   sum_lists(hidden.lists, bounded(out.hidden_bias, m));
   if (out.hidden_weight)
-    gather(hidden, {x, n, d, false}, {bounded(out.hidden_weight, m * d), m, d, false}, In{},
-           threads);
+    gather(hidden, {x, n, d, false}, {bounded(out.hidden_weight, m * d), m, d, false}, {}, threads);
   if (grad_x)
     gather_flipped(hidden, {layer.hidden_weight, m, d, false},
-                   {bounded(grad_x, n * d), n, d, false}, In{}, threads);
+                   {bounded(grad_x, n * d), n, d, false}, {}, threads);
   return kDone;
 }
 

@@ -62,23 +62,29 @@ class Dots {
   Out totals_;
 };
 
+// What turns a list's sum into its result: scale * sum + offset. The offset may be null.
+struct Affine {
+  float scale = 1;
+  In offset = {};
+};
+
 struct NoDots {
   void see(Index, In) const {}
   void finish(Range) const {}
 };
 
-// out[r] = offset + the sum over list r of value * source[index], for some lists and one slice of
+// out[r] = affine(the sum over list r of value * source[index]), for some lists and one slice of
 // the columns at a time. It copies that slice of the source into the cache, band by band.
 class Gather {
  public:
-  // `out` and `offset` may be null.
-  Gather(const Bands& bands, Matrix<In> source, Matrix<Out> out, In offset, Index least_parts,
+  // `out` may be null.
+  Gather(const Bands& bands, Matrix<In> source, Matrix<Out> out, Affine affine, Index least_parts,
          int threads)
       : parts(Blocks(bands.lists.count, kMostLists, kListBlock).at_least(least_parts)),
         bands_(bands),
         source_(source),
         out_(out),
-        offset_(offset),
+        affine_(affine),
         packed_(bands.rows.largest() * kColumns, threads),
         sums_((carries() ? parts.largest() : kListBlock) * kColumns, threads) {}
 
@@ -87,7 +93,7 @@ class Gather {
   void run(Range own, Range columns, int thread, DotsOf dots_of) const {
     const Block slice{packed_[thread], kColumns};
     Array<float, kColumns> start = {};
-    if (offset_) copy(offset_ + columns.begin, columns.size, start.get());
+    if (affine_.offset) copy(affine_.offset + columns.begin, columns.size, start.get());
     for (Index band = 0; band < bands_.rows.count(); ++band) {
       const Range rows = bands_.rows[band];
       pack_slice(source_, rows, columns, slice);
@@ -115,6 +121,7 @@ class Gather {
   PATHNET_INLINE void add(Range stretch, Block slice, Index first_row, In from, Out to,
                           const AnyDots& dots) const {
     const Ptr<Entry> entries = bands_.lists.entries;
+    const float scale = affine_.scale;
     Index at = stretch.begin;
     do {
       Vec sum[kVecs] = {};
@@ -128,7 +135,8 @@ class Gather {
       }
       dots.finish(some);
 #pragma GCC unroll 8
-      for (int v = 0; v < kVecs; ++v) store(to + v * kLanes, load(from + v * kLanes) + sum[v]);
+      for (int v = 0; v < kVecs; ++v)
+        store(to + v * kLanes, load(from + v * kLanes) + scale * sum[v]);
       from = to;
     } while (at < stretch.end());
   }
@@ -150,13 +158,14 @@ class Gather {
   const Bands& bands_;
   const Matrix<In> source_;
   const Matrix<Out> out_;
-  const In offset_;
+  const Affine affine_;
   PerThread<float> packed_, sums_;
 };
 
-inline void gather(const Bands& bands, Matrix<In> source, Matrix<Out> out, In offset, int threads) {
+inline void gather(const Bands& bands, Matrix<In> source, Matrix<Out> out, Affine affine,
+                   int threads) {
   const Index slices = ceil_div(source.columns, kColumns);
-  const Gather pass(bands, source, out, offset, ceil_div(2 * threads, slices), threads);
+  const Gather pass(bands, source, out, affine, ceil_div(2 * threads, slices), threads);
   run_tasks(slices * pass.parts.count(), threads, [&](Index task, int thread) {
     const Index first = task / pass.parts.count() * kColumns;
     pass.run(pass.parts[task % pass.parts.count()],
@@ -166,14 +175,14 @@ inline void gather(const Bands& bands, Matrix<In> source, Matrix<Out> out, In of
 }
 
 // The same, with a row of `out` for each index of the lists, and one of `source` for each list.
-inline void gather_flipped(const Bands& bands, Matrix<In> source, Matrix<Out> out, In offset,
+inline void gather_flipped(const Bands& bands, Matrix<In> source, Matrix<Out> out, Affine affine,
                            int threads) {
   const Flipped flipped(bands, out.rows, threads);
-  gather(Bands(flipped.lists(), source.rows, threads), source, out, offset, threads);
+  gather(Bands(flipped.lists(), source.rows, threads), source, out, affine, threads);
 }
 
-// Two products read g[sample] for each active pair, so they share one pass: dA = g^T H, unless
-// `grad_weight` is null, and the hidden gradient scale * (g[sample] . A[:, neuron] +
+// Two products read g[sample] for each active pair, so they share one pass: dA = s g^T H, unless
+// `grad_weight` is null, and the hidden gradient scale * (s g[sample] . A[:, neuron] +
 // extra[neuron]).
 //
 // A task owns some neurons, and adds up their dot products slice by slice.
@@ -181,7 +190,7 @@ inline void output_backward(const Bands& active, const Weights& layer, Matrix<In
                             float scale, Out grad_weight, Ptr<Entry> hidden, int threads) {
   const Index m = layer.m, k = layer.k;
   const Lists& lists = active.lists;
-  const Gather pass(active, grad_y, {grad_weight, m, k, true}, In{},
+  const Gather pass(active, grad_y, {grad_weight, m, k, true}, {layer.output_scale},
                     round_up(ceil_div(m, kMostLists), threads), threads);
   const PerThread<float> weights(pass.parts.largest() * kColumns, threads);
   const Buffer<float> dots(lists.total());
@@ -200,7 +209,8 @@ inline void output_backward(const Bands& active, const Weights& layer, Matrix<In
     }
     for (Index neuron = neurons.begin; neuron < neurons.end(); ++neuron)
       for (Index at = lists.starts[neuron]; at < lists.starts[neuron + 1]; ++at)
-        hidden[at] = {lists.entries[at].index, scale * (dots[at] + (extra ? extra[neuron] : 0))};
+        hidden[at] = {lists.entries[at].index,
+                      scale * (layer.output_scale * dots[at] + (extra ? extra[neuron] : 0))};
   });
 }
 

@@ -12,15 +12,15 @@
 namespace pathnet {
 
 template <class Route, class Rule>
-void run_stretch(const Layer& layer, const Step& step, const Stretch& stretch, const Tiles& tiles,
-                 int threads) {
-  threads = threads_for(0.5 * stretch.n * layer.m * (layer.d + 8), threads);
-  const Blocks ranges = Blocks(layer.m, round_up(layer.m, kLine), kLine).at_least(threads);
-  const Index count = ranges.count(), stride = round_up(stretch.n * layer.k + 1, kLine);
+void run_stretch(const RouteSpec& spec, const Parameters& parameters, const Step& step,
+                 const Stretch& stretch, int threads) {
+  threads = threads_for(0.5 * stretch.n * spec.m * (spec.d + 8), threads);
+  const Blocks ranges = Blocks(spec.m, round_up(spec.m, kLine), kLine).at_least(threads);
+  const Index count = ranges.count(), stride = round_up(stretch.n * spec.k + 1, kLine);
   std::vector<std::unique_ptr<Worker<Route, Rule>>> workers;
   for (Index index = 0; index < count; ++index)
     workers.push_back(
-        std::make_unique<Worker<Route, Rule>>(layer, step, stretch, tiles, ranges[index]));
+        std::make_unique<Worker<Route, Rule>>(spec, parameters, step, stretch, ranges[index]));
   // Steps alternate between two halves, so a thread may begin the next while another still reads.
   const Buffer<float> parts(2 * count * stride);
   const auto parts_of = [&](Index at) { return parts.get() + at % 2 * count * stride; };

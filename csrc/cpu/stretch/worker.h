@@ -45,9 +45,10 @@ class Worker {
   static constexpr bool kCentred = std::is_same_v<Rule, Store>;
 
  public:
-  Worker(const Layer& whole, const Step& step, const Stretch& stretch, const Tiles& tiles,
-         Range neurons)
+  Worker(const RouteSpec& whole, const Parameters& parameters, const Step& step,
+         const Stretch& stretch, Range neurons)
       : whole_(whole),
+        whole_parameters_(parameters),
         whole_step_(step),
         stretch_(stretch),
         neurons_(neurons),
@@ -57,8 +58,8 @@ class Worker {
         saved_(round_up(neurons.size, kLine) + Route::Saved::floats(stretch.n, neurons.size)),
         stored_(kCentred * gradient_floats(whole.d, neurons.size, whole.k)),
         step_(own_step()),
-        call_(own_layer(), reach(x_.get(), 0), stretch.n, reach(saved_.get(), 0), tiles, 1,
-              stretch.density),
+        call_(own_spec(), own_parameters(), reach(x_.get(), 0), stretch.n, reach(saved_.get(), 0),
+              1, stretch.density),
         update_(rules(0)),
         forward_(call_),
         backward_(call_, grad_y_.get(), update_) {
@@ -122,15 +123,16 @@ class Worker {
     return reach(columns_.get() + array * size, size);
   }
 
-  Layer own_layer() const {
-    return {whole_.hidden_weight + neurons_.begin * whole_.d,
-            from(whole_.hidden_bias, neurons_.begin),
-            own_columns(0),
-            is_first() ? whole_.output_bias : nullptr,
-            whole_.d,
-            neurons_.size,
-            whole_.k,
-            whole_.order};
+  RouteSpec own_spec() const {
+    RouteSpec own = whole_;
+    own.m = neurons_.size;
+    return own;
+  }
+
+  Parameters own_parameters() const {
+    return {whole_parameters_.hidden_weight + neurons_.begin * whole_.d,
+            from(whole_parameters_.hidden_bias, neurons_.begin), own_columns(0),
+            is_first() ? whole_parameters_.output_bias : nullptr};
   }
 
   Step own_step() {
@@ -150,7 +152,7 @@ class Worker {
   }
 
   void copy_columns(bool inward) {
-    float* arrays[] = {whole_.output_weight, whole_step_.output_weight.mean,
+    float* arrays[] = {whole_parameters_.output_weight, whole_step_.output_weight.mean,
                        whole_step_.output_weight.square};
     for (int array = 0; array < 3; ++array) {
       for (Index j = 0; arrays[array] && j < whole_.k; ++j) {
@@ -187,7 +189,8 @@ class Worker {
     return static_cast<float>(total / n);
   }
 
-  const Layer& whole_;
+  const RouteSpec& whole_;
+  const Parameters& whole_parameters_;
   const Step& whole_step_;
   const Stretch& stretch_;
   const Range neurons_;
