@@ -1,5 +1,9 @@
-"""Whether a layer's hooks only observe. That shows on the user's own batches, and on no others."""
+"""Reading a layer's weights in place of calling it, which is right only if its hooks just observe.
 
+A hook is called on the user's own batches, and never on made-up data.
+"""
+
+import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -11,13 +15,14 @@ from pathnet.dispatch import inspection
 from pathnet.kernels.contract import Weights
 from pathnet.layer import TwoLayerReLU
 
-Objective = Callable[[Tensor, Tensor], Tensor]
-"""Of the output and the norm."""
-
-_REMEDY = "TwoLayerReLU.from_weights(*layer.weights, power=layer.power) is the plain layer"
+_REMEDY = (
+    "for the plain layer, use TwoLayerReLU.from_weights(*layer.weights, norm=layer.norm, "
+    "power=layer.power, output_scale=layer.output_scale)"
+)
 
 
 def check_own_forward(layer: TwoLayerReLU, user: str) -> None:
+    """Refuse anything but a `TwoLayerReLU` with its usual forward. `user` names the caller."""
     if not isinstance(layer, TwoLayerReLU):
         raise TypeError(f"{user} takes a TwoLayerReLU, not a {type(layer).__name__}")
     if inspection.has_own_forward(layer, TwoLayerReLU):
@@ -27,46 +32,80 @@ def check_own_forward(layer: TwoLayerReLU, user: str) -> None:
         )
 
 
-def weights_of(layer: TwoLayerReLU, user: str) -> Weights:
-    """Those that a call would use, whatever hooks do to its input and output."""
+def stored_weights(layer: TwoLayerReLU, user: str) -> Weights:
+    """Return `layer.weights` as a call would see them, without the output scale."""
     check_own_forward(layer, user)
 
     def read() -> Weights:
         inspection.refresh_weights(layer)
         return layer.weights
 
-    return _fixed([read(), read()], user)
+    weights = read()
+    _check_unchanged(weights, read(), user)
+    return weights
+
+
+def weights_of(layer: TwoLayerReLU, user: str) -> Weights:
+    """Return `layer.function_weights` as a call would see them, whatever hooks do to x and y."""
+    stored_weights(layer, user)
+    return layer.function_weights
 
 
 def weights_that_run(layer: TwoLayerReLU, user: str, batches: Iterable[Tensor] = ()) -> Weights:
-    """Weights whose plain network is the function that `layer(x)` computes, or else an error.
+    """Return the weights of the function that `layer(x)` computes, with the output scale in them.
 
-    Hooks are called on the batches, to show that they only observe. With none, they are refused.
+    Forward hooks are called on the batches, and refused unless they only observe. With no batch,
+    they are always refused.
     """
     check_own_forward(layer, user)
     if not (hooks := inspection.forward_hooks(layer)):
         return weights_of(layer, user)
-    found: list[Weights] = []
+    first: Weights | None = None
     with torch.inference_mode(False), torch.no_grad():
         like = next(layer.parameters(), layer.hidden_weight)
+        is_computed = not layer._parameters.keys() >= set(Weights._fields)
         for x in batches:
-            # The first runs twice if a hook sets a weight, which may be another each time.
-            twice = not found and len(layer._parameters.keys() & set(Weights._fields)) < 4
-            for _ in range(1 + twice):
-                weights = _watched_call(layer, x.to(like, copy=True), user)[1].map(torch.clone)
-                found = [_fixed([*found, weights], user)]
-    if not found:
-        name = getattr(hooks[0], "__qualname__", type(hooks[0]).__name__)
+            if first is None and is_computed:  # a hook may set another weight at each call
+                first = _watched_call(layer, x.to(like, copy=True), user)[1].map(torch.clone)
+            weights = _watched_call(layer, x.to(like, copy=True), user)[1]
+            if first is None:
+                first = weights.map(torch.clone)
+            _check_unchanged(first, weights, user)
+    if first is None:
         raise ValueError(
-            f"{user} has no data on which to see that the hook {name} only observes; {_REMEDY}"
+            f"{user} has no data on which to see that the hook {_name(hooks[0])} only observes; "
+            + _REMEDY
         )
-    return found[0]
+    return first
+
+
+def copy_with(layer: TwoLayerReLU, weights: Weights, user: str) -> TwoLayerReLU:
+    """Return a copy of the layer on other stored weights, and warn if it leaves hooks behind.
+
+    Without data, nobody can tell what a forward hook does, so a layer that has one loses all hooks.
+    """
+    own = [*layer._forward_pre_hooks.values(), *layer._forward_hooks.values()]
+    lost = [hook for hook in inspection.forward_hooks(layer) if any(hook is h for h in own)]
+    if lost:
+        warnings.warn(
+            f"{user} returns a copy with no hooks, and the layer has the forward hook "
+            f"{_name(lost[0])}; register it on the copy if you still need it",
+            stacklevel=3,
+        )
+    return inspection.with_weights(layer, weights, hooks=not lost)
 
 
 def show_step(
-    layer: TwoLayerReLU, weights: Weights, x: Tensor, objective: Objective, user: str
+    layer: TwoLayerReLU,
+    weights: Weights,
+    x: Tensor,
+    objective: Callable[[Tensor, Tensor], Tensor],
+    user: str,
 ) -> None:
-    """Show a layer's hooks a training step from these weights. One that changes it is refused."""
+    """Call the layer's hooks as a training step would, and refuse one that changes that step.
+
+    `weights` are the stored weights at that step, and `objective` takes the output and the norm.
+    """
     watched = inspection.with_weights(layer, weights)
     for mine, original in zip(watched.weights, layer.weights, strict=True):
         if mine is not None and original is not None and mine.requires_grad:
@@ -77,17 +116,22 @@ def show_step(
         y = _watched_call(watched, x.clone(), user)[0]
         if not y.requires_grad:
             return
+        # Both layers get the same grad_outputs, even if the loss is random.
         plain = inspection.with_weights(layer, weights, hooks=False)
-        free = [t.detach().requires_grad_() for t in (y, plain.path_norm())]
-        slopes = torch.autograd.grad(objective(*free), free, materialize_grads=True)
+        leaves = [t.detach().requires_grad_() for t in (y, plain.path_norm())]
+        grad_y, grad_norm = torch.autograd.grad(objective(*leaves), leaves, materialize_grads=True)
         for output, own in ((y, watched), (plain.forward(x), plain)):
-            ((output * slopes[0]).sum() + own.path_norm() * slopes[1]).backward()
+            ((output * grad_y).sum() + own.path_norm() * grad_norm).backward()
     for found, expected in zip(watched.weights, plain.weights, strict=True):
         if found is not None and expected is not None and not _same(found.grad, expected.grad):
             raise ValueError(
                 f"{user} trains a copy, and cannot follow a hook that changes a gradient; "
-                "FusedAdam.train_step does"
+                "train the layer with FusedAdam.train_step, which does"
             )
+
+
+def _name(hook: object) -> str:
+    return getattr(hook, "__qualname__", type(hook).__name__)
 
 
 def _same(one: Tensor | None, other: Tensor | None) -> bool:
@@ -96,17 +140,16 @@ def _same(one: Tensor | None, other: Tensor | None) -> bool:
     return one.shape == other.shape and torch.allclose(one, other, 0, 0, equal_nan=True)
 
 
-def _fixed(readings: list[Weights], user: str) -> Weights:
-    if not all(map(_same, readings[0], readings[-1])):
+def _check_unchanged(before: Weights, after: Weights, user: str) -> None:
+    if not all(map(_same, before, after)):
         raise ValueError(
             f"{user} needs fixed weights, but a hook or a parametrization changes them from call "
             "to call; try layer.eval()"
         )
-    return readings[0]
 
 
 def _watched_call(layer: TwoLayerReLU, x: Tensor, user: str) -> tuple[Tensor, Weights]:
-    """The output, and the weights that gave it.
+    """Call the layer with its hooks. Return the output, and the function's weights in that call.
 
     A new tensor, or a write to the old one, counts as a change even where the values agree.
     """
@@ -116,7 +159,7 @@ def _watched_call(layer: TwoLayerReLU, x: Tensor, user: str) -> tuple[Tensor, We
         if len(arguments) != 1 or arguments[0] is not x or options:
             raise ValueError(f"{user} cannot follow a hook that changes the input; {_REMEDY}")
         with parametrize.cached():
-            weights.append(layer.weights)
+            weights.append(layer.function_weights)
             y = type(layer).forward(layer, x)
         marks.append((y, y._version, y.clone()))
         return y

@@ -1,6 +1,7 @@
-"""A share's state dict, as `torch.distributed.checkpoint` must see it.
+"""A shard's state dict, as `torch.distributed.checkpoint` must see it.
 
-That takes plain tensors of one name to be the same on all ranks, and saves only one of them.
+That package assumes that plain tensors of one name are the same on all ranks, and saves only one.
+Pickled shards name `_describe` and hold `_place`, so those names must stay.
 """
 
 import importlib.util
@@ -15,24 +16,24 @@ AXES = {"hidden_weight": 0, "hidden_bias": 0, "output_weight": 1}
 """The axis along which each parameter lists its neurons."""
 
 
-def set_place(share: TwoLayerReLU, own: range, width: int) -> TwoLayerReLU:
-    """It holds these neurons of a layer of this width."""
-    share.is_share, vars(share)["_place"] = True, (own, width)
-    if _describe not in share._state_dict_hooks.values():
-        share.register_state_dict_post_hook(_describe)
-    return share
+def set_place(shard: TwoLayerReLU, own: range, width: int) -> TwoLayerReLU:
+    """Mark a layer as the shard that holds these neurons of a layer of this width."""
+    shard.is_share, vars(shard)["_place"] = True, (own, width)
+    if _describe not in shard._state_dict_hooks.values():
+        shard.register_state_dict_post_hook(_describe)
+    return shard
 
 
-def _describe(share: TwoLayerReLU, state: dict[str, Any], prefix: str, _: object) -> None:
-    """The attributes are those of PyTorch's `CheckpointableTensor`."""
-    own, width = vars(share)["_place"]
+def _describe(shard: TwoLayerReLU, state: dict[str, Any], prefix: str, _: object) -> None:
+    """Give each tensor its place, in the attributes of PyTorch's `CheckpointableTensor`."""
+    own, width = vars(shard)["_place"]
     for name, axis in AXES.items():
         if (tensor := state.get(prefix + name)) is None:
             continue
-        if len(own) != share.width:
-            refuse(tensor, "this share's width has changed, so its place in the layer is unknown")
+        if len(own) != shard.width:
+            refuse(tensor, "this shard's width has changed, so its place in the layer is unknown")
         elif not _has_protocol():
-            refuse(tensor, "this version of torch cannot place a share in the whole layer")
+            refuse(tensor, "this version of torch cannot place a shard in the whole layer")
         else:
             shape, start = list(tensor.shape), [0] * tensor.dim()
             shape[axis], start[axis] = width, own.start
@@ -49,7 +50,7 @@ def _has_protocol() -> bool:
 
 
 def refuse(tensor: Tensor, reason: str) -> Tensor:
-    """`torch.distributed.checkpoint` will not save this tensor. `torch.save` still does."""
+    """Make `torch.distributed.checkpoint` refuse this tensor. `torch.save` still saves it."""
     vars(tensor)["__create_write_items__"] = _Refusal(reason)
     return tensor
 
