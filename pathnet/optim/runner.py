@@ -12,6 +12,7 @@ from torch import Tensor
 
 from pathnet.dispatch import checks
 from pathnet.kernels import internals
+from pathnet.kernels.contract import Plan
 from pathnet.kernels.planning import plan
 from pathnet.kernels.planning.overrides import forced
 from pathnet.optim import graph, losses
@@ -49,6 +50,7 @@ _PATIENCE = {_NEW_WEIGHTS: 8, _NEW_LOSS: 8, _NEW_SETTINGS: 8, _NEW_SHAPES: 100}
 @dataclass
 class _Prepared:
     step: TrainingStep
+    plan: Plan
     loss_fn: str | LossFunction  # kept alive, since the cache's key may hold its address
     why_new: str
     constants: Hashable = None  # the step's at its last run, and None before the first
@@ -98,7 +100,12 @@ class StepRunner:
         rows = batch.rows()
         with batch.precision():
             if prepared is None:
-                prepared = self._prepare(key, update, batch, rows)
+                chosen = update.plan(rows, backpropagate=batch.backpropagate)
+                prepared = self._prepare(key, chosen, update, batch)
+            if prepared.plan.for_input is not None and update.density is None:
+                chosen = prepared.plan.for_input(rows)  # its zeros may favour another route
+                key = key, chosen.route, chosen.tiling
+                prepared = self._prepared.get(key) or self._prepare(key, chosen, update, batch)
             step = prepared.step
             dtype = update.weights.hidden_weight.dtype
             inputs = [rows, losses.match_target(target, step.output_shape, dtype, step.loss)]
@@ -112,8 +119,7 @@ class StepRunner:
             return results[0], results[1].view(x.shape).to(x.dtype)
         return results[0], None
 
-    def _prepare(self, key: Hashable, update: Update, batch: Batch, rows: Tensor) -> _Prepared:
-        chosen = update.plan(rows, backpropagate=batch.backpropagate)
+    def _prepare(self, key: Hashable, chosen: Plan, update: Update, batch: Batch) -> _Prepared:
         assert chosen.kernels is not None
         step = TrainingStep(
             chosen.kernels,
@@ -124,7 +130,7 @@ class StepRunner:
             self._ranks,
             self._compares_batches,
         )
-        prepared = _Prepared(step, batch.loss_fn, self._why_new(update, batch.loss_fn))
+        prepared = _Prepared(step, chosen, batch.loss_fn, self._why_new(update, batch.loss_fn))
         if chosen.lasting:
             if len(self._prepared) == MOST_PREPARED:
                 oldest = next(k for k, old in self._prepared.items() if old.captured is None)
@@ -201,7 +207,8 @@ def _cache_key(update: Update, batch: Batch) -> Hashable:
     """Return all that the checks and the plan of a step depend on."""
     x, target, loss_fn, sample_weight, backpropagate = batch
     key: list[Any] = [id(update), _loss_key(loss_fn), backpropagate]
-    key += forced.choice, plan.generation, checks.autocast_dtype(x), internals.allows_tf32()
+    key += forced.choice, plan.generation, torch.get_num_threads()
+    key += checks.autocast_dtype(x), internals.allows_tf32()
     for tensor in (x, target, sample_weight):
         if tensor is not None:
             key += type(tensor), tensor.layout, tensor.shape, tensor.dtype, tensor.device

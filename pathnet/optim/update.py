@@ -106,6 +106,7 @@ class Update(NamedTuple):
     centre: Tensor | None
     power: int
     output_scale: float = 1.0
+    density: float | None = None  # x's fraction of nonzeros; None plans by each batch's own
 
     def step(self, loss: Tensor | None = None, norm: Tensor | None = None) -> Step:
         """Return the update as a route takes it. It is skipped if loss or norm is not finite."""
@@ -123,6 +124,8 @@ class Update(NamedTuple):
         )
         checks.check_rows(request.n or 0)
         request = request._replace(centred=self.centre is not None, looped=looped)
+        if self.density is not None:
+            request = request._replace(density=self.density)
         return plan.make(request, forced.choice)
 
     def run_native_loop(self, steps: Stretch) -> Tensor | None:

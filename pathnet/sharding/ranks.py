@@ -106,7 +106,7 @@ def shard(layer: TwoLayerReLU, group: "dist.ProcessGroup", *, device: Any = None
     """Return this rank's shard of a layer's neurons, for `fit` or a fused optimiser with `group=`.
 
     Every rank calls it with the same layer. The shards' outputs and norms add up to the whole
-    layer's, and rank 0 has the output bias. A layer's forward hooks are left behind, with a warning.
+    layer's, and rank 0 has the output bias. Forward hooks are left behind, with a warning.
 
     Args:
         layer: the whole layer. If it is on the meta device, each rank draws only its own neurons,
