@@ -4,15 +4,12 @@ import argparse
 import ctypes
 import gc
 import os
-import random
 import re
-import statistics
 import sys
-import time
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,10 +17,13 @@ from torch import Tensor
 from pathnet.io import tables
 from pathnet.kernels import backends, oracle
 from pathnet.kernels.planning.tuned import hardware
+from pathnet.tuning import timing
 
 DIGITS = 4
 Row = tables.Row
-Work = Callable[[], object]
+Timing = timing.Timing
+Work = timing.Work
+race, seconds = timing.race, timing.seconds
 
 WARM_ALLOCATOR = (
     "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=17179869184:glibc.malloc.hugetlb=1"
@@ -52,49 +52,6 @@ def verified_error(
     if not oracle.agrees(found, eager, exact, coarsest):
         raise SystemExit(f"{what} does not match float64: its relative error is {error:.2g}")
     return error
-
-
-class Timing(NamedTuple):
-    median_ms: float
-    q20_ms: float
-    q80_ms: float
-
-
-def seconds(work: Work, device: torch.device, calls: int = 1) -> float:
-    """Wall time for each call, Python's overhead and the device's queue included."""
-    synchronize = torch.get_device_module(device).synchronize
-    synchronize(device)
-    start = time.perf_counter()
-    for _ in range(calls):
-        work()
-    synchronize(device)
-    return (time.perf_counter() - start) / calls
-
-
-def race(
-    contenders: Mapping[str, Work],
-    device: torch.device,
-    budget: float,
-    least_rounds: int = 5,
-    warm_up: bool = True,
-) -> dict[str, Timing]:
-    """Time the contenders in turn, for about `budget` seconds.
-
-    Their order changes each round, since each leaves the allocator in its own state. Short calls
-    are timed in bursts of a millisecond or two.
-    """
-    calls = dict.fromkeys(contenders, 1)
-    for name, work in contenders.items() if warm_up else ():
-        work()  # which compiles
-        calls[name] = max(1, int(2e-3 / seconds(work, device)))
-    samples: dict[str, list[float]] = {name: [] for name in contenders}
-    order, shuffler, end = list(contenders), random.Random(0), time.perf_counter() + budget
-    while len(samples[order[0]]) < least_rounds or time.perf_counter() < end:
-        shuffler.shuffle(order)
-        for name in order:
-            samples[name].append(1e3 * seconds(contenders[name], device, calls[name]))
-    cuts = {name: statistics.quantiles(s, n=10, method="inclusive") for name, s in samples.items()}
-    return {name: Timing(cut[4], cut[1], cut[7]) for name, cut in cuts.items()}
 
 
 def peak_megabytes(work: Work, device: torch.device) -> tuple[float, Any]:

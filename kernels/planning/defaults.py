@@ -3,6 +3,7 @@
 import sys
 
 import torch
+from torch import Tensor
 
 from pathnet.kernels.contract import KERNEL_DTYPES, Backend, Request
 from pathnet.kernels.passes import KEPT_ACTIVATIONS
@@ -27,6 +28,13 @@ It is calculated from an RTX 4090's rates, and not measured."""
 
 FEW_OUTPUTS = 16
 """Up to this many, the first product and its gradient are nearly all the work."""
+
+
+def density(x: Tensor) -> float:
+    """Return the fraction of x that is not zero, in sixteenths, from a few evenly spaced rows."""
+    rows = x.detach().reshape(-1, x.shape[-1])
+    sample = rows[:: max(8, len(rows) // 8)]
+    return round(16 * int(sample.count_nonzero()) / sample.numel()) / 16
 
 
 def fused_route(request: Request, backend: Backend) -> str:

@@ -1,10 +1,8 @@
 """Timing a layer's candidate plans on this machine, and keeping the fastest right one."""
 
-import random
-import statistics
 import time
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,34 +12,54 @@ from torch import Tensor
 
 from pathnet.dispatch import checks, planning
 from pathnet.io.files import write_atomically
-from pathnet.kernels import backends, oracle
+from pathnet.kernels import backends
 from pathnet.kernels.contract import Backend, Request
 from pathnet.kernels.planning import plan, tuned
 from pathnet.kernels.planning.overrides import Choice, forced, use_route
 from pathnet.layer import TwoLayerReLU
+from pathnet.tuning import timing
 from pathnet.tuning.problem import MODES, Mode, Problem
 
 MARGIN = 0.03
 """A candidate must beat the default by this fraction, which is about the noise."""
 
-BURST = 3e-3
-"""Short calls are timed in runs of about this many seconds, so that most find the caches warm."""
+FAR_BEHIND = 1.5
+"""A candidate that takes this many times as long as the best is timed no further."""
 
 LOCK_SECONDS = 60
 """How long to wait for another process that is writing the cache."""
 
 
 class Trial(NamedTuple):
+    """One candidate that `tune` considered.
+
+    Attributes:
+        mode: "inference", "training", "penalised" or "step".
+        route: the route's name, as `use_route` takes it.
+        tiling: the tiling's name, or None for a route that has none.
+        milliseconds: the median time of one call, or None if it was not timed.
+        verdict: "kept", "slower", "no time left", "wrong", or the first line of its error.
+    """
+
     mode: str
     route: str
     tiling: str | None
     milliseconds: float | None
-    verdict: str  # "kept", "slower", "no time left", "wrong", or what went wrong
+    verdict: str
 
 
 @dataclass(frozen=True)
 class Tuning:
-    """What `tune` measured, as a list of `trials`. It prints as a table."""
+    """What `tune` measured. It prints as a table.
+
+    Attributes:
+        trials: for each mode and candidate, a record with the fields `mode`, `route`, `tiling`,
+            `milliseconds` and `verdict`. The verdict of each mode's winner is "kept".
+
+    >>> tuning = tune(TwoLayerReLU(8, 20), torch.rand(5, 8), modes=["inference"], seconds=0.1)
+    >>> tuning.trials[0].mode
+    'inference'
+    """
 
     trials: list[Trial]
 
@@ -67,22 +85,37 @@ def tune(
     in this process and in later ones. Call it under the autocast that you train with.
 
     Args:
-        x: a typical batch. It matters whether it needs a gradient.
-        modes: "inference" and "training" are `layer(x)` without and with gradients, "penalised" is
-            training with the norm, and "step" is a fused optimiser's.
-        seconds: once they have passed, it tries only two candidates in each mode. Compiling does
-            not count.
+        layer: the layer to tune for. Its weights and gradients stay as they are.
+        x: a typical batch, of shape (..., in_features). It matters whether it needs a gradient.
+        modes: the kinds of call to tune. "inference" and "training" are `layer(x)` without and
+            with gradients, "penalised" is training with the path norm, and "step" is a fused
+            optimiser's step, which a GPU replays as a CUDA graph. 16-bit weights have no "step".
+        seconds: the time allowed. Once it has passed, each mode tries only two candidates.
+            Compiling does not count.
+        progress: whether to show a progress bar.
 
-    >>> trials = tune(TwoLayerReLU(64, 256), torch.rand(100, 64), modes=["inference"]).trials
+    Returns:
+        Each candidate's time and verdict.
+
+    Raises:
+        TypeError: if `layer` is not a `TwoLayerReLU`, or another argument has the wrong type.
+        ValueError: if an argument is out of range, a tensor is empty or not finite, or a route or
+            back end is forced.
+
+    >>> layer, x = TwoLayerReLU(64, 256), torch.rand(100, 64)
+    >>> trials = tune(layer, x, modes=["inference"], seconds=0.5, progress=False).trials
     >>> [trial.verdict for trial in trials].count("kept")
     1
     """
     from tqdm.auto import tqdm
 
     if not isinstance(layer, TwoLayerReLU):
-        raise TypeError(f"tune takes a TwoLayerReLU, not a {type(layer).__name__}")
-    if isinstance(modes, str) or not modes or not set(modes) <= set(MODES):
-        raise ValueError(f"modes is {modes!r}; expected a list of some of {', '.join(MODES)}")
+        raise TypeError(
+            f"layer is a {type(layer).__name__}, and tune takes a TwoLayerReLU; "
+            "make one with TwoLayerReLU.from_sequential"
+        )
+    if not (isinstance(modes, Collection) and modes and all(mode in MODES for mode in modes)):
+        raise ValueError(f"modes is {modes!r}; pass a list of some of {', '.join(MODES)}")
     checks.check_positive("seconds", seconds)
     checks.check_call(x, layer.weights)
     if reason := planning.why_formula(x, layer.weights):
@@ -111,40 +144,12 @@ def _backend(request: Request) -> Backend:
     return backends.select(None, request.device, request.dtype)
 
 
-class _Candidate(NamedTuple):
-    work: Callable[[], object]
-    rough: float  # the seconds of one warm call
-
-
-def _seconds(
-    entry: tuned.Entry, work: Callable[[], object], device: torch.device, calls: int
-) -> float:
-    synchronize = torch.get_device_module(device).synchronize
-    with use_route(*entry):
-        synchronize(device)
-        start = time.perf_counter()
-        for _ in range(calls):
+def _on_route(entry: tuned.Entry, work: timing.Work) -> timing.Work:
+    def call() -> None:
+        with use_route(*entry):
             work()
-        synchronize(device)
-    return (time.perf_counter() - start) / calls
 
-
-def _race(
-    candidates: dict[tuned.Entry, _Candidate], device: torch.device, seconds: float
-) -> dict[tuned.Entry, float]:
-    """Median times from turns for about `seconds`, and two at least. One far behind drops out."""
-    times: dict[tuned.Entry, list[float]] = {entry: [] for entry in candidates}
-    racers, shuffler = list(candidates), random.Random(0)
-    end, rounds = time.monotonic() + seconds, 0
-    while len(racers) > 1 and (rounds < 2 or time.monotonic() < end):
-        shuffler.shuffle(racers)  # each call leaves the allocator in its own state
-        for entry in racers:
-            work, rough = candidates[entry]
-            times[entry].append(_seconds(entry, work, device, max(1, int(BURST / rough))))
-        fastest = {entry: min(candidates[entry].rough, *times[entry]) for entry in racers}
-        racers = [entry for entry in racers if fastest[entry] < 1.5 * min(fastest.values())]
-        rounds += 1
-    return {e: statistics.median_low(own or [candidates[e].rough]) for e, own in times.items()}
+    return call
 
 
 class _Clock:
@@ -163,54 +168,56 @@ class _Clock:
 def _tune_mode(
     problem: Problem, mode: Mode, clock: _Clock, spare: float, lap: float
 ) -> list[Trial]:
-    """It leaves `spare` seconds on the clock for later modes. A race takes about `lap` seconds."""
+    """Leave `spare` seconds on the clock for later modes. A race takes about `lap` seconds."""
     request = problem.request(mode)
     backend, device = _backend(request), request.device
     default = plan.default_entry(request, backend)
     holders = {default, tuned.look_up(request)}  # which only a measurement may replace
     entries = sorted(plan.distinct_candidates(request, backend), key=lambda e: e not in holders)
-    with use_route("formula"):
-        exact, eager = problem.work(mode, exact=True)(), problem.work(mode)()
+    is_right = problem.checker(mode)
 
     verdicts = dict.fromkeys(entries, "no time left")
-    candidates: dict[tuned.Entry, _Candidate] = {}
+    works: dict[tuned.Entry, timing.Work] = {}
+    milliseconds: dict[tuned.Entry, float] = {}
     for entry in entries:
-        if len(candidates) >= 2 and clock.left() < spare:
+        if len(works) >= 2 and clock.left() < spare:
             break
         try:
             with use_route(*entry):
-                work, start = problem.work(mode), time.monotonic()
+                start = time.monotonic()
+                work = problem.work(mode)
                 results = work()
                 cold = time.monotonic() - start
-            right = oracle.agrees(results, eager, exact, problem.precision)
+            verdicts[entry] = "slower" if is_right(results) else "wrong"
         except (RuntimeError, MemoryError) as error:
             verdicts[entry] = str(error).partition("\n")[0] or type(error).__name__
             continue
         del results
-        verdicts[entry] = "slower" if right else "wrong"
-        if right:
-            candidates[entry] = _Candidate(work, _seconds(entry, work, device, 1))
-            clock.refund(cold - candidates[entry].rough)
-    del exact, eager
+        if verdicts[entry] != "wrong":
+            works[entry] = _on_route(entry, work)
+            warm = timing.seconds(works[entry], device)
+            milliseconds[entry] = 1e3 * warm
+            clock.refund(cold - warm)
+    del is_right
 
-    medians = {entry: candidate.rough for entry, candidate in candidates.items()}
-    if clock.left() > spare:
-        medians = _race(candidates, device, lap)
-    if medians:
+    def race(racers: list[tuned.Entry]) -> dict[tuned.Entry, float]:
+        contenders = {entry: works[entry] for entry in racers}
+        timings = timing.race(contenders, device, lap, 2, warm_up=False, drop_at=FAR_BEHIND)
+        return {entry: own.median_ms for entry, own in timings.items()}
+
+    if len(works) > 1 and clock.left() > spare:
+        milliseconds = race(list(works))
+    if works:
         # Of many like candidates one is lucky, and they keep each other's code in the cache. So
-        # the best meets the holders and PyTorch's formula afresh, however late it is.
-        ranked = sorted(medians, key=medians.__getitem__)
+        # the best meets the holders and the plain PyTorch fallback afresh, however late it is.
+        ranked = sorted(milliseconds, key=milliseconds.__getitem__)
         finalists = [e for e in ranked if e == ranked[0] or e in holders or e[0] == "formula"]
-        finalists = finalists if len(finalists) > 1 else ranked[:2]
-        final = _race({e: candidates[e]._replace(rough=medians[e]) for e in finalists}, device, lap)
-        medians |= final
-        winner = min(final, key=lambda e: final[e] * (1 - MARGIN * (e == default)))
+        final = race(finalists if len(finalists) > 1 else ranked[:2])
+        milliseconds |= final
+        winner = min(final, key=lambda e: final[e] * (1 - MARGIN if e == default else 1))
         verdicts[winner] = "kept"
         _keep(tuned.key(request), winner)
-    return [
-        Trial(mode, *entry, 1e3 * medians[entry] if entry in medians else None, verdict)
-        for entry, verdict in verdicts.items()
-    ]
+    return [Trial(mode, *e, milliseconds.get(e), verdict) for e, verdict in verdicts.items()]
 
 
 def _keep(key: tuned.Key, entry: tuned.Entry) -> None:
@@ -222,4 +229,5 @@ def _keep(key: tuned.Key, entry: tuned.Entry) -> None:
         with FileLock(path.with_suffix(".lock"), timeout=LOCK_SECONDS):
             write_atomically(path, tuned.encode(tuned.read(path) | {key: entry}))
     except (OSError, NotImplementedError) as error:
-        warnings.warn(f"the tuning holds only in this process: {error}", stacklevel=4)
+        message = f"the tuning holds only in this process, since {path} cannot be written ({error})"
+        warnings.warn(f"{message}; set PATHNET_CACHE to a folder that can", stacklevel=4)

@@ -22,10 +22,11 @@ from pathnet.cli.main import main
 from pathnet.kernels.contract import Request
 from pathnet.kernels.cpu import sparse
 from pathnet.kernels.cpu.backend import CpuRoute
-from pathnet.kernels.planning import defaults, plan, tuned
+from pathnet.kernels.planning import plan, tuned
 from pathnet.kernels.planning.overrides import forced
-from pathnet.tuning import problem, tuner
+from pathnet.tuning import problem, timing, tuner
 from tests.oracle import assert_equal
+from tests.routes import prefer
 
 
 def tune(layer, x, *modes):
@@ -66,7 +67,7 @@ def test_a_wrong_candidate_is_never_kept(monkeypatch):
 
 @pytest.mark.parametrize("bias", [0, -4], ids=["fresh", "sparse"])
 def test_tuning_times_what_stands_behind_the_sparse_route_and_leaves_that_on(monkeypatch, bias):
-    monkeypatch.setattr(defaults, "may_be_sparse", lambda _: True)  # at any size
+    prefer(monkeypatch, "sparse")
     on_pairs, real = [], sparse.Pairs.forward
     monkeypatch.setattr(sparse.Pairs, "forward", lambda *a: on_pairs.append(True) or real(*a))
     layer, x = TwoLayerReLU(16, 200, 20), torch.randn(50, 16)
@@ -197,6 +198,7 @@ def simulated(monkeypatch):
         return timed
 
     monkeypatch.setattr(tuner, "time", clock)
+    monkeypatch.setattr(timing, "time", clock)
     monkeypatch.setattr(problem.Problem, "work", work)
     return state
 
