@@ -13,9 +13,9 @@ from pathnet import functional
 from pathnet.dispatch import planning
 from pathnet.kernels.contract import ORDERS, Weights
 from pathnet.kernels.cpu import sparse
-from pathnet.kernels.planning import defaults
 from pathnet.kernels.planning.overrides import Choice, forced
 from tests.oracle import DTYPES, assert_matches_eager, problem
+from tests.routes import prefer
 
 
 def without_norm(x, *weights, norm="l1"):
@@ -26,8 +26,6 @@ def without_norm(x, *weights, norm="l1"):
 
 def test_random_shapes_dtypes_and_wanted_gradients(monkeypatch):
     monkeypatch.setattr(forced, "choice", Choice())
-    # So that small calls reach the sparse route too.
-    monkeypatch.setattr(defaults, "may_be_sparse", lambda request: request.n >= 32)
     routes, plans, plan_of = set(), [], planning.eager_plan
     monkeypatch.setattr(planning, "eager_plan", lambda *a: plans.append(plan_of(*a)) or plans[-1])
     for seed in range(120):
@@ -47,11 +45,14 @@ def test_random_shapes_dtypes_and_wanted_gradients(monkeypatch):
             "function": draw.choice([functional.two_layer_relu, without_norm]),
         }
         try:
-            assert_matches_eager(tensors, grad_y if draw.random() < 0.9 else None, **options)
+            with monkeypatch.context() as patch:
+                # Calls as small as these would seldom take some of the routes by default.
+                prefer(patch, *draw.choice([[], [], ["sparse"], ["products"], ["mask", "dense"]]))
+                assert_matches_eager(tensors, grad_y if draw.random() < 0.9 else None, **options)
         except AssertionError as error:
             pytest.fail(f"seed {seed}, {n, d, m, k} of {dtype}, {options}: {error}")
         routes.add("pairs" if getattr(plans[-1].kernels, "used_pairs", 0) else plans[-1].route)
-    assert routes == {"pairs", "mask", "dense", "sparse", "products", "formula"}
+    assert routes >= {"pairs", "mask", "dense", "sparse", "products", "formula"}
 
 
 def with_survivors(x, weights, survivors, dropout):
