@@ -14,6 +14,7 @@ from typing import NamedTuple
 from unittest import mock
 
 from csrc.build import INSTRUCTION_SETS, SOURCES, build, words
+from tests.platforms import bochs
 
 ROOT = SOURCES.parent
 EXPORTS = set(re.findall(r"PATHNET_EXPORT .*?(\w+)\(", (SOURCES / "cpu/library.cpp").read_text()))
@@ -34,6 +35,7 @@ class Target(NamedTuple):
 
 TARGETS = {
     "gcc": Target("g++", "g++"),
+    "avx512": Target(f"g++ {bochs.PACKAGES}", "g++"),
     "clang": Target("clang", "clang++"),
     "arm": Target(ARM, "aarch64-linux-gnu-g++", QEMU),
     "arm-clang": Target(f"{ARM} clang", "clang++ --target=aarch64-linux-gnu", QEMU),
@@ -81,6 +83,22 @@ def check_macos(folder, compiler):
     assert set(re.findall(r" _(pathnet_\w+)", defined)) == EXPORTS
 
 
+def compile_driver(folder, compiler, *flags):
+    source, driver = Path(__file__).with_name("driver.cpp"), folder / "driver.exe"
+    output(*words(compiler), "-std=c++17", "-O1", "-pthread", *flags, source, "-o", driver)
+    return driver
+
+
+def check_avx512(folder, compiler):
+    """On an emulated CPU, since a machine without AVX-512 would only compile this build."""
+    with mock.patch.dict(os.environ, CXX=compiler):
+        assert build(folder, ["avx512"], ["-Werror"])
+    files = compile_driver(folder, compiler), folder / "libpathnet_avx512.so"
+    level = list(INSTRUCTION_SETS).index("avx512")
+    called = set(bochs.run(folder / "bochs", *files, str(level)).split())
+    assert called >= EXPORTS, f"unchecked: {EXPORTS - called}"
+
+
 def check(name):
     packages, compiler, emulator = TARGETS[name]
     install(packages.split())
@@ -89,9 +107,10 @@ def check(name):
     folder = ROOT / "build" / name
     if name == "macos":
         return check_macos(folder, compiler)
-    built, driver = libraries(folder, compiler), folder / "driver.exe"
-    flags = ["-std=c++17", "-O1", "-pthread", *["-static"] * (emulator == "wine")]
-    output(*words(compiler), *flags, Path(__file__).with_name("driver.cpp"), "-o", driver)
+    if name == "avx512":
+        return check_avx512(folder, compiler)
+    built = libraries(folder, compiler)
+    driver = compile_driver(folder, compiler, *(["-static"] if emulator == "wine" else []))
     wine = {"WINEPREFIX": str(ROOT / "build/wine"), "WINEDEBUG": "-all"}
     for level, library in enumerate(built):
         called = set(output(*emulator.split(), driver, library, str(level), **wine).split())
