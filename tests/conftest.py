@@ -2,6 +2,7 @@ import dataclasses
 import gc
 import os
 import signal
+from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
@@ -13,12 +14,13 @@ import torch
 import pathnet
 from pathnet.kernels import backends
 from pathnet.kernels.cpu import backend as cpu
-from pathnet.kernels.planning import plan, tuned
-from tests import builds
+from pathnet.kernels.planning import first_use, plan, tuned
+from tests import builds, simulated_gpu
 from tests.builds import LANES
 
 ROOT = Path(__file__).parents[1]
 INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
+SIMULATED = bool(simulated_gpu.GPUS)
 
 hypothesis.settings.register_profile("pathnet", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("pathnet")
@@ -45,11 +47,43 @@ PLACES = (
 )
 
 
-def pytest_collection_modifyitems(items):
-    for item in items:
-        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+def pytest_configure(config):
+    config.addinivalue_line("markers", "simulated: counts or plants faults on the simulated GPU")
+
+
+def pytest_report_header():
+    if not torch.cuda.is_available():
+        return "no GPU: `python -m tests.simulated_gpu -m pytest` runs the tests that need one"
+
+
+def _runs_here(item):
+    """The simulated GPU, like the interpreter, gets a pytest process of its own."""
+    if item.get_closest_marker("simulated"):
+        return SIMULATED
+    return not item.get_closest_marker("gpu") or torch.cuda.is_available()
+
+
+def pytest_collection_modifyitems(config, items):
+    config.hook.pytest_deselected(items=[item for item in items if not _runs_here(item)])
+    items[:] = filter(_runs_here, items)
     gc.freeze()  # or each full collection walks through every imported module
+
+
+@pytest.fixture(autouse=SIMULATED)
+def no_fault_on_the_simulated_gpu():
+    """A fault fails the test even if pathnet has caught the error."""
+    # It fills fresh memory with NaN itself, and PyTorch's fills would count as launches.
+    torch.utils.deterministic.fill_uninitialized_memory = False
+    with simulated_gpu.raising_faults():
+        yield
+
+
+@pytest.fixture
+def unchecked_kernels(monkeypatch):
+    """No kernel has had its first-use check, and pathnet has given no warning of one."""
+    monkeypatch.setattr(first_use, "faults", {})
+    monkeypatch.setattr(first_use, "errors", Counter())
+    backends.warn_once.cache_clear()
 
 
 @pytest.fixture(params=PLACES)

@@ -1,0 +1,25 @@
+"""Connecting PyTorch, Triton and pathnet to the simulated GPUs, as a process starts."""
+
+from pathnet.kernels.planning import first_use
+from tests.simulated_gpu import cuda_kernels, operators, runtime, triton_kernels, twins
+from tests.simulated_gpu.machine import GPUS
+
+
+def _launch(call):
+    if call.name is None:
+        triton_kernels.launch(call)
+    elif name := cuda_kernels.name_of(call):
+        cuda_kernels.launch(call, name)
+    elif b"spin_kernel" not in call.name:  # `torch.cuda._sleep`, which only takes time
+        raise runtime.Fault(f"unknown call: nothing computes the kernel {call.name.decode()}")
+
+
+def install():
+    triton_kernels.install()
+    cuda_kernels.install()
+    if GPUS[0].mode == "idle":
+        first_use._verdict = lambda key, *_: first_use.faults.setdefault(key)  # all pass
+        return
+    operators.install()
+    twins.install()
+    runtime.connect(_launch)
