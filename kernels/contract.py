@@ -309,12 +309,23 @@ class FusedRoute(NamedTuple):
         )
 
 
+class Costs(Protocol):
+    """A back end's estimates of time. They read no clock, so a call's route is reproducible."""
+
+    margin: float  # by which a fused route must beat PyTorch's matmuls
+    source: str  # how the estimates came about, for a plan's reason
+
+    def seconds(self, route: str, request: Request, /) -> float:
+        """Estimate a whole call, on a route that serves it. The request has a batch size."""
+
+
 @dataclass(frozen=True, eq=False)
 class Backend:
     name: str
     neurons: NeuronKernels
     routes: Mapping[str, FusedRoute]
     streaming: Streaming | None = None
+    costs: Costs | None = None  # the reference has no routes to compare
 
     def streams(self, request: Request) -> bool:
         return self.streaming is not None and self.streaming.serves(request)

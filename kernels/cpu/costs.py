@@ -1,0 +1,275 @@
+"""How long each route takes on a CPU: its work, counted by kind, times a rate for each kind.
+
+`python -m benchmarks.planner --fit` gives the rates. Only their ratios decide anything, and `rates`
+adjusts those for other CPUs. Half of all activations are taken to be zero.
+"""
+
+import math
+import sys
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from pathnet.kernels.contract import KERNEL_DTYPES, Request, padded
+
+DENSE_OUTPUTS = 128
+"""The most that the dense route serves."""
+
+RATES = {
+    "operator": 9_940,
+    "kernel call": 34_900,
+    "kernel backward": 256_000,
+    "kernel step": 139_000,
+    "pair sum call": 146_000,
+    "products call": 24_200,
+    "products backward": 386_000,
+    "formula call": 11_500,
+    "formula backward": 216_000,
+    "stored step": 145_000,
+    "multiply-add": 0.0261,
+    "backward multiply-add": 0.0262,
+    "masked add": 0.014,
+    "output multiply-add": 0.0693,
+    "packed input": 2.49,
+    "pair": 0.454,
+    "neuron": 41.3,
+    "saved activation": 3.07,
+    "weight read": 0.187,
+    "gradient written": 1.52,
+    "weight updated": 7.68,
+    "torch multiply-add": 0.0538,
+    "torch 16-bit multiply-add": 0.0102,
+    "torch vector multiply-add": 0.644,
+    "torch operand": 0.633,
+    "torch result": 1.95,
+    "element": 0.217,
+    "copied element": 1.5,
+    "cache miss": 0.078,
+}
+"""Nanoseconds for each unit of work on one thread, from an AMD EPYC (Zen 4, AVX-512)."""
+
+KERNEL_MATMULS = ("multiply-add", "backward multiply-add", "masked add", "output multiply-add")
+NARROWER = {"avx512": 1.0, "avx2": 1.2, "portable": 3.0}
+"""How much longer the kernels' arithmetic takes in each build, beside that of PyTorch's matmuls."""
+
+PAGE_FAULT = 0.5
+"""Nanoseconds for each element of an array over 32 MiB, which malloc maps afresh each time."""
+
+HOPE = 0.1
+"""The weight that the sparse route's estimate gives to a call's having few active pairs."""
+
+CACHE = 2**20
+"""The number of elements at which half of an array's passes miss the cache."""
+
+MATMUL_GRAIN = 2**17
+"""The multiply-adds for which another thread is worth waking."""
+
+
+def rates(build: str, features: Mapping[str, Any], system: str) -> dict[str, float]:
+    """Return the rates for a build of the kernels, on a CPU with these features."""
+    found = dict(RATES)
+    # MKL reaches half of the peak on AMD's AVX-512 cores. Elsewhere PyTorch's matmuls are near it.
+    if not (features.get("sse4a") and features.get("avx512_f")):
+        speed_up = RATES["torch multiply-add"] / RATES["multiply-add"]
+        for kind in ("torch multiply-add", "torch operand", "torch result"):
+            found[kind] /= speed_up
+    if system == "darwin":  # Accelerate runs on Apple's matrix unit, which the kernels cannot use
+        found["torch multiply-add"] /= 4
+    if features.get("architecture") == "x86_64":  # on Arm, both sides have the same vectors
+        for kind in KERNEL_MATMULS:
+            found[kind] *= NARROWER[build]
+    if features.get("amx_bf16"):
+        found["torch 16-bit multiply-add"] /= 4
+    return found
+
+
+class Costs:
+    """The estimates for one build of the kernels, on this CPU unless another is described."""
+
+    margin = 1.03
+    source = "estimated"
+
+    def __init__(
+        self, build: str, features: Mapping[str, Any] | None = None, system: str = sys.platform
+    ) -> None:
+        features = features or torch.cpu.get_capabilities()
+        self.rates = rates(build, features, system)
+        self.has_instructions = {
+            torch.bfloat16: any(map(features.get, ("avx512_bf16", "amx_bf16", "bf16"))),
+            torch.float16: any(map(features.get, ("avx512_fp16", "amx_fp16", "fp16_arith"))),
+        }
+
+    def work(self, route: str, request: Request, threads: int) -> dict[str, float]:
+        """Count the work of any route but the sparse one."""
+        work = _Work(request, threads, self.has_instructions.get(request.dtype, True))
+        if route in ("mask", "dense"):
+            work.fused(route == "dense")
+        elif route == "streamed":
+            work.streamed()
+        else:
+            work.matmuls(route)
+        return work.counts
+
+    def seconds(self, route: str, request: Request) -> float:
+        if route == "sparse":
+            return self._sparse(request)
+        work = self.work(route, request, torch.get_num_threads())
+        time = sum(self.rates[kind] * count for kind, count in work.items())
+        assert request.n is not None
+        if route == "formula" and request.n * request.m >= 2**23:  # two arrays more than `products`
+            time += 2 * PAGE_FAULT * request.n * request.m / torch.get_num_threads()
+        return 1e-9 * time
+
+    def _sparse(self, request: Request) -> float:
+        """Looking for active pairs costs every call, and spares some all but the first matmul."""
+        behind, spared = self.seconds("products", request), 1.0
+        if request.k <= DENSE_OUTPUTS and not request.needs_activations:
+            # The dense route skips inactive pairs too, except in its matmuls with the outputs.
+            behind, spared = min(behind, self.seconds("dense", request)), 1 - 16 / request.k
+        if spared <= 0:
+            return math.inf
+        first = self.seconds("mask", request._replace(k=1, wanted=(False,) * 5))
+        look = 1e-9 * self.rates["operator"] * (50 if request.training else 15)
+        return behind + look - HOPE * spared * max(0.0, behind - first)
+
+
+class _Work:
+    """Counts how much of each kind of work the busiest thread does."""
+
+    def __init__(self, request: Request, threads: int, has_instructions: bool) -> None:
+        assert request.n is not None
+        self.request, self.threads, self.has_instructions = request, threads, has_instructions
+        self.sizes = request.n, request.d, request.m, request.k
+        self.width = 2 if request.dtype == torch.float64 else 1
+        self.counts: dict[str, float] = defaultdict(float)
+
+    def once(self, kind: str, count: float = 1) -> None:
+        self.counts[kind] += count
+
+    def shared(self, kind: str, count: float, grain: int = 2**15, times: float = 1) -> None:
+        """Add work that the threads share out, in parts of at least `grain`."""
+        self.counts[kind] += times * self.width * count / min(self.threads, max(1, count / grain))
+
+    def passes(self, kind: str, elements: int, times: float = 1) -> None:
+        self.shared(kind, elements, times=times)
+        self.shared("cache miss", elements, times=times * elements / (elements + CACHE))
+
+    def fused(self, dense: bool) -> None:
+        (n, d, m, k), request = self.sizes, self.request
+        # Samples lie on the vector lanes, unless so few are left that dot products are faster.
+        rows = padded(n, 16)
+        multiplied = min(rows, n * (1 + 192 / d)) * min(1, self.skipping_zeros(n, d))
+        if not request.looped:
+            self.once("kernel call")
+        self.shared("multiply-add", multiplied * m * d, MATMUL_GRAIN)
+        self.shared("packed input", n * d)
+        self.shared("pair", rows * m)
+        self.passes("weight read", m * d)
+        if dense:
+            self.shared("output multiply-add", rows * m * k, MATMUL_GRAIN)
+        if request.dtype != torch.float32:  # every tensor is widened, and each gradient narrowed
+            times = 3 if request.training else 1
+            self.once("operator", 3 * times)
+            self.passes("element", m * (d + k) + n * d, times)
+        if request.training:
+            self.fused_backward(dense)
+
+    def skipping_zeros(self, samples: int, terms: int) -> float:
+        """Return the time of a matmul over x's nonzeros, as a multiple of the dense one's."""
+        return 1.3 * self.request.density + 0.08 + 8 / min(samples, 192) + 8 / terms
+
+    def fused_backward(self, dense: bool) -> None:
+        (n, d, m, k), request = self.sizes, self.request
+        is_step, kind = request.rule != "store", "backward multiply-add" if dense else "masked add"
+        if not request.looped:
+            self.once("kernel step" if is_step else "kernel backward")
+        self.shared("neuron", m, 2**10)
+        if any(request.wanted[1:]):
+            fraction = min(1, self.skipping_zeros(d, n) / 0.7) if dense else 1
+            self.shared(kind, n * m * padded(d + 1, 16) * fraction, MATMUL_GRAIN)
+            self.passes("weight updated" if is_step else "gradient written", m * (d + k))
+        if dense:
+            self.passes("saved activation", padded(n, 16) * m)
+            self.shared("output multiply-add", padded(n, 16) * m * k, MATMUL_GRAIN)
+        if request.wanted[0]:
+            self.shared(kind, n * m * padded(d, 16), MATMUL_GRAIN)
+            self.shared("pair", n * m, times=2)
+            self.passes("weight read", m * d)
+
+    def streamed(self) -> None:
+        (n, d, m, k), request = self.sizes, self.request
+        d, factor = d + 1, k if k > 1 else 0  # one output is folded into the other operands
+        self.pair_sum(n, m, d + k)
+        self.norm_and_step(has_kernels=True)
+        if request.training:
+            self.once("products backward")
+        if any(request.wanted[1:]):
+            self.pair_sum(m, n, 2 * d + factor)
+            if factor:
+                self.pair_sum(m, n, d + k)
+        if request.wanted[0]:
+            self.pair_sum(n, m, 2 * d + factor)
+
+    def pair_sum(self, rows: int, terms: int, columns: int) -> None:
+        pairs = padded(rows, 64 // self.width) * terms
+        self.once("pair sum call")
+        self.once("copied element", (rows + terms) * columns)
+        self.shared("multiply-add", pairs * (columns + 12), MATMUL_GRAIN)
+
+    def matmuls(self, route: str) -> None:
+        """Count the work of `products` or `formula`."""
+        (n, d, m, k), request = self.sizes, self.request
+        passes = 2  # over the activations
+        self.once(f"{route} call")
+        self.matmul(n, d, m)
+        self.matmul(n, m, k)
+        self.norm_and_step(has_kernels=route == "products")
+        if request.training:
+            passes += 2
+            self.once(f"{route} backward")
+            self.matmul(n, k, m)
+        if any(request.wanted[1:]):
+            self.matmul(k, n, m)
+            self.matmul(m, n, d)
+        if request.wanted[0]:
+            self.matmul(n, m, d)
+        if request.power > 1:
+            extra = 1 if not request.training else 4 if route == "products" else 6
+            self.once("operator", extra)
+            passes += extra
+        if request.dropout:
+            passes += 20  # mostly for the random numbers
+        self.passes("element", n * m, passes)
+
+    def matmul(self, rows: int, terms: int, columns: int) -> None:
+        count = rows * terms * columns
+        self.once("operator")
+        if min(rows, terms, columns) == 1:
+            return self.passes("torch vector multiply-add", count)
+        if self.request.dtype.itemsize > 2:
+            self.shared("torch multiply-add", count, MATMUL_GRAIN)
+        elif self.has_instructions:
+            self.once("operator", 3)
+            self.shared("torch 16-bit multiply-add", count, MATMUL_GRAIN)
+        else:
+            self.shared("torch vector multiply-add", count, MATMUL_GRAIN)
+        self.shared("torch operand", terms * (rows + columns))
+        self.passes("torch result", rows * columns)
+
+    def norm_and_step(self, has_kernels: bool) -> None:
+        """Count the passes over the weights of a route that stores its gradients."""
+        (n, d, m, k), request = self.sizes, self.request
+        if request.order:
+            self.shared("neuron", m, 2**10, times=4)
+            if has_kernels and request.power == 1 and request.dtype in KERNEL_DTYPES:
+                self.once("kernel call", 2 if request.training else 1)
+                self.passes("element", m * (d + k), 4 if request.training else 1)
+            else:
+                self.once("operator", 22 if request.training else 9)
+                self.passes("element", m * (d + k), 7 if request.training else 2)
+        if request.rule != "store":
+            self.once("stored step")
+            self.passes("weight updated", m * (d + k))
+            self.passes("element", n * d, 4)
