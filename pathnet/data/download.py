@@ -16,7 +16,7 @@ CIFAR_FILES = {"cifar-10-binary.tar.gz": "md5:c32a1d4ab5d03f1284b67883e8d87530"}
 
 
 def download(name: str) -> Path:
-    """The folder that holds "mnist" or "cifar10", fetched if it is not there yet."""
+    """Return the folder that holds "mnist" or "cifar10", after fetching what it lacks."""
     import pooch
 
     folder = cache_folder() / name
@@ -26,6 +26,6 @@ def download(name: str) -> Path:
         try:
             pooch.retrieve(url + file, checksum, file, folder, processor=unpack, progressbar=True)
         except OSError as error:
-            message = f"could not download {url}{file}; give a folder that holds the data: {error}"
+            message = f"could not download {url}{file}; pass a data_dir that holds it: {error}"
             raise OSError(message) from error
     return folder

@@ -16,6 +16,8 @@ CIFAR_FOLDERS = ("", "cifar-10-batches-bin", "cifar10/cifar-10-batches-bin")
 CIFAR_PYTHON = ("cifar-10-batches-py", "cifar-10-python.tar.gz", "data_batch_1")
 CIFAR_RECORD = 1 + 3 * 32 * 32
 
+_REMEDY = "; delete it, and download it again"
+
 
 def _find(root: Path, folders: Sequence[str], name: str) -> Path:
     dotted = name.replace("-idx", ".idx")  # as some unpackers and mirrors name MNIST's files
@@ -25,7 +27,8 @@ def _find(root: Path, folders: Sequence[str], name: str) -> Path:
             if path.is_file():
                 return path
     raise FileNotFoundError(
-        f"{name} or {name}.gz is not in {root}, nor in {', '.join(folders[1:])} below it"
+        f"{name} or {name}.gz is not in {root}, nor in {', '.join(folders[1:])} below it; "
+        "pass the folder that holds it as data_dir, or no data_dir to download it"
     )
 
 
@@ -35,41 +38,47 @@ def _read(path: Path) -> np.ndarray:
         try:
             content = gzip.decompress(content)
         except (EOFError, OSError, zlib.error) as error:
-            raise ValueError(f"{path} is cut off or damaged: {error}") from error
+            raise ValueError(f"{path} is cut off or damaged: {error}{_REMEDY}") from error
     return np.frombuffer(content, np.uint8)
 
 
 def _read_idx(path: Path, dimensions: int) -> np.ndarray:
     content, header = _read(path), 4 + 4 * dimensions
     if len(content) < header or content[:4].tolist() != [0, 0, 8, dimensions]:
-        raise ValueError(f"{path} is cut off, or is no IDX file of {dimensions}-dimensional bytes")
+        raise ValueError(
+            f"{path} is cut off, or is no IDX file of {dimensions}-dimensional bytes{_REMEDY}"
+        )
     shape = content[4:header].view(">u4").tolist()
     if len(content) != header + math.prod(shape) or 0 in shape:
         raise ValueError(
             f"{path} is cut off or damaged: it has {len(content)} bytes for the shape {shape}"
+            + _REMEDY
         )
     return content[header:].reshape(shape)
 
 
 def _checked_labels(labels: np.ndarray, path: Path) -> np.ndarray:
     if labels.max() > 9:
-        raise ValueError(f"{path} is damaged: it has the label {labels.max()}")
+        raise ValueError(f"{path} is damaged: it has the label {labels.max()}{_REMEDY}")
     return labels
 
 
 def read_mnist(root: Path, train: bool) -> Split:
+    """Read a split from the IDX files in or below `root`."""
     stem = "train" if train else "t10k"
     image_path = _find(root, MNIST_FOLDERS, f"{stem}-images-idx3-ubyte")
     label_path = _find(root, MNIST_FOLDERS, f"{stem}-labels-idx1-ubyte")
     images, labels = _read_idx(image_path, 3), _read_idx(label_path, 1)
     if len(images) != len(labels):
         raise ValueError(
-            f"{image_path} has {len(images)} images, but {label_path} has {len(labels)} labels"
+            f"{image_path} has {len(images)} images, but {label_path} has {len(labels)} labels; "
+            "download both again"
         )
     return images.reshape(len(images), -1), _checked_labels(labels, label_path)
 
 
 def read_cifar10(root: Path, train: bool) -> Split:
+    """Read a split from the binary edition's files in or below `root`."""
     names = [f"data_batch_{i}.bin" for i in range(1, 6)] if train else ["test_batch.bin"]
     if not any(any((root / folder).glob("*.bin*")) for folder in CIFAR_FOLDERS):
         for place in (root / f / file for f in ("", "cifar10") for file in CIFAR_PYTHON):
@@ -85,6 +94,7 @@ def read_cifar10(root: Path, train: bool) -> Split:
         if not len(content) or len(content) % CIFAR_RECORD:
             raise ValueError(
                 f"{path} is cut off: {len(content)} bytes are not whole records of {CIFAR_RECORD}"
+                + _REMEDY
             )
         batches.append(content.reshape(-1, CIFAR_RECORD))
         _checked_labels(batches[-1][:, 0], path)
@@ -93,6 +103,7 @@ def read_cifar10(root: Path, train: bool) -> Split:
 
 
 def read_digits(train: bool) -> Split:
+    """Read a split of the 8×8 digits that ship with the package."""
     table = np.loadtxt(Path(__file__).with_name("digits.csv.gz"), np.uint8, delimiter=",")
     rows = table[:1400] if train else table[1400:]
     return rows[:, :-1], rows[:, -1]

@@ -13,7 +13,10 @@ from filelock import FileLock
 def write_atomically(
     path: Path, content: bytes, before_replacing: Callable[[], object] = lambda: None
 ) -> None:
-    """It also removes the drafts of this file that killed writers have left."""
+    """Write a temporary file beside `path`, call `before_replacing`, and rename it to `path`.
+
+    Temporary files that killed writers of this path have left are removed first.
+    """
     for other in path.parent.glob(f".{glob.escape(path.name)}.*.partial"):
         with suppress(OSError, NotImplementedError):
             with FileLock(_lock_of(other), timeout=0):  # a live writer holds this lock
@@ -34,7 +37,7 @@ def _lock_of(draft: Path) -> Path:
 
 @contextmanager
 def _draft_of(path: Path) -> Iterator[Path]:
-    """A new name beside `path`, which stays locked until it is gone."""
+    """Yield a temporary name beside `path`, which stays locked until its file is gone."""
     draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
     with ExitStack() as stack:
         stack.callback(_lock_of(draft).unlink, missing_ok=True)

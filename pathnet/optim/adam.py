@@ -17,16 +17,25 @@ class FusedAdam(FusedOptimizer):
     Each step matches `torch.optim.AdamW` to rounding, and either loads the other's state dict.
 
     Args:
-        layer: float32 or float64. For 16-bit products, call `train_step` under autocast.
-        lr: one rate, or one for each parameter by name, which then has a group of its own.
+        layer: the layer to train, in float32 or float64. For 16-bit matmuls, call `train_step`
+            under autocast.
+        lr: the learning rate, or a dict with one for each parameter by name. Each parameter then
+            has a group of its own.
         penalty: the multiplier of the path norm.
-        allowance: the norm up to which there is no penalty.
-        betas, eps: as in `torch.optim.Adam`.
-        weight_decay: decoupled, as in `torch.optim.AdamW`.
+        allowance: the path norm up to which there is no penalty.
+        betas: the decay rates of the two moments, each in [0, 1).
+        eps: added to the square root of the second moment.
+        weight_decay: decoupled weight decay, as in `torch.optim.AdamW`.
         graph: on a GPU, replay each step as a CUDA graph. The loss must then depend on nothing
-            but its arguments, and must not synchronise.
-        group: the ranks that hold the other shares of a layer from `shard`. Each passes the same
+            but its arguments, and must not wait for the GPU.
+        group: the ranks that hold the other shards of a layer from `shard`. Each passes the same
             batch to `train_step`, and gets the whole loss.
+
+    Raises:
+        TypeError: if `layer` is no `TwoLayerReLU`, has 16-bit or computed weights, or is wrapped
+            in DDP or FSDP; or if a setting is not a number.
+        ValueError: if a setting is out of range, weights are tied, or `group` does not go with
+            the layer.
 
     >>> optimizer = FusedAdam(TwoLayerReLU(8, 100), lr=1e-3, penalty=1e-3)
     >>> loss = optimizer.train_step(torch.rand(32, 8), torch.rand(32))
@@ -52,7 +61,7 @@ class FusedAdam(FusedOptimizer):
         super().__init__(layer, lr, own | defaults, graph, group)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        for group in state["param_groups"]:  # with no word on its kind, decay is torch.optim.Adam's
+        for group in state["param_groups"]:  # without this key, decay is torch.optim.Adam's
             group.setdefault("decoupled_weight_decay", not group.setdefault("weight_decay", 0.0))
         super().__setstate__(state)
 
@@ -70,7 +79,7 @@ class FusedAdam(FusedOptimizer):
     def _check(self, settings: Settings) -> None:
         checks.check_positive("eps", settings.eps)
         if not (0 <= settings.beta1 < 1 and 0 <= settings.beta2 < 1):
-            raise ValueError(f"betas is {settings[1:3]}; expected two numbers in [0, 1)")
+            raise ValueError(f"betas is {settings[1:3]}; it must be two numbers in [0, 1)")
 
     def _rule(self) -> RuleName:
         return "adam"

@@ -27,12 +27,13 @@ class Batch(NamedTuple):
 
     def detached(self, warn: Callable[[str], None]) -> "Batch":
         """Detach each tensor that the step sends no gradient to, and warn about it."""
-        batch, (x, target, _, sample_weight, backpropagate) = self, self
+        batch = self
+        x, target, _, sample_weight, backpropagate = self
         for name, tensor in (("x", x), ("target", target), ("sample_weight", sample_weight)):
             if tensor is None and name == "sample_weight":
                 continue
             if not isinstance(tensor, Tensor):
-                raise TypeError(f"{name} is a {type(tensor).__name__}; expected a tensor")
+                raise TypeError(f"{name} is a {type(tensor).__name__}; convert it to a tensor")
             if tensor.requires_grad and not (backpropagate and name == "x"):
                 if torch.is_grad_enabled():
                     remedy = "pass backpropagate=True, or detach it" if name == "x" else "detach it"
@@ -57,7 +58,7 @@ class Batch(NamedTuple):
         if sample_weight is not None and (x.dim() != 2 or sample_weight.shape != x.shape[:1]):
             raise ValueError(
                 f"sample_weight has shape {tuple(sample_weight.shape)} and x {tuple(x.shape)}; "
-                "expected (n,) and (n, in_features)"
+                "they must be (n,) and (n, in_features)"
             )
 
     def rows(self) -> Tensor:

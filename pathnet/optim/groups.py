@@ -36,7 +36,7 @@ class LayerOptimizer(torch.optim.Optimizer):
     """A subclass says which settings a group has, and which rule applies them."""
 
     LACKS: ClassVar[tuple[str, ...]]
-    """The settings of its `torch.optim` twin that it refuses."""
+    """The settings of the matching `torch.optim` class that this one refuses."""
 
     _centre: Tensor | None = None
 
@@ -45,7 +45,7 @@ class LayerOptimizer(torch.optim.Optimizer):
         named = {n: w for n, w in self._trainable_weights()._asdict().items() if w is not None}
         if isinstance(lr, Mapping):
             if lr.keys() != named.keys():
-                raise ValueError(f"lr has rates for {list(lr)}; expected {list(named)}")
+                raise ValueError(f"lr has rates for {list(lr)}; give one for each of {list(named)}")
             groups = [{"params": [weight], "lr": lr[name]} for name, weight in named.items()]
         else:
             groups = [{"params": list(named.values()), "lr": lr}]
@@ -65,10 +65,11 @@ class LayerOptimizer(torch.optim.Optimizer):
 
     @property
     def skipped_steps(self) -> int:
-        """The steps that changed nothing, as they were not finite. On a GPU, reading it waits."""
+        """The number of steps that were skipped as not finite. Reading it waits for a GPU."""
         return self._skipped if self._device is None else int(self._device.skipped)
 
     def _forget(self, skipped: int) -> None:
+        """Drop all that was derived from the groups and the state."""
         self._complete, self._skipped = True, skipped
         self._device: DeviceSettings | None = None
         self._read: list[Any] = []
@@ -77,7 +78,7 @@ class LayerOptimizer(torch.optim.Optimizer):
         return {**super().__getstate__(), "layer": self.layer, "_skipped": self.skipped_steps}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Also the last part of `load_state_dict`, perhaps with a state of its twin's."""
+        """Unpickle, or finish `load_state_dict`, whose state may come from `torch.optim`."""
         for group in state["param_groups"]:
             self._refuse_lacking(group)
         skipped = self.skipped_steps if hasattr(self, "_device") else state.get("_skipped", 0)
@@ -95,6 +96,18 @@ class LayerOptimizer(torch.optim.Optimizer):
         self._forget(skipped)
 
     def add_param_group(self, param_group: Group) -> None:
+        """Refuse further parameters, since this optimiser trains one layer.
+
+        Args:
+            param_group: as in `torch.optim`.
+
+        Raises:
+            ValueError: always, once the optimiser is built.
+
+        >>> FusedAdam(TwoLayerReLU(8, 100)).add_param_group({"params": []})
+        Traceback (most recent call last):
+        ValueError: FusedAdam trains one layer; give other parameters another optimiser
+        """
         if self._complete:
             name = type(self).__name__
             raise ValueError(f"{name} trains one layer; give other parameters another optimiser")
@@ -114,7 +127,8 @@ class LayerOptimizer(torch.optim.Optimizer):
         for name in self.LACKS:
             if group.get(name):
                 raise ValueError(
-                    f"a parameter group sets {name}, which {type(self).__name__} lacks"
+                    f"a parameter group sets {name}={group[name]!r}, which {type(self).__name__} "
+                    "lacks; remove it, or use a torch.optim optimiser"
                 )
 
     def _read_groups(self) -> None:
@@ -128,16 +142,21 @@ class LayerOptimizer(torch.optim.Optimizer):
             return
         for settings, penalty, *_ in read:
             checks.check_nonnegative("lr", settings.lr)
-            checks.check_nonnegative("weight_decay", min(settings[4:]) or max(settings[4:]))
+            decay = settings.coupled_decay or settings.decoupled_decay
+            checks.check_nonnegative("weight_decay", decay)
             checks.check_nonnegative("penalty", float(penalty.strength))
             checks.check_nonnegative("allowance", penalty.allowance)
             self._check(settings)
             if penalty != read[0][1]:
-                raise ValueError("the penalty and the allowance must be the same in every group")
+                raise ValueError(
+                    f"(penalty, allowance) is {tuple(read[0][1])} in one parameter group and "
+                    f"{tuple(penalty)} in another; set the same in every group"
+                )
         self._read, self._penalty, self._stale = read, read[0][1], True
         self._by_parameter = {key: settings for settings, _, *keys in read for key in keys}
 
     def _device_settings(self, weights: Weights) -> DeviceSettings:
+        """Return the settings on the weights' device, brought up to date with the groups."""
         first, device = weights.hidden_weight, self._device
         if device is None or device.place != (first.device, first.dtype):
             device = self._device = DeviceSettings(first, self.skipped_steps)

@@ -1,6 +1,6 @@
 """The built-in losses, and the scales of the paper's λ.
 
-A built-in loss knows its own slope, which spares a narrow layer's step the cost of autograd.
+A built-in loss computes its own gradient, which spares a narrow layer's step the cost of autograd.
 """
 
 import functools
@@ -19,14 +19,35 @@ LossFunction = Callable[[Tensor, Tensor], Tensor]
 
 
 class Loss:
-    """The mean of some terms. Calling it gives that mean, differentiably."""
+    """A loss that is the mean of per-sample terms. Calling it returns that mean, differentiably."""
 
     def terms(self, y: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-        """The (n, 1) or (n, k) terms, and their (n, k) derivatives in y."""
+        """Return the terms of the loss, and their gradient.
+
+        Args:
+            y: the layer's outputs, (n, k).
+            target: (n, k), or (n,) class indices for cross-entropy.
+
+        Returns:
+            The (n, k) or (n, 1) terms, and the (n, k) gradient of their sum with respect to y.
+
+        >>> Hinge().terms(torch.tensor([[0.25]]), torch.tensor([[1.0]]))
+        (tensor([[0.7500]]), tensor([[-1.]]))
+        """
         raise NotImplementedError
 
     def check_targets(self, target: Tensor, outputs: int) -> None:
-        """Refuse targets that this loss would misread."""
+        """Refuse targets that this loss would misread.
+
+        Args:
+            target: (n,) or (n, k).
+            outputs: the layer's `out_features`.
+
+        Raises:
+            ValueError: if a label is not of the kind that the loss takes.
+
+        >>> Hinge().check_targets(torch.tensor([-1.0, 1.0]), outputs=1)
+        """
 
     def __call__(self, y: Tensor, target: Tensor) -> Tensor:
         return self.terms(y, match_target(target, y.shape, y.dtype, self))[0].mean()
@@ -43,7 +64,17 @@ class Squared(Loss):
 
 @dataclass(frozen=True)
 class TruncatedSquared(Loss):
-    """min((y − target)², truncation²): the loss of the paper's equation 6."""
+    """The loss min((y − target)², truncation²), of the paper's equation 6.
+
+    Args:
+        truncation: the error beyond which the loss stops growing, in the target's units.
+
+    Raises:
+        ValueError: if `truncation` is not finite and positive.
+
+    >>> TruncatedSquared(2.0)(torch.tensor([[1.0], [5.0]]), torch.zeros(2))
+    tensor(2.5000)
+    """
 
     truncation: float = 2.0
 
@@ -52,8 +83,8 @@ class TruncatedSquared(Loss):
 
     def terms(self, y: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         error = y - target
-        slope = 2 * error * (error.abs() <= self.truncation)
-        return error.square().clamp(max=self.truncation**2), slope
+        grad_y = 2 * error * (error.abs() <= self.truncation)
+        return error.square().clamp(max=self.truncation**2), grad_y
 
 
 class BinaryLoss(Loss):
@@ -64,6 +95,17 @@ class BinaryLoss(Loss):
 
     @staticmethod
     def signs(target: Tensor) -> Tensor:
+        """Convert binary labels to ±1.
+
+        Args:
+            target: labels 0/1 or ±1, of any shape.
+
+        Returns:
+            A tensor of the same shape and dtype.
+
+        >>> Hinge.signs(torch.tensor([0.0, 1.0]))
+        tensor([-1.,  1.])
+        """
         return (target > 0).to(target.dtype) * 2 - 1
 
 
@@ -78,7 +120,17 @@ class Logistic(BinaryLoss):
 
 @dataclass(frozen=True)
 class Hinge(BinaryLoss):
-    """max(margin ∓ y, 0)"""
+    """The loss max(margin − y, 0) for the label 1, and max(margin + y, 0) for the label 0 or −1.
+
+    Args:
+        margin: how far past 0 an output must be to cost nothing.
+
+    Raises:
+        ValueError: if `margin` is not finite and positive.
+
+    >>> Hinge(1.0)(torch.tensor([[0.5], [-2.0]]), torch.tensor([1, 0]))
+    tensor(0.2500)
+    """
 
     margin: float = 1.0
 
@@ -99,15 +151,16 @@ class CrossEntropy(Loss):
         logs = y.log_softmax(-1)
         if target.shape != y.shape:
             target = torch.zeros_like(y).scatter_(-1, target[..., None], 1.0)
-        slope = logs.exp() * target.sum(-1, keepdim=True) - target
-        return -(logs * target).sum(-1, keepdim=True), slope
+        grad_y = logs.exp() * target.sum(-1, keepdim=True) - target
+        return -(logs * target).sum(-1, keepdim=True), grad_y
 
     def check_targets(self, target: Tensor, outputs: int) -> None:
         if outputs == 1:
             raise ValueError('cross-entropy needs several outputs; with one, use loss="logistic"')
         if target.dim() == 1 and not 0 <= target.min() <= target.max() < outputs:
             raise ValueError(
-                f"labels run from {target.min()} to {target.max()}; expected 0 to {outputs - 1}"
+                f"labels run from {target.min()} to {target.max()}; with {outputs} outputs they "
+                f"must be from 0 to {outputs - 1}"
             )
 
 
@@ -132,12 +185,13 @@ def native_form(loss: LossFunction) -> tuple[int, float] | None:
     return BUILT_IN.index(kind), float(next(iter(vars(loss).values()), 0))
 
 
-def knows_its_slope(loss: LossFunction) -> TypeGuard[Loss]:
-    """A subclass that redefines the call is a plain callable."""
+def has_own_gradient(loss: LossFunction) -> TypeGuard[Loss]:
+    """Return whether `terms` states this loss. A subclass that overrides the call may differ."""
     return isinstance(loss, Loss) and type(loss).__call__ is Loss.__call__
 
 
 def resolve(loss: str | LossFunction) -> LossFunction:
+    """Return the loss that a name stands for, or the callable itself."""
     if loss is F.mse_loss:
         return LOSSES["squared"]
     if callable(loss):
@@ -148,7 +202,7 @@ def resolve(loss: str | LossFunction) -> LossFunction:
 
 
 def negative_label(labels: Tensor) -> float:
-    """0 for labels 0/1, and −1 for labels ±1."""
+    """Return 0 for labels 0/1, and −1 for labels ±1."""
     for negative in (0.0, -1.0):
         if ((labels == 1) | (labels.float() == negative)).all():
             return negative
@@ -158,7 +212,7 @@ def negative_label(labels: Tensor) -> float:
 def match_target(
     target: Tensor, shape: torch.Size, dtype: torch.dtype, loss: LossFunction
 ) -> Tensor:
-    """The target in the output's shape, or as class indices. Nothing is left to broadcast."""
+    """Return the target in the output's shape and dtype, or as class indices."""
     if target.shape == shape:
         return target if target.dtype == dtype else target.to(dtype)
     if target.shape == shape[:-1]:
@@ -169,7 +223,7 @@ def match_target(
             return target.long()
     raise ValueError(
         f"the target is {tuple(target.shape)} of {target.dtype} and the output is {tuple(shape)}; "
-        "expected the output's shape, or integer classes with a loss that takes them"
+        "pass a target of the output's shape, or integer classes with a loss that takes them"
     )
 
 
@@ -192,7 +246,7 @@ def is_users_own(loss: str | LossFunction) -> bool:
     """Return False for pathnet's and PyTorch's losses, which expect the output's shape."""
     if isinstance(loss, functools.partial):
         return is_users_own(loss.func)
-    if isinstance(loss, str) or knows_its_slope(loss):
+    if isinstance(loss, str) or has_own_gradient(loss):
         return False
     module = getattr(loss, "__module__", None) or ""
     return not module.startswith(("torch.nn.", "torch._C"))
@@ -202,30 +256,35 @@ def _mean(terms: Tensor, sample_weight: Tensor | None) -> Tensor:
     if sample_weight is None:
         return terms.mean()
     if terms.dim() == 0 or len(terms) != len(sample_weight):
-        raise ValueError("with sample weights, a callable loss must return each sample's loss")
+        raise ValueError(
+            "with sample weights, a callable loss must return each sample's loss, but it returned "
+            f"shape {tuple(terms.shape)} for {len(sample_weight)} samples; remove its reduction"
+        )
     return (terms.reshape(len(terms), -1) * sample_weight[:, None]).mean()
 
 
 def terms_of(loss: LossFunction, y: Tensor, target: Tensor) -> Tensor:
-    """Each sample's loss, or whatever a callable gives."""
-    return loss.terms(y, target)[0] if knows_its_slope(loss) else loss(y, target)
+    """Return each sample's loss, or whatever a callable returns."""
+    return loss.terms(y, target)[0] if has_own_gradient(loss) else loss(y, target)
 
 
 def value(loss: LossFunction, y: Tensor, target: Tensor, sample_weight: Tensor | None) -> Tensor:
+    """Return the mean loss, differentiably."""
     return _mean(terms_of(loss, y, target), sample_weight)
 
 
 def value_and_gradient(
     loss: LossFunction, y: Tensor, target: Tensor, sample_weight: Tensor | None
 ) -> tuple[Tensor, Tensor]:
+    """Return the mean loss, and its gradient with respect to y."""
     if type(loss) is Squared and sample_weight is None:  # the usual step, in one kernel less
         error = y - target
         return (error * error).mean(), error.div_(error.numel() / 2)
-    if knows_its_slope(loss):
-        terms, slopes = loss.terms(y, target)
+    if has_own_gradient(loss):
+        terms, grad_y = loss.terms(y, target)
         if sample_weight is not None:
-            slopes = slopes * sample_weight[:, None]
-        return _mean(terms, sample_weight), slopes.div_(terms.numel())
+            grad_y = grad_y * sample_weight[:, None]
+        return _mean(terms, sample_weight), grad_y.div_(terms.numel())
     with torch.enable_grad():
         y = y.detach().requires_grad_()
         mean = value(loss, y, target, sample_weight)
@@ -234,7 +293,7 @@ def value_and_gradient(
 
 
 def refuse_other_leaves(loss: Tensor, trained: Sequence[Tensor]) -> None:
-    """A loss term that reaches any other tensor would silently train nothing."""
+    """Refuse a loss that reaches another trainable tensor, which would get no update."""
     pending, seen = [loss.grad_fn], set()
     while pending:
         if (node := pending.pop()) is None or node in seen:
@@ -251,7 +310,18 @@ def refuse_other_leaves(loss: Tensor, trained: Sequence[Tensor]) -> None:
 
 
 def experiment_penalty(lam: float, n: int, in_features: int) -> float:
-    """λ √(log₁₀(d) / n): the penalty behind the paper's Table 2.
+    """Return λ √(log₁₀(d) / n), the penalty behind the paper's Table 2.
+
+    Args:
+        lam: the paper's λ, which is 0.1 in that table.
+        n: the number of training samples.
+        in_features: d, the size of each input.
+
+    Returns:
+        A value for `penalty=`.
+
+    Raises:
+        ValueError: if `lam` is negative, or a count is no positive integer.
 
     >>> round(experiment_penalty(0.1, 60_000, 784), 6)
     0.000695
@@ -261,13 +331,30 @@ def experiment_penalty(lam: float, n: int, in_features: int) -> float:
 
 
 def theorem_penalty(lam: float, n: int, in_features: int, truncation: float = 2.0) -> float:
-    """λ B √(2 ln(2d) / n): the penalty of equation 6. Theorem 5 needs λ ≥ 4."""
+    """Return λ B √(2 ln(2d) / n), the penalty of the paper's equation 6.
+
+    Args:
+        lam: the paper's λ. Its Theorem 5 needs 4 or more.
+        n: the number of training samples.
+        in_features: d, the size of each input.
+        truncation: B, the error at which the loss is truncated, in the target's units.
+
+    Returns:
+        A value for `penalty=`.
+
+    Raises:
+        ValueError: if `lam` is negative, `truncation` is not positive, or a count is no positive
+            integer.
+
+    >>> round(theorem_penalty(4, 60_000, 784), 3)
+    0.125
+    """
     _check_scale(lam, n, in_features)
     check_positive("truncation", truncation)
     return lam * truncation * math.sqrt(2 * math.log(2 * in_features) / n)
 
 
 def _check_scale(lam: float, n: int, in_features: int) -> None:
-    check_nonnegative("λ", lam)
+    check_nonnegative("lam (λ)", lam)
     check_count("n", n)
     check_count("in_features", in_features)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 
 class Penalty(NamedTuple):
-    """strength · max(norm − allowance, 0). The strength may lie on the device."""
+    """strength · max(norm − allowance, 0). The strength may be a tensor on the device."""
 
     strength: float | Tensor
     allowance: float = 0.0
@@ -15,6 +15,7 @@ class Penalty(NamedTuple):
         return self.strength * (norm - self.allowance).relu()
 
     def slope(self, norm: Tensor) -> Tensor:
+        """Return the derivative of `value` with respect to the norm."""
         # At a norm of zero the subgradient is zero too, so with no allowance there is no test.
         if not self.allowance and isinstance(self.strength, Tensor):
             return self.strength

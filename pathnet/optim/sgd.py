@@ -13,8 +13,26 @@ class FusedSGD(FusedOptimizer):
     """SGD for one `TwoLayerReLU`, on loss + penalty · max(path norm − allowance, 0).
 
     Each step matches `torch.optim.SGD` to rounding, and either loads the other's state dict.
-    `momentum` and `weight_decay` are that optimiser's, and the other arguments are `FusedAdam`'s.
-    Without momentum it keeps no state.
+
+    Args:
+        layer: the layer to train, in float32 or float64. For 16-bit matmuls, call `train_step`
+            under autocast.
+        lr: the learning rate, or a dict with one for each parameter by name. Each parameter then
+            has a group of its own.
+        penalty: the multiplier of the path norm.
+        momentum: as in `torch.optim.SGD`. Without it, the optimiser keeps no state.
+        weight_decay: the multiple of each parameter that is added to its gradient.
+        allowance: the path norm up to which there is no penalty.
+        graph: on a GPU, replay each step as a CUDA graph. The loss must then depend on nothing
+            but its arguments, and must not wait for the GPU.
+        group: the ranks that hold the other shards of a layer from `shard`. Each passes the same
+            batch to `train_step`, and gets the whole loss.
+
+    Raises:
+        TypeError: if `layer` is no `TwoLayerReLU`, has 16-bit or computed weights, or is wrapped
+            in DDP or FSDP; or if a setting is not a number.
+        ValueError: if a setting is out of range, weights are tied, or `group` does not go with
+            the layer.
 
     >>> optimizer = FusedSGD(TwoLayerReLU(8, 100), lr=0.01, penalty=1e-3, momentum=0.9)
     >>> loss = optimizer.train_step(torch.rand(32, 8), torch.rand(32))

@@ -31,7 +31,7 @@ from pathnet.training.data.batches import Samples
 Range = tuple[ArrayLike, ArrayLike]
 
 FLOATS = (np.float64, np.float32)
-"""A table of either dtype is read where it lies."""
+"""A table of either dtype is read without a copy."""
 
 LEAST_HELD_OUT = 4
 """Fewer rows cannot choose a penalty."""
@@ -61,7 +61,7 @@ class _PathNormEstimator(BaseEstimator):
 
     @contextmanager
     def _all_or_nothing(self) -> Iterator[None]:
-        """`validate_data` sets attributes early, so a failed fit has to put them back."""
+        """Restore the attributes after a failed fit, since `validate_data` sets some early."""
         before = dict(vars(self))
         try:
             yield
@@ -77,7 +77,7 @@ class _PathNormEstimator(BaseEstimator):
             isinstance(p, Real) and 0 <= float(p) < math.inf for p in given
         ):
             raise ValueError(
-                f'penalty is {self.penalty!r}; expected "auto", or one or more finite numbers '
+                f'penalty is {self.penalty!r}; it must be "auto", or one or more finite numbers '
                 "that are not negative"
             )
         return sorted(map(float, given), reverse=True)
@@ -85,9 +85,12 @@ class _PathNormEstimator(BaseEstimator):
     def _trainer(self, loss: str, outputs: int, n: int) -> Trainer:
         checks.check_count("width", self.width)
         checks.check_count("batch_size", self.batch_size)
+        if self.steps is not None:
+            checks.check_count("steps", self.steps)
+        checks.check_number("validation_fraction", self.validation_fraction)
         if not 0 < self.validation_fraction < 1:
             raise ValueError(
-                f"validation_fraction is {self.validation_fraction}; expected between 0 and 1"
+                f"validation_fraction is {self.validation_fraction}; it must be between 0 and 1"
             )
         steps = max(200, round(2 * math.sqrt(n))) if self.steps is None else self.steps
         generator = np.random.default_rng(check_random_state(self.random_state).randint(2**31))
@@ -96,12 +99,10 @@ class _PathNormEstimator(BaseEstimator):
     def _fit(self, x: Array, y: Array, sample_weight: Any, loss: str, outputs: int) -> None:
         weight = _check_sample_weight(sample_weight, x, dtype=np.float64, ensure_non_negative=True)
         if not weight.any():
-            raise ValueError("sample_weight is zero everywhere")
+            raise ValueError("sample_weight is zero everywhere; give some rows a positive weight")
         rows, weight = table.canonical_rows(x, y, weight)
-        penalties, trainer = (
-            self._penalties(len(rows), x.shape[1]),
-            self._trainer(loss, outputs, len(rows)),
-        )
+        penalties = self._penalties(len(rows), x.shape[1])
+        trainer = self._trainer(loss, outputs, len(rows))
         inputs, targets = Scaling.standard(Rows(x, rows), weight), Scaling.identity(outputs)
         if loss == "squared":
             targets = Scaling.standard(Rows(y, rows), weight)
@@ -137,7 +138,7 @@ class _PathNormEstimator(BaseEstimator):
     def _on_cube(
         self, x: Array, input_range: Range, targets: Scaling
     ) -> tuple[TwoLayerReLU, Array]:
-        """The fitted function and x, with the stated range mapped onto [−1, 1]."""
+        """Return the fitted function and x, with the stated range mapped onto [−1, 1]."""
         low, high = _ends("input_range", input_range, x.shape[1])
         if (beyond := np.argwhere((x < low) | (x > high))).size:
             row, column = beyond[0]
@@ -151,21 +152,46 @@ class _PathNormEstimator(BaseEstimator):
 
 
 def _ends(name: str, ends: Range, columns: int) -> tuple[Array, Array]:
-    low, high = (np.asarray(end, np.float64) for end in ends)
+    """Return a checked range's low and high ends, with one of each for each column."""
+    message = (
+        f"{name} is {ends!r}; it must be finite (low, high) with low < high, each a number or an "
+        f"array of {columns}"
+    )
+    try:
+        low, high = (np.asarray(end, np.float64) for end in ends)
+    except (TypeError, ValueError) as error:
+        raise type(error)(message) from None
     fits = {low.shape, high.shape} <= {(), (columns,)}
     if not (fits and np.isfinite(high - low).all() and (low < high).all()):
-        raise ValueError(
-            f"{name} is {ends!r}; expected finite (low, high) with low < high, each a number "
-            f"or an array of {columns}"
-        )
+        raise ValueError(message)
     return np.broadcast_to(low, columns), np.broadcast_to(high, columns)
 
 
 class PathNormRegressor(RegressorMixin, _PathNormEstimator):
     """A two-layer ReLU regressor with a path-norm penalty, for unscaled data.
 
-    It minimises the squared error of the standardised targets. The parameters and the fitted
-    attributes are those of `PathNormClassifier`, without `class_weight` and `classes_`.
+    Training minimises the squared error of the standardised targets.
+
+    Args:
+        penalty: the multiplier of the path norm of the network on standardised features. Give
+            one number; or several, or "auto", to choose among them on held-out rows.
+        width: the largest number of neurons. Those that die are dropped.
+        steps: the number of Adam steps for each penalty. The last run takes eight times as many.
+            The default is 2 √n, and at least 200.
+        batch_size: the number of rows in each step.
+        lr: Adam's learning rate.
+        validation_fraction: the fraction of rows held out to choose the penalty. The last run
+            trains on all rows.
+        random_state: a seed or a `RandomState`, which fixes the result.
+        device: where training runs. The fitted layer is on the CPU.
+
+    Attributes:
+        layer_: a float64 `TwoLayerReLU` of the raw features.
+        path_norm_: that layer's path norm.
+        width_: that layer's number of neurons.
+        penalty_: the chosen penalty.
+        path_: the `PenaltyPath` that led to it.
+        feature_importances_: (features,), the standardised features' masses, which sum to 1.
 
     >>> X = np.random.default_rng(0).uniform(0, 100, (200, 3))
     >>> PathNormRegressor().fit(X, abs(X[:, 0] - X[:, 1])).predict(X[:5]).shape
@@ -175,7 +201,23 @@ class PathNormRegressor(RegressorMixin, _PathNormEstimator):
     def fit(
         self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None
     ) -> "PathNormRegressor":
-        """Fit to (n, features) inputs and (n,) or (n, outputs) targets."""
+        """Choose the penalty, and train the network.
+
+        Args:
+            X: the inputs, (n, features).
+            y: the targets, (n,) or (n, outputs).
+            sample_weight: (n,) weights of the rows, none negative. The default is equal weights.
+
+        Returns:
+            This estimator.
+
+        Raises:
+            ValueError: if a parameter is out of range, or the data are not finite or of the wrong
+                shape. The estimator then stays as it was.
+
+        >>> X = np.random.default_rng(0).random((100, 2))
+        >>> model = PathNormRegressor(0.01, steps=20).fit(X, X[:, 0])
+        """
         with self._all_or_nothing():
             x, y = validate_data(self, X, y, dtype=FLOATS, multi_output=True, y_numeric=True)
             targets = np.asarray(y, np.float64).reshape(len(x), -1)
@@ -183,7 +225,23 @@ class PathNormRegressor(RegressorMixin, _PathNormEstimator):
         return self
 
     def predict(self, X: ArrayLike) -> Array:
-        """(n,) predictions for one output, and (n, outputs) for several."""
+        """Predict the targets.
+
+        Args:
+            X: the inputs, (n, features).
+
+        Returns:
+            (n,) predictions for one output, and (n, outputs) for several.
+
+        Raises:
+            NotFittedError: before `fit`.
+            ValueError: if X is not finite, or has other features than in `fit`.
+
+        >>> X = np.random.default_rng(0).random((100, 2))
+        >>> model = PathNormRegressor(0.01, steps=20).fit(X, X[:, 0])
+        >>> model.predict(X[:5]).shape
+        (5,)
+        """
         outputs = self._outputs(X)
         return outputs[:, 0] if outputs.shape[1] == 1 else outputs
 
@@ -196,10 +254,28 @@ class PathNormRegressor(RegressorMixin, _PathNormEstimator):
         target_range: tuple[float, float],
         delta: float = 0.05,
     ) -> Certificate:
-        """Bound the mean squared error on new data, truncated at (high − low)² of `target_range`.
+        """Bound the mean squared error on new data, from the path norm, for one output.
 
-        X and y are independent samples, such as the training data. `input_range` is (low, high),
-        as numbers or one for each feature. Both ranges must be known without looking at the data.
+        The squared error is truncated at (high − low)² of `target_range`.
+
+        Args:
+            X: (n, features) inputs, drawn independently, such as the training data.
+            y: their (n,) targets.
+            input_range: (low, high), as numbers or one for each feature. It must hold for every
+                possible input, and be known without looking at the data.
+            target_range: (low, high) of the targets, also known without looking at the data.
+            delta: the probability, over the draw of the rows, that the bound is wrong.
+
+        Returns:
+            A `Certificate` in the target's units, whose `bound` holds with probability 1 − delta.
+
+        Raises:
+            NotFittedError: before `fit`.
+            ValueError: if a range is empty or the data leave it, or there are several outputs.
+
+        >>> X = np.random.default_rng(0).random((100, 2))
+        >>> model = PathNormRegressor(0.01, steps=20).fit(X, X[:, 0])
+        >>> certificate = model.certify(X, X[:, 0], input_range=(0, 1), target_range=(0, 1))
         """
         check_is_fitted(self, "layer_")
         x, y = validate_data(self, X, y, dtype=np.float64, y_numeric=True, reset=False)
@@ -217,9 +293,24 @@ class PathNormRegressor(RegressorMixin, _PathNormEstimator):
     def certify_held_out(
         self, X: ArrayLike, y: ArrayLike, *, truncation: float, delta: float = 0.05
     ) -> Certificate:
-        """Bound the mean of min(error², truncation²) from rows that `fit` never saw.
+        """Bound the mean of min(error², truncation²) on new data, from rows that `fit` never saw.
 
-        The truncation is in the target's units, and must be chosen without looking at these rows.
+        Args:
+            X: (n, features) inputs, drawn independently.
+            y: their (n,) targets.
+            truncation: in the target's units. It must be chosen without looking at these rows.
+            delta: the probability, over the draw of the rows, that the bound is wrong.
+
+        Returns:
+            A `Certificate`, whose `bound` holds with probability 1 − delta.
+
+        Raises:
+            NotFittedError: before `fit`.
+            ValueError: if `truncation` or `delta` is out of range, or there are several outputs.
+
+        >>> X = np.random.default_rng(0).random((100, 2))
+        >>> model = PathNormRegressor(0.01, steps=20).fit(X[:50], X[:50, 0])
+        >>> certificate = model.certify_held_out(X[50:], X[50:, 0], truncation=1.0)
         """
         check_is_fitted(self, "layer_")
         x, y = validate_data(self, X, y, dtype=FLOATS, y_numeric=True, reset=False)
@@ -235,21 +326,27 @@ class PathNormClassifier(ClassifierMixin, _PathNormEstimator):
     """A two-layer ReLU classifier with a path-norm penalty, for unscaled data.
 
     Args:
-        penalty: "auto" or several numbers, to choose among on held-out rows; or one number. It
-            multiplies the path norm of the network on standardised features.
-        width: the most neurons. Those that die are dropped.
-        steps: of Adam for each penalty; the last run takes eight times as many. The default is
-            2 √n, and at least 200.
+        penalty: the multiplier of the path norm of the network on standardised features. Give
+            one number; or several, or "auto", to choose among them on held-out rows.
+        width: the largest number of neurons. Those that die are dropped.
+        steps: the number of Adam steps for each penalty. The last run takes eight times as many.
+            The default is 2 √n, and at least 200.
+        batch_size: the number of rows in each step.
+        lr: Adam's learning rate.
         validation_fraction: the fraction of rows held out to choose the penalty. The last run
             trains on all rows.
+        random_state: a seed or a `RandomState`, which fixes the result.
         device: where training runs. The fitted layer is on the CPU.
-        class_weight: None, "balanced", or a weight for each label. It multiplies `sample_weight`.
+        class_weight: None, "balanced", or a dict of each label's weight. It multiplies
+            `sample_weight`.
 
     Attributes:
         layer_: a float64 `TwoLayerReLU` of the raw features.
-        path_norm_, width_: that layer's.
-        penalty_, path_: the chosen penalty, and the `PenaltyPath` that led to it.
-        feature_importances_: the standardised features' masses, as fractions of their sum.
+        path_norm_: that layer's path norm.
+        width_: that layer's number of neurons.
+        penalty_: the chosen penalty.
+        path_: the `PenaltyPath` that led to it.
+        feature_importances_: (features,), the standardised features' masses, which sum to 1.
         classes_: the sorted labels.
 
     >>> X = np.random.default_rng(0).uniform(0, 100, (200, 3))
@@ -288,16 +385,33 @@ class PathNormClassifier(ClassifierMixin, _PathNormEstimator):
     def fit(
         self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None
     ) -> "PathNormClassifier":
-        """Fit to (n, features) inputs and (n,) labels of any type."""
+        """Choose the penalty, and train the network.
+
+        Args:
+            X: the inputs, (n, features).
+            y: (n,) labels of any type.
+            sample_weight: (n,) weights of the rows, none negative. The default is equal weights.
+
+        Returns:
+            This estimator.
+
+        Raises:
+            ValueError: if a parameter is out of range, or the data are not finite or of the wrong
+                shape, or y has only one class. The estimator then stays as it was.
+
+        >>> X = np.random.default_rng(0).random((100, 2))
+        >>> y = X[:, 0] > 0.5
+        >>> model = PathNormClassifier(0.01, steps=20).fit(X, y)
+        """
         with self._all_or_nothing():
             x, y = validate_data(self, X, y, dtype=FLOATS)
             check_classification_targets(y)
             classes, indices = np.unique(y, return_inverse=True)
             if len(classes) == 1:
-                raise ValueError(f"y has only one class, {classes[0]}; expected two or more")
-            loss, outputs = (
-                ("logistic", 1) if len(classes) == 2 else ("cross_entropy", len(classes))
-            )
+                raise ValueError(f"y has only one class, {classes[0]}; it needs two or more")
+            loss, outputs = "cross_entropy", len(classes)
+            if len(classes) == 2:
+                loss, outputs = "logistic", 1
             weight = _check_sample_weight(
                 sample_weight, x, dtype=np.float64, ensure_non_negative=True
             )
@@ -312,7 +426,24 @@ class PathNormClassifier(ClassifierMixin, _PathNormEstimator):
         return self
 
     def decision_function(self, X: ArrayLike) -> Array:
-        """The (n,) log-odds of `classes_[1]` for two classes, and (n, classes) logits for more."""
+        """Return the network's raw outputs.
+
+        Args:
+            X: the inputs, (n, features).
+
+        Returns:
+            The (n,) log-odds of `classes_[1]` for two classes, and (n, classes) logits for more.
+
+        Raises:
+            NotFittedError: before `fit`.
+            ValueError: if X is not finite, or has other features than in `fit`.
+
+        >>> X = np.random.default_rng(0).random((100, 2))
+        >>> y = X[:, 0] > 0.5
+        >>> model = PathNormClassifier(0.01, steps=20).fit(X, y)
+        >>> model.decision_function(X[:5]).shape
+        (5,)
+        """
         outputs = self._outputs(X)
         return outputs[:, 0] if outputs.shape[1] == 1 else outputs
 
@@ -321,35 +452,124 @@ class PathNormClassifier(ClassifierMixin, _PathNormEstimator):
         return torch.nn.functional.pad(outputs, (len(self.classes_) - outputs.shape[1], 0))
 
     def predict(self, X: ArrayLike) -> NDArray[Any]:
-        """The (n,) most likely labels."""
+        """Predict the most likely label of each row.
+
+        Args:
+            X: the inputs, (n, features).
+
+        Returns:
+            (n,) labels, from `classes_`.
+
+        Raises:
+            NotFittedError: before `fit`.
+            ValueError: if X is not finite, or has other features than in `fit`.
+
+        >>> X = np.random.default_rng(0).random((100, 2))
+        >>> y = X[:, 0] > 0.5
+        >>> model = PathNormClassifier(0.01, steps=20).fit(X, y)
+        >>> model.predict(X[:5]).shape
+        (5,)
+        """
         indices = self._logits(X).argmax(1).numpy()
         return self.classes_[indices]
 
     def predict_proba(self, X: ArrayLike) -> Array:
-        """(n, classes) probabilities, in the order of `classes_`."""
+        """Predict the probability of each class.
+
+        Args:
+            X: the inputs, (n, features).
+
+        Returns:
+            (n, classes) probabilities, in the order of `classes_`.
+
+        Raises:
+            NotFittedError: before `fit`.
+            ValueError: if X is not finite, or has other features than in `fit`.
+
+        >>> X = np.random.default_rng(0).random((100, 2))
+        >>> y = X[:, 0] > 0.5
+        >>> model = PathNormClassifier(0.01, steps=20).fit(X, y)
+        >>> model.predict_proba(X[:5]).shape
+        (5, 2)
+        """
         return self._logits(X).softmax(1).numpy()
 
     def predict_log_proba(self, X: ArrayLike) -> Array:
-        """The logarithms of `predict_proba`."""
+        """Predict the logarithm of each class's probability.
+
+        Args:
+            X: the inputs, (n, features).
+
+        Returns:
+            (n, classes) logarithms, in the order of `classes_`.
+
+        Raises:
+            NotFittedError: before `fit`.
+            ValueError: if X is not finite, or has other features than in `fit`.
+
+        >>> X = np.random.default_rng(0).random((100, 2))
+        >>> y = X[:, 0] > 0.5
+        >>> model = PathNormClassifier(0.01, steps=20).fit(X, y)
+        >>> model.predict_log_proba(X[:5]).shape
+        (5, 2)
+        """
         return self._logits(X).log_softmax(1).numpy()
 
     def certify(
         self, X: ArrayLike, y: ArrayLike, *, input_range: Range, delta: float = 0.05
     ) -> Certificate:
-        """Bound the error rate on new data, for two classes.
+        """Bound the error rate on new data, from the path norm, for two classes.
 
-        X and y are independent samples, such as the training data. `input_range` is (low, high),
-        as numbers or one for each feature, and must be known without looking at the data.
+        Args:
+            X: (n, features) inputs, drawn independently, such as the training data.
+            y: their (n,) labels.
+            input_range: (low, high), as numbers or one for each feature. It must hold for every
+                possible input, and be known without looking at the data.
+            delta: the probability, over the draw of the rows, that the bound is wrong.
+
+        Returns:
+            A `Certificate`, whose `bound` holds with probability 1 − delta.
+
+        Raises:
+            NotFittedError: before `fit`.
+            ValueError: if the range is empty or X leaves it, a label is not in `classes_`, or there
+                are more than two classes.
+
+        >>> X = np.random.default_rng(0).random((100, 2))
+        >>> y = X[:, 0] > 0.5
+        >>> model = PathNormClassifier(0.01, steps=20).fit(X, y)
+        >>> certificate = model.certify(X, y, input_range=(0, 1))
         """
         check_is_fitted(self, "layer_")
         if len(self.classes_) != 2:
-            raise ValueError(f"the bound is for two classes, and there are {len(self.classes_)}")
+            raise ValueError(
+                f"the bound is for two classes, and there are {len(self.classes_)}; "
+                "use certify_held_out"
+            )
         x, indices = self._indexed(X, y, np.float64)
         layer, x = self._on_cube(x, input_range, Scaling.identity(1))
         return certify_classifier(layer, x, indices, threshold=0.0, delta=delta)
 
     def certify_held_out(self, X: ArrayLike, y: ArrayLike, *, delta: float = 0.05) -> Certificate:
-        """Bound the error rate on new data, from independent rows that `fit` never saw."""
+        """Bound the error rate on new data, from rows that `fit` never saw.
+
+        Args:
+            X: (n, features) inputs, drawn independently.
+            y: their (n,) labels.
+            delta: the probability, over the draw of the rows, that the bound is wrong.
+
+        Returns:
+            A `Certificate`, whose `bound` holds with probability 1 − delta.
+
+        Raises:
+            NotFittedError: before `fit`.
+            ValueError: if a label is not in `classes_`, or `delta` is not between 0 and 1.
+
+        >>> X = np.random.default_rng(0).random((100, 2))
+        >>> y = X[:, 0] > 0.5
+        >>> model = PathNormClassifier(0.01, steps=20).fit(X[:50], y[:50])
+        >>> certificate = model.certify_held_out(X[50:], y[50:])
+        """
         check_is_fitted(self, "layer_")
         threshold = 0.0 if len(self.classes_) == 2 else None
         x, indices = self._indexed(X, y, FLOATS)
@@ -358,5 +578,8 @@ class PathNormClassifier(ClassifierMixin, _PathNormEstimator):
     def _indexed(self, X: ArrayLike, y: ArrayLike, dtype: Any) -> tuple[Array, NDArray[np.intp]]:
         x, y = validate_data(self, X, y, dtype=dtype, reset=False)
         if unknown := set(np.asarray(y).tolist()) - set(self.classes_.tolist()):
-            raise ValueError(f"y has the label {unknown.pop()!r}, which is not in classes_")
+            raise ValueError(
+                f"y has the label {unknown.pop()!r}, which is not in classes_; "
+                "give only labels that fit has seen"
+            )
         return x, np.searchsorted(self.classes_, np.asarray(y))

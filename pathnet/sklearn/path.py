@@ -19,12 +19,17 @@ from pathnet.training.settings import Shrink
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-PATIENCE, GAIN, CLOSER = 2, 0.02, 0.05
-"""The path ends after so many penalties that do not lower the held-out loss by the first fraction,
-once they have lowered the training loss by the second."""
+PATIENCE = 2
+"""The path may end after this many penalties in a row that bring no improvement."""
+
+IMPROVEMENT = 0.02
+"""The fraction by which the held-out loss must fall to count as an improvement."""
+
+CLEAR_CHANGE = 0.05
+"""The fraction by which a loss must change to show that the network has learned something."""
 
 FRESH_LENGTH = 0.3
-"""Of a new neuron's input weights. Longer ones linger, as false feature importance."""
+"""The length of a new neuron's input weights. Longer ones linger, as false feature importance."""
 
 FINAL_LENGTH = 8
 """The last run takes this many times the steps of a run on the path."""
@@ -32,9 +37,20 @@ FINAL_LENGTH = 8
 
 @dataclass
 class PenaltyPath:
-    """Lists of equal length, with an entry for each penalty tried, from the largest down.
+    """What an estimator measured at each penalty that it tried, from the largest down.
 
-    The losses and the norm are in the scaled units that training sees.
+    Each list has one entry for each penalty. The losses and the norm are those of the standardised
+    data that training sees.
+
+    Attributes:
+        penalty: the multiplier of the path norm.
+        training_loss: the mean loss on the training rows.
+        validation_loss: the mean loss on the held-out rows.
+        norm: the layer's path norm.
+        width: the layer's number of neurons.
+
+    >>> PenaltyPath(penalty=[0.1, 0.01], validation_loss=[0.5, 0.2]).best
+    1
     """
 
     penalty: list[float] = field(default_factory=list)
@@ -49,16 +65,25 @@ class PenaltyPath:
         return int(np.argmin(self.validation_loss))
 
     def plot(self) -> "Figure":
-        """The losses and the path norm against the penalty. Needs matplotlib.
+        """Plot the losses and the path norm against the penalty. This needs matplotlib.
+
+        Returns:
+            The matplotlib figure.
+
+        Raises:
+            ValueError: if the path is empty, since no penalty was chosen on held-out rows.
 
         >>> from pathnet.sklearn import PathNormRegressor
         >>> X = np.random.default_rng(0).random((200, 3))
-        >>> PathNormRegressor().fit(X, X[:, 0]).path_.plot().savefig("path.png")
+        >>> PathNormRegressor(steps=20).fit(X, X[:, 0]).path_.plot().savefig("path.png")
         """
         from matplotlib import pyplot
 
         if not self.penalty:
-            raise ValueError("the path is empty: there was one penalty, or no row to hold out")
+            raise ValueError(
+                "the path is empty: there was one penalty, or no row to hold out; fit with "
+                'penalty="auto" and enough rows'
+            )
         figure, (left, right) = pyplot.subplots(1, 2, figsize=(9, 3.2), layout="constrained")
         # One place for each penalty: they usually fall by a constant factor, and may be 0.
         left.plot(self.training_loss, "o-", label="training")
@@ -74,7 +99,7 @@ class PenaltyPath:
 
 
 def default_penalties(n: int, in_features: int) -> list[float]:
-    """Eight, falling threefold from about where the best network is a constant."""
+    """Return eight penalties, falling threefold from about where the best network is a constant."""
     largest = 0.6 * math.sqrt(math.log(2 * in_features) / n)
     return [largest / 3**index for index in range(8)]
 
@@ -95,7 +120,7 @@ class Trainer:
         self, penalties: Sequence[float], training: Samples, held_out: Samples
     ) -> PenaltyPath:
         """Train at each penalty in turn, from the layer that the last one left."""
-        path, layer, last_gain = PenaltyPath(), self._without_neurons(training.x), 0
+        path, layer, improved_at = PenaltyPath(), self._without_neurons(training.x), 0
         for index, penalty in enumerate(penalties):
             layer = self._continue(layer, training, penalty, self.steps, "drop")
             path.penalty.append(penalty)
@@ -103,18 +128,19 @@ class Trainer:
             path.validation_loss.append(self._mean_loss(layer, held_out))
             path.norm.append(layer.path_norm().item())
             path.width.append(layer.width)
-            if path.validation_loss[-1] < (1 - GAIN) * path.validation_loss[last_gain]:
-                last_gain = index
+            held_out_loss, training_loss = path.validation_loss, path.training_loss
+            if held_out_loss[-1] < (1 - IMPROVEMENT) * held_out_loss[improved_at]:
+                improved_at = index
             # Penalties that are all far too large leave every run alike. That is no minimum.
-            fits_closer = path.training_loss[-1] < (1 - CLOSER) * path.training_loss[last_gain]
-            has_learned = path.validation_loss[last_gain] < (1 - CLOSER) * path.validation_loss[0]
-            overfits = path.validation_loss[-1] > (1 + 2 * CLOSER) * path.validation_loss[last_gain]
-            if index - last_gain >= PATIENCE and fits_closer and (has_learned or overfits):
+            fits_closer = training_loss[-1] < (1 - CLEAR_CHANGE) * training_loss[improved_at]
+            has_learned = held_out_loss[improved_at] < (1 - CLEAR_CHANGE) * held_out_loss[0]
+            overfits = held_out_loss[-1] > (1 + 2 * CLEAR_CHANGE) * held_out_loss[improved_at]
+            if index - improved_at >= PATIENCE and fits_closer and (has_learned or overfits):
                 break
         return path
 
     def final_layer(self, samples: Samples, penalty: float) -> TwoLayerReLU:
-        """A long run from fresh weights, which scores better than going on from the path's."""
+        """Train long from fresh weights, which scores better than going on from the path's."""
         start = self._without_neurons(samples.x)
         with warnings.catch_warnings():  # the start is not the user's, and a constant may be right
             warnings.filterwarnings("ignore", "fit set this layer's|fit found no network")
@@ -125,7 +151,7 @@ class Trainer:
         return TwoLayerReLU.from_weights(*map(x.new_zeros, [(0, d), (0,), (k, 0), (k,)]))
 
     def _refilled(self, layer: TwoLayerReLU) -> TwoLayerReLU:
-        """Fresh neurons take the places of the dead. They add nothing to the output yet."""
+        """Return the layer at full width again. Its new neurons add nothing to the output yet."""
         rows, biases, columns, offsets = (p.detach() for p in layer.parameters())
         count, d = self.width - layer.width, layer.in_features
         fresh = rows.new_tensor(

@@ -29,7 +29,7 @@ class Rows(NamedTuple):
     indices: NDArray[np.intp]
 
     def chunks(self) -> Iterator[tuple[slice, Array]]:
-        """Each is a float64 copy."""
+        """Yield each chunk's place among the rows, and a float64 copy of it."""
         count = max(1, CHUNK_ELEMENTS // self.table.shape[1])
         for first in range(0, len(self.indices), count):
             part = slice(first, first + count)
@@ -37,7 +37,7 @@ class Rows(NamedTuple):
 
 
 def canonical_rows(x: NDArray[Any], y: Array, weight: Array) -> tuple[NDArray[np.intp], Array]:
-    """Rows and weights of the same data in any order, with a few copies of a row merged into one.
+    """Return row indices and weights in a fixed order, with a few copies of a row merged into one.
 
     A weight of 2 then trains exactly as two copies do, and no copy leaks into the held-out part.
     """
@@ -52,7 +52,7 @@ def canonical_rows(x: NDArray[Any], y: Array, weight: Array) -> tuple[NDArray[np
 
 
 def held_out(y: Array, fraction: float, generator: np.random.Generator) -> NDArray[np.bool_]:
-    """A random mask that takes this fraction evenly from every class, or range of the target."""
+    """Return a random mask that takes this fraction evenly from each class or range of y."""
     order = np.lexsort([generator.random(len(y)), y[:, 0]])
     taken = np.floor(generator.random() + fraction * np.arange(len(y) + 1))
     mask = np.empty(len(y), bool)
@@ -68,6 +68,7 @@ class Scaling(NamedTuple):
 
     @classmethod
     def standard(cls, rows: Rows, weight: Array) -> "Scaling":
+        """Scale by the weighted mean and deviation, so that no value passes `MOST_DEVIATIONS`."""
         fractions, centre = weight / weight.sum(), np.zeros(rows.table.shape[1])
         low, high, variance = centre + np.inf, centre - np.inf, np.zeros_like(centre)
         for part, chunk in rows.chunks():
@@ -107,7 +108,7 @@ class Scaling(NamedTuple):
 
 
 def in_raw_units(layer: TwoLayerReLU, inputs: Scaling, outputs: Scaling) -> TwoLayerReLU:
-    """From a layer of scaled values, the same function of the raw ones, in float64 on the CPU."""
+    """Turn a layer of scaled values into the same function of raw ones, in float64 on the CPU."""
     found = exact.weights(layer, "certify")
     rows, biases, columns, offsets = (w.cpu().numpy() for w in found if w is not None)
     rows = rows * inputs.factor

@@ -12,7 +12,7 @@ import threading
 import pytest
 import torch
 
-from pathnet import data
+from pathnet import TwoLayerReLU, data
 from tests.oracle import assert_equal
 
 download = importlib.import_module("pathnet.data.download")
@@ -83,6 +83,22 @@ def test_a_missing_or_cut_file_is_named(tmp_path, file, keep):
 def test_too_many_examples_are_refused():
     with pytest.raises(ValueError, match="has 1400 training examples"):
         data.load("digits", n=2000)
+
+
+def test_accuracy_is_that_of_the_scaled_output():
+    one, x = torch.ones(1, 1), torch.tensor([[0.4], [0.8], [1.6], [2.4]])
+    for scale, expected in [(1.0, 0.5), (0.5, 0.75), (0.25, 1.0)]:
+        layer = TwoLayerReLU.from_weights(one, None, one, output_scale=scale)
+        assert data.accuracy(layer, x, [0, 0, 0, 1]) == expected
+
+
+def test_arguments_of_the_wrong_type_are_named():
+    with pytest.raises(TypeError, match="data_dir is 3"):
+        data.load("mnist", 3)
+    with pytest.raises(TypeError, match="accuracy takes a TwoLayerReLU, not a Linear"):
+        data.accuracy(torch.nn.Linear(1, 1), [[1.0]], [1])
+    with pytest.raises(TypeError, match="threshold is 'half'"):
+        data.accuracy(TwoLayerReLU(1, 2), [[1.0]], [1], threshold="half")
 
 
 @pytest.fixture

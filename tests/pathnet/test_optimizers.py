@@ -1,7 +1,10 @@
-"""FusedAdam and ProximalSGD as torch optimisers, and the losses."""
+"""The fused optimisers and ProximalSGD as torch optimisers, and the losses."""
 
 import copy
+import functools
+import inspect
 import math
+import warnings
 
 import pytest
 import torch
@@ -10,6 +13,7 @@ from torch.profiler import profile
 from torch.testing import assert_close
 
 import pathnet
+from pathnet import hooks
 from pathnet.optim import losses
 from tests.oracle import assert_equal, eager, layer_of, problem
 
@@ -306,3 +310,157 @@ def test_small_gradients_survive_float16_autocast(how):
 
     exact = change(False)
     assert 0 < (change(True) - exact).norm() < 0.03 * exact.norm()
+
+
+def scaled_layer(tensors, scale, norm="l1"):
+    layer = layer_of(tensors, norm)
+    layer.output_scale = scale
+    return layer
+
+
+@pytest.mark.parametrize("way", ["train_step", "hooked", "step"])
+@pytest.mark.parametrize(("factor", "penalised"), [(0.9, True), (1.1, False)])
+def test_the_allowance_applies_to_the_scaled_norm(way, factor, penalised):
+    tensors, target = problem(20, 9, 40)
+    layer, twin = scaled_layer(tensors, 0.1), scaled_layer(tensors, 0.1)
+    allowance = factor * 0.1 * float(eager(*tensors)[1])
+    optimizer = pathnet.FusedSGD(layer, 0.1, penalty=0.5, allowance=allowance)
+    if way == "hooked":
+        layer.register_forward_hook(lambda *_: None)
+    if way == "step":
+        plain_step(optimizer, layer, tensors[0], target)
+    else:
+        optimizer.train_step(tensors[0], target)
+    y, norm = eager(tensors[0], *twin.weights._replace(output_weight=0.1 * twin.output_weight))
+    (F.mse_loss(y, target) + (0.5 * norm if penalised else 0)).backward()
+    torch.optim.SGD(twin.parameters(), 0.1).step()
+    assert_close(layer.weights, twin.weights)
+
+
+@pytest.mark.parametrize("norm", ["l1", "l2"])
+@pytest.mark.parametrize("k", [1, 3])
+def test_the_proximal_step_minimises_with_the_scaled_norm(k, norm):
+    tensors, target = problem(20, 9, 40, k)
+    scale, lr, penalty = 0.25, 0.1, 2.0
+    layer, descended = scaled_layer(tensors, scale, norm), layer_of(tensors, norm)
+
+    def scaled(weights):
+        return eager(
+            tensors[0], *weights._replace(output_weight=scale * weights.output_weight), norm=norm
+        )
+
+    F.mse_loss(scaled(descended.weights)[0], target).backward()
+    torch.optim.SGD(descended.parameters(), lr).step()
+    plain_step(pathnet.ProximalSGD(layer, lr, penalty), layer, tensors[0], target)
+    # At the minimum, each weight that is not zero has moved by the norm's gradient there.
+    moved = layer.weights[:3]
+    gradients = torch.autograd.grad(lr * penalty * scaled(layer.weights)[1], moved)
+    for new, old, gradient in zip(moved, descended.weights, gradients, strict=False):
+        assert_close((old - new)[new != 0], gradient[new != 0])
+    assert 0 < (layer.output_weight == 0).sum() < layer.output_weight.numel()
+    assert_close(layer.weights, pathnet.prox_(descended, lr * penalty * scale).weights)
+
+
+def own_hinge(output, target):
+    return (1 - output.squeeze(1) * target).relu().mean()
+
+
+@pytest.mark.parametrize("hooked", [False, True])
+def test_a_reshaped_target_gets_one_warning_whose_advice_is_right(setup, hooked):
+    layer, x, target = setup
+    if hooked:
+        layer.register_forward_hook(lambda *_: None)
+    labels, optimizer = target[:, 0].sign(), pathnet.FusedSGD(layer, 0.1)
+    with pytest.warns(
+        UserWarning, match=r"from \(20,\) to \(20, 1\).*target\[\.\.\., None"
+    ) as said:
+        [optimizer.train_step(x[:rows], labels[:rows], own_hinge) for rows in (20, 20, 7)]
+    assert [warning.filename for warning in said] == [__file__]
+
+    expected = own_hinge(layer(x), labels)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        found = pathnet.FusedSGD(layer, 0.1).train_step(
+            x, labels[..., None], lambda output, target: (1 - output * target).relu().mean()
+        )
+    assert_close(found, expected)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "loss",
+    [
+        "hinge",
+        pathnet.Hinge(2.0),
+        F.mse_loss,
+        F.binary_cross_entropy_with_logits,
+        torch.nn.L1Loss(),
+        functools.partial(F.huber_loss, delta=0.5),
+    ],
+)
+def test_a_loss_that_expects_the_outputs_shape_gets_no_warning(setup, loss):
+    layer, x, target = setup
+    labels = (target > 0).float()
+    expected = losses.resolve(loss)(layer(x), labels)
+    assert_close(pathnet.FusedSGD(layer, 0.1).train_step(x, labels[:, 0], loss), expected)
+
+
+class Clipped(pathnet.FusedSGD):
+    def step(self, closure=None):
+        torch.nn.utils.clip_grad_value_(self.layer.parameters(), 0.01)
+        return super().step(closure)
+
+
+@pytest.mark.filterwarnings("error")
+def test_train_step_gives_a_subclass_s_own_step_its_gradients(setup):
+    layer, x, target = setup
+    twin, inputs = copy.deepcopy(layer), [x.clone().requires_grad_() for _ in range(2)]
+    optimizer = Clipped(layer, 0.1, penalty=0.02)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    expected = F.mse_loss(twin(x), target)
+    assert_close(optimizer.train_step(inputs[0], target, backpropagate=True), expected)
+    scheduler.step()
+    plain_step(Clipped(twin, 0.1, penalty=0.02), twin, inputs[1], target)
+    assert_close([*layer.weights, inputs[0].grad], [*twin.weights, inputs[1].grad])
+    assert all(weight.grad is None for weight in layer.weights)
+
+
+@pytest.mark.parametrize("kind", [pathnet.FusedAdam, pathnet.FusedSGD, pathnet.ProximalSGD])
+@pytest.mark.parametrize("wrong", [None, [0.1, 0.2], {"hidden_weight": 0.1}, "large"])
+def test_a_setting_of_the_wrong_type_is_named(setup, kind, wrong):
+    for name in inspect.signature(kind).parameters.keys() - {"layer", "graph", "group"}:
+        if name != "betas" or not isinstance(wrong, list):
+            with pytest.raises((TypeError, ValueError), match=rf"^{name} "):
+                kind(setup[0], **{"lr": 0.1, name: wrong})
+
+
+def test_the_advice_for_a_decay_of_each_parameter_works(setup):
+    layer, x, _ = setup
+    with pytest.raises(TypeError, match=r"weight_decay must be one number.*pass lr as a dict"):
+        pathnet.FusedSGD(layer, 0.1, weight_decay={"hidden_weight": 2.0})
+    before = copy.deepcopy(layer)
+    optimizer = pathnet.FusedSGD(layer, dict.fromkeys(layer.weights._fields, 0.1))
+    optimizer.param_groups[0]["weight_decay"] = 2.0
+    optimizer.train_step(x, layer(x).detach())
+    assert_close(layer.weights, before.weights._replace(hidden_weight=0.8 * before.hidden_weight))
+
+
+def test_the_advised_plain_layer_has_the_same_function_and_norm():
+    layer = pathnet.TwoLayerReLU(9, 40, 2, output_bias=True, norm="l2", power=2, output_scale=0.1)
+    x, layer.forward = torch.rand(5, 9), lambda *arguments: type(layer).forward(layer, *arguments)
+    with pytest.raises(TypeError, match="own forward") as error:
+        pathnet.neuron_masses(layer)
+    code = str(error.value).partition("for the plain layer, use ")[2]
+    plain = eval(code, {"TwoLayerReLU": pathnet.TwoLayerReLU, "layer": layer})
+    assert_equal(plain(x, True), layer(x, True))
+
+
+@pytest.mark.parametrize("hooked", [False, True])
+def test_weights_that_are_read_past_hooks_have_the_scale_in_them(hooked):
+    tensors, _ = problem(20, 9, 40, 2)
+    layer = scaled_layer(tensors, 0.3)
+    if hooked:
+        layer.register_forward_hook(lambda *_: None)
+    for weights in (hooks.weights_of(layer, ""), hooks.weights_that_run(layer, "", tensors[:1])):
+        assert_close(eager(tensors[0], *weights), layer(tensors[0], True))
+    assert_equal(hooks.stored_weights(layer, ""), tensors[1:])

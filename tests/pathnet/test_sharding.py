@@ -17,6 +17,7 @@ from torch.testing import assert_close
 import pathnet
 from pathnet import TwoLayerReLU
 from pathnet.dispatch import inspection
+from pathnet.optim.runner import StepRunner
 from pathnet.sharding import state
 from tests.pathnet.test_fit import FIXTURES, X, Y, fit, objective
 from tests.processes import spawn, start
@@ -35,20 +36,25 @@ def summed(tensor):
 
 
 def steps_match(rank, group):
-    for k, kind, norm in [(1, pathnet.FusedAdam, "l1"), (3, pathnet.FusedSGD, "l2")]:
-        whole, target, gradients = seeded(k=k, norm=norm), X[:50, :k], []
-        share = pathnet.shard(whole, group)
-        for layer, options in ((whole, {}), (share, {"group": group})):
+    for k, kind, norm, scale in [
+        (1, pathnet.FusedAdam, "l1", 1.0),
+        (1, pathnet.FusedSGD, "l1", 0.3),
+        (3, pathnet.FusedSGD, "l2", 0.3),
+    ]:
+        whole, target, gradients = seeded(k=k, norm=norm, output_scale=scale), X[:50, :k], []
+        shard = pathnet.shard(whole, group)
+        for layer, options in ((whole, {}), (shard, {"group": group})):
             optimizer, x = kind(layer, 1e-3, 0.01, **options), X[:50].clone().requires_grad_()
             losses = [optimizer.train_step(x, target, backpropagate=True) for _ in range(3)]
             optimizer.train_step(X[:50], target / 0)
             gradients.append((losses, x.grad, optimizer.skipped_steps))
         assert_close(*gradients)
-        assert_close(summed(share(X)), whole(X), rtol=1e-4, atol=1e-4)
-    before = copy.deepcopy(share)
+        assert_close(summed(shard.path_norm()), whole.path_norm())
+        assert_close(summed(shard(X)), whole(X), rtol=1e-4, atol=1e-4)
+    before = copy.deepcopy(shard)
     with pytest.raises(ValueError, match="ranks differ in their batch"):
         optimizer.train_step(X[:50].roll(int(rank == 1), 0), target)
-    assert_close(share.weights, before.weights)
+    assert_close(shard.weights, before.weights)
     with pytest.warns(UserWarning, match="drift apart"):
         pathnet.FusedAdam(seeded()).train_step(X, Y)
 
@@ -64,7 +70,7 @@ def fits_match(rank, group, folder):
         )
     for mode in ("drop", True):
         options = {"steps": 300, "lr": 0.01, "penalty": 0.02, "shrink": mode}
-        alone, share = (
+        alone, shard = (
             fit(seeded(200), **options).layer,
             fit(
                 pathnet.shard(seeded(200), group),
@@ -73,24 +79,36 @@ def fits_match(rank, group, folder):
                 **options,
             ).layer,
         )
-        widths = summed(torch.eye(group.size())[rank] * share.width)
+        widths = summed(torch.eye(group.size())[rank] * shard.width)
         assert widths.max() - widths.min() <= 1
         assert widths.sum() < 150
         whole = pathnet.load_layer(folder / f"{mode}")
-        assert_close(whole(X), summed(share(X)), rtol=1e-4, atol=1e-4)
+        assert_close(whole(X), summed(shard(X)), rtol=1e-4, atol=1e-4)
         assert objective(whole, penalty=0.02) < 1.05 * objective(alone, penalty=0.02)
     with pytest.raises(ValueError, match="ranks differ in the data"):
         fit(seeded(), y=Y + (rank == 1), group=group)
     assert fit(seeded(), group=group, callback=lambda _: rank == 1).steps == 50
 
 
-def shares_have_no_spare_neurons(group):
+def shards_have_no_spare_neurons(group):
     """Not on a GPU either, where a layer that is replayed has some."""
-    kind = pathnet.FusedAdam
-    spy = mock.patch.object(kind, "train_step", autospec=True, side_effect=kind.train_step)
+    spy = mock.patch.object(StepRunner, "step", autospec=True, side_effect=StepRunner.step)
     with mock.patch("pathnet.optim.graph.has_graphs", return_value=True), spy as steps:
         fit(seeded(600), steps=1, shrink=False, group=group)
-    assert steps.call_args.args[0].layer.width == 600 // group.size()
+    assert len(steps.call_args.args[1].weights.hidden_weight) == 600 // group.size()
+
+
+def hooks_are_left_behind(group):
+    whole, seen = seeded(), []
+    expected = whole(X)
+    whole.register_forward_hook(lambda *_: seen.append("called"))
+    with pytest.warns(UserWarning, match="shard returns a copy with no hooks"):
+        shard = pathnet.shard(whole, group)
+    assert_close(summed(shard(X)), expected, rtol=1e-4, atol=1e-4)
+    pathnet.FusedAdam(shard, group=group).train_step(X, Y)
+    assert not seen
+    whole(X)
+    assert seen == ["called"]
 
 
 def fewer_neurons_than_ranks(group, folder):
@@ -101,35 +119,35 @@ def fewer_neurons_than_ranks(group, folder):
     options |= {"group": group, "checkpoint": folder / "few", "resume": True}
     for last in (550, 600):
         stop = lambda result, last=last: result.steps == last  # noqa: E731
-        share = fit(pathnet.shard(seeded(8), group), callback=stop, **options).layer
-    assert_close(summed(share(x)), whole(x), rtol=1e-4, atol=1e-4)
+        shard = fit(pathnet.shard(seeded(8), group), callback=stop, **options).layer
+    assert_close(summed(shard(x)), whole(x), rtol=1e-4, atol=1e-4)
     assert pathnet.load_layer(folder / "few").width == 1
 
 
 def distributed_checkpoints(rank, group, folder):
     whole = seeded(k=3)
-    share = fit(pathnet.shard(whole, group), y=X[:, :3], steps=1, shrink=False, group=group).layer
-    dcp.save({"model": share}, checkpoint_id=folder / "plain")
-    dcp.async_save({"model": share}, checkpoint_id=folder / "staged").result()
+    shard = fit(pathnet.shard(whole, group), y=X[:, :3], steps=1, shrink=False, group=group).layer
+    dcp.save({"model": shard}, checkpoint_id=folder / "plain")
+    dcp.async_save({"model": shard}, checkpoint_id=folder / "staged").result()
     for name in ("plain", "staged"):
         dcp.load({"model": (fresh := pathnet.shard(whole, group))}, checkpoint_id=folder / name)
-        assert_close(fresh.weights, share.weights, rtol=0, atol=0)
+        assert_close(fresh.weights, shard.weights, rtol=0, atol=0)
     dcp.load({"model": whole}, checkpoint_id=folder / "plain")
-    assert_close(whole(X), summed(share(X)))
+    assert_close(whole(X), summed(shard(X)))
 
-    optimizer = pathnet.FusedAdam(share, group=group)
+    optimizer = pathnet.FusedAdam(shard, group=group)
     optimizer.train_step(X, X[:, :3])
-    narrowed = inspection.with_weights(share, share.weights.neurons(torch.arange(2)))
+    narrowed = inspection.with_weights(shard, shard.weights.neurons(torch.arange(2)))
     refused = {"optimiser": optimizer.state_dict(), "has changed": narrowed.state_dict()}
     with mock.patch("pathnet.sharding.state._has_protocol", return_value=False):
-        refused["version of torch"] = share.state_dict()
+        refused["version of torch"] = shard.state_dict()
     for reason, saved in refused.items():
         with pytest.raises(dcp.CheckpointException, match=reason):
             dcp.save(saved, checkpoint_id=folder / "refused")
     for owner, saved in [
         (optimizer, refused["optimiser"]),
-        (share, refused["version of torch"]),
-        (share, share.state_dict()),
+        (shard, refused["version of torch"]),
+        (shard, shard.state_dict()),
     ]:
         torch.save(saved, folder / f"{rank}.pt")
         owner.load_state_dict(torch.load(folder / f"{rank}.pt", weights_only=True))
@@ -160,7 +178,7 @@ def saves_touch_only_their_own_files(rank, group, folder):
     if rank == 0:
         (folder / others[-1]).write_bytes((folder / others[0]).read_bytes())
     dist.barrier()
-    with pytest.raises(ValueError, match="not the share that the index"):
+    with pytest.raises(ValueError, match=r"not the shar[ed] that the index"):
         run("run-0.5", steps=1, resume=True)
 
 
@@ -168,7 +186,8 @@ def everything(rank, group, folder):
     warnings.filterwarnings("ignore", ".*drift apart")
     steps_match(rank, group)
     fits_match(rank, group, folder)
-    shares_have_no_spare_neurons(group)
+    shards_have_no_spare_neurons(group)
+    hooks_are_left_behind(group)
     fewer_neurons_than_ranks(group, folder)
     saves_touch_only_their_own_files(rank, group, folder / "saves")
     if state._has_protocol():
@@ -200,12 +219,12 @@ def killed(rank, group, folder):
         if result.steps == 100 and rank == 1:
             os.kill(os.getpid(), signal.SIGKILL)
 
-    fit(never_whole(group), group=group, shrink=False, checkpoint=folder / "shares", callback=die)
+    fit(never_whole(group), group=group, shrink=False, checkpoint=folder / "shards", callback=die)
 
 
 def resumed(rank, group, folder):
     options = {"group": group, "shrink": False, "resume": True}
-    assert fit(never_whole(group), checkpoint=folder / "shares", **options).history.step == [
+    assert fit(never_whole(group), checkpoint=folder / "shards", **options).history.step == [
         50,
         100,
         150,
@@ -221,9 +240,20 @@ def resumed(rank, group, folder):
 def test_a_killed_rank_ends_the_others_and_other_ranks_resume(tmp_path):
     assert start(killed, 2, tmp_path)[0] == [1, -signal.SIGKILL]
     spawn(resumed, 3, tmp_path)
-    found = [objective(pathnet.load_layer(tmp_path / name)) for name in ("shares", "unbroken")]
+    found = [objective(pathnet.load_layer(tmp_path / name)) for name in ("shards", "unbroken")]
     assert found[0] == pytest.approx(found[1], rel=0.02)
-    assert len(list(tmp_path.glob("shares.*"))) == 3
+    assert len(list(tmp_path.glob("shards.*"))) == 3
+
+
+def test_a_shard_and_an_optimiser_that_release_0_3_pickled_still_work():
+    saved = torch.load(FIXTURES / "shard_and_optimizer_0.3.pt", weights_only=False)
+    with pytest.raises(ValueError, match="one rank's shard"):
+        pathnet.FusedAdam(saved["shard"])
+    weight = saved["shard"].state_dict()["hidden_weight"]
+    assert not state._has_protocol() or weight.global_shape == (5, 3)
+    x = torch.linspace(-1, 1, 12).view(4, 3)
+    saved["optimizer"].train_step(x, x[:, 0])
+    assert_close(list(saved["optimizer"].layer.parameters()), saved["after"])
 
 
 def test_format_2_still_opens():
@@ -237,11 +267,11 @@ def test_format_2_still_opens():
 def test_format_2_resumes_and_its_files_are_checked(tmp_path):
     folder = shutil.copytree(FIXTURES / "format_2", tmp_path / "run")
     first, second = sorted(folder.glob("*.share"))
-    with pytest.raises(ValueError, match="only one rank's share"):
+    with pytest.raises(ValueError, match=r"only one rank's shar[ed]"):
         pathnet.load_layer(first)
     content = second.read_bytes()
     second.unlink()
-    with pytest.raises(FileNotFoundError, match="lacks its share"):
+    with pytest.raises(FileNotFoundError, match=r"lacks its shar[ed]"):
         pathnet.load_layer(folder / "unbroken")
     second.write_bytes(content)
     before = pathnet.load_layer(folder / "unbroken")

@@ -112,6 +112,21 @@ def on_cube(model, low, high, output_centre=0.0, output_unit=1.0):
     return pathnet.TwoLayerReLU.from_weights(*weights, (offsets - output_centre) / output_unit)
 
 
+def test_an_output_scale_on_the_fitted_layer_is_honoured():
+    x, y = kinked()
+    model = PathNormRegressor(0.03, **BRIEF).fit(x, y)
+    ranges = {"input_range": (-1, 1), "target_range": (-1, 2)}
+
+    def results():
+        bounds = model.certify(x, y, **ranges), model.certify_held_out(x, y, truncation=1)
+        return [*model.predict(x), *(certificate.bound for certificate in bounds)]
+
+    before = results()
+    model.layer_.output_weight.mul_(4)
+    model.layer_.output_scale = 0.25
+    assert_allclose(results(), before)
+
+
 def test_certificates_are_those_of_the_stated_range():
     cube, y = kinked(2000)
     low, high = np.array([0, -50, 3, 1e3]), np.array([1, 10, 4, 2e3])
