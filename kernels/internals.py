@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.autograd import forward_ad
 from torch.optim import optimizer as every_optimizer
-from torch.utils import _python_dispatch, _pytree
+from torch.utils import _device, _python_dispatch, _pytree
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -33,21 +33,21 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # or the first call would import it, in over a second
+        return False  # otherwise the first call imports Dynamo, which takes over a second
 
 
 def allows_tf32() -> bool:
-    """Whether `torch.backends.cuda.matmul.fp32_precision` is "tf32". Only Triton heeds it."""
+    """Return whether `torch.backends.cuda.matmul.fp32_precision` is "tf32"."""
     return torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32"
 
 
 def is_exporting() -> bool:
-    # torch 2.11's Dynamo takes `torch.compiler.is_exporting()` to be always true.
+    """`torch.compiler.is_exporting`, which torch 2.11's Dynamo takes to be always true."""
     return torch.compiler._is_exporting_flag
 
 
 def is_transformed() -> bool:
-    """Whether torch.func, forward-mode AD, a tracer or a dispatch mode must see each operation."""
+    """Return whether torch.func, forward-mode AD, a tracer or a dispatch mode is active."""
     return (
         in_functorch()
         or forward_ad._current_level >= 0
@@ -56,16 +56,40 @@ def is_transformed() -> bool:
     )
 
 
+def has_function_mode() -> bool:
+    """Return whether a `TorchFunctionMode` is active, other than a default device's."""
+    if not torch._C._is_torch_function_mode_enabled():
+        return False
+    modes = torch.overrides._get_current_function_mode_stack()
+    return any(not isinstance(mode, _device.DeviceContext) for mode in modes)
+
+
 def has_saved_tensor_hooks() -> bool:
+    """Return whether `torch.autograd.graph.saved_tensors_hooks` is active."""
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
 def is_awaited(node: torch.autograd.graph.Node | None) -> bool:
-    """Whether the backward pass that is running will use the gradient that goes to this node."""
+    """Return whether the backward pass that is running uses the gradient for this node."""
     try:
         return node is not None and torch._C._will_engine_execute_node(node)
     except RuntimeError:  # its answer for a leaf whose gradient `autograd.grad` returns
         return True
+
+
+def gradient_shape_and_dtype(node: Any, index: int) -> tuple[list[int], torch.dtype]:
+    """Return the shape and dtype of the gradient that an autograd node takes at this index."""
+    metadata = node._input_metadata[index]
+    return metadata.shape, metadata.dtype
+
+
+def never_compiled(function: Function) -> Function:
+    """`torch.compiler.disable`, which would take over a second to import Dynamo."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    function._torchdynamo_disable = True  # type: ignore[attr-defined]
+    return function
 
 
 def constant_when_compiled(function: Function) -> Function:
@@ -75,14 +99,14 @@ def constant_when_compiled(function: Function) -> Function:
 
 
 def uncompiled(module: nn.Module) -> tuple[nn.Module, bool]:
-    """The module inside what `torch.compile` made, and whether a call is compiled."""
+    """Return the module inside what `torch.compile` made, and whether a call is compiled."""
     if hasattr(module, "_orig_mod"):
         return module.get_submodule("_orig_mod"), True
     return module, getattr(module, "_compiled_call_impl", None) is not None
 
 
 def step_is_watched(optimizer: torch.optim.Optimizer) -> bool:
-    """By a hook, or by the profiler."""
+    """Return whether a hook or the profiler watches the optimiser's steps."""
     return bool(
         optimizer._optimizer_step_pre_hooks
         or optimizer._optimizer_step_post_hooks

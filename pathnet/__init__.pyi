@@ -1,43 +1,59 @@
-from pathnet import data, functional
-from pathnet import sklearn as sklearn  # an extra, and so not in __all__
-from pathnet.analysis.masses import feature_masses, neuron_masses, plot_masses, plot_neurons
-from pathnet.analysis.pruning import prune, subsample
-from pathnet.analysis.robustness import certified_radius
-from pathnet.analysis.tangent import tangent_kernel
-from pathnet.kernels.contract import Plan
-from pathnet.kernels.planning.overrides import use_backend, use_route
-from pathnet.layer import TwoLayerReLU, backend_for, plan_for
-from pathnet.modules import (
-    FuseReport,
-    convert,
-    fuse,
-    network_path_norm,
-    prune_on_data,
-    total_path_norm,
-    unfuse,
-)
-from pathnet.optim.adam import FusedAdam
-from pathnet.optim.losses import Hinge, TruncatedSquared, experiment_penalty, theorem_penalty
-from pathnet.optim.proximal import ProximalSGD, prox_
-from pathnet.optim.sgd import FusedSGD
-from pathnet.sharding.ranks import shard
-from pathnet.theory.bounds import paper_gap, rademacher_bound, truncation_level
-from pathnet.theory.certificates import (
-    certify_classifier,
-    certify_regressor,
-    truncated_risk,
-)
-from pathnet.theory.certified_fit import fit_for_certificate
-from pathnet.theory.codes.certify import certify_code
-from pathnet.theory.codes.network import decode
-from pathnet.theory.codes.search import ShortCode, fit_short_code
-from pathnet.theory.fourier import FourierTarget
-from pathnet.theory.held_out import certify_held_out, certify_held_out_regressor
-from pathnet.theory.statement import Certificate
-from pathnet.training.checkpoints.storage import load_layer
-from pathnet.training.fit import FitResult, fit
-from pathnet.training.history import History
-from pathnet.tuning import Tuning, tune
+# For editors and type checkers. `as` marks a name as public for those that ignore __all__.
+
+from pathnet import data as data
+from pathnet import functional as functional
+from pathnet import sklearn as sklearn
+from pathnet.analysis.masses import feature_masses as feature_masses
+from pathnet.analysis.masses import neuron_masses as neuron_masses
+from pathnet.analysis.masses import plot_masses as plot_masses
+from pathnet.analysis.masses import plot_neurons as plot_neurons
+from pathnet.analysis.pruning import prune as prune
+from pathnet.analysis.pruning import subsample as subsample
+from pathnet.analysis.robustness import certified_radius as certified_radius
+from pathnet.analysis.tangent import tangent_kernel as tangent_kernel
+from pathnet.kernels.contract import Plan as Plan
+from pathnet.kernels.planning.overrides import use_backend as use_backend
+from pathnet.kernels.planning.overrides import use_route as use_route
+from pathnet.layer import TwoLayerReLU as TwoLayerReLU
+from pathnet.layer import backend_for as backend_for
+from pathnet.layer import plan_for as plan_for
+from pathnet.modules import FuseReport as FuseReport
+from pathnet.modules import convert as convert
+from pathnet.modules import fuse as fuse
+from pathnet.modules import network_path_norm as network_path_norm
+from pathnet.modules import prune_on_data as prune_on_data
+from pathnet.modules import total_path_norm as total_path_norm
+from pathnet.modules import unfuse as unfuse
+from pathnet.optim.adam import FusedAdam as FusedAdam
+from pathnet.optim.losses import Hinge as Hinge
+from pathnet.optim.losses import TruncatedSquared as TruncatedSquared
+from pathnet.optim.losses import experiment_penalty as experiment_penalty
+from pathnet.optim.losses import theorem_penalty as theorem_penalty
+from pathnet.optim.proximal import ProximalSGD as ProximalSGD
+from pathnet.optim.proximal import prox_ as prox_
+from pathnet.optim.sgd import FusedSGD as FusedSGD
+from pathnet.sharding.ranks import shard as shard
+from pathnet.theory.bounds import paper_gap as paper_gap
+from pathnet.theory.bounds import rademacher_bound as rademacher_bound
+from pathnet.theory.bounds import truncation_level as truncation_level
+from pathnet.theory.certificates import certify_classifier as certify_classifier
+from pathnet.theory.certificates import certify_regressor as certify_regressor
+from pathnet.theory.certificates import truncated_risk as truncated_risk
+from pathnet.theory.certified_fit import fit_for_certificate as fit_for_certificate
+from pathnet.theory.codes.certify import certify_code as certify_code
+from pathnet.theory.codes.network import decode as decode
+from pathnet.theory.codes.search import ShortCode as ShortCode
+from pathnet.theory.codes.search import fit_short_code as fit_short_code
+from pathnet.theory.fourier import FourierTarget as FourierTarget
+from pathnet.theory.held_out import certify_held_out as certify_held_out
+from pathnet.theory.held_out import certify_held_out_regressor as certify_held_out_regressor
+from pathnet.theory.statement import Certificate as Certificate
+from pathnet.training.checkpoints.storage import load_layer as load_layer
+from pathnet.training.fit import FitResult as FitResult
+from pathnet.training.fit import fit as fit
+from pathnet.training.history import History as History
+from pathnet.tuning import Tuning as Tuning
+from pathnet.tuning import tune as tune
 
 __version__: str
 

@@ -5,11 +5,12 @@ from typing import Literal
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.fx import Proxy
 
 from pathnet.dispatch import autograd, checks, ops, planning
 from pathnet.kernels import internals, reference
-from pathnet.kernels.contract import Weights
-from pathnet.kernels.planning import plan
+from pathnet.kernels.contract import ORDERS, Weights
+from pathnet.kernels.planning import plan as planner
 from pathnet.kernels.planning.overrides import forced
 
 __all__ = ["path_norm", "two_layer_relu"]
@@ -28,19 +29,25 @@ def two_layer_relu(
     power: int = 1,
     output_scale: float = 1.0,
 ) -> tuple[Tensor, Tensor]:
-    """Linear-ReLU-Linear and its path norm, in one pass over the weights.
+    """Compute Linear-ReLU-Linear and its path norm, in one pass over the weights.
 
     Args:
-        x: (..., in_features).
-        hidden_weight: (width, in_features).
-        hidden_bias: (width,), or None.
-        output_weight: (out_features, width).
-        output_bias: (out_features,), or None. It is no part of the norm.
-        norm: "l1" or "l2".
-        power: of the ReLU, from 1 to 4.
+        x: The input, (..., in_features).
+        hidden_weight: The first Linear's weight, (width, in_features).
+        hidden_bias: Its bias, (width,), or None.
+        output_weight: The second Linear's weight, (out_features, width).
+        output_bias: Its bias, (out_features,), or None. It is not scaled, and is not in the norm.
+        norm: "l1" for the paper's path norm, or "l2" for the one that weight decay minimises.
+        power: The activation is relu(z) to this power, an integer from 1 to 4.
+        output_scale: A constant above 0 that multiplies `output_weight`, in both results.
 
     Returns:
-        The (..., out_features) output and the scalar norm. Both are differentiable.
+        The (..., out_features) output, and the norm as a scalar in float32 or wider. Both are
+        differentiable to any order.
+
+    Raises:
+        TypeError: If an argument has the wrong type, or if the tensors' dtypes differ.
+        ValueError: If the shapes or devices do not match, or if a setting is out of range.
 
     >>> y, norm = two_layer_relu(torch.ones(5, 2), torch.ones(3, 2), None, torch.ones(1, 3))
     >>> y.shape, norm
@@ -61,10 +68,24 @@ def path_norm(
     power: int = 1,
     output_scale: float = 1.0,
 ) -> Tensor:
-    """Σⱼ ‖aⱼ‖ ‖(bⱼ, cⱼ)‖ᵖ over the neurons, as a differentiable scalar in float32 or wider.
+    """Compute the path norm, s Σⱼ ‖aⱼ‖ ‖(wⱼ, cⱼ)‖ᵖ, where j runs over the neurons.
 
-    The arguments are those of `two_layer_relu`. With weights that FSDP has sharded, every rank must
-    call this, and each gets the whole norm.
+    With weights that FSDP has sharded, every rank must call this, and each gets the whole norm.
+
+    Args:
+        hidden_weight: The rows wⱼ, (width, in_features).
+        hidden_bias: The biases cⱼ, (width,), or None.
+        output_weight: The columns aⱼ, (out_features, width).
+        norm: "l1" or "l2", the vector norm on both sides.
+        power: p, the power of the ReLU, an integer from 1 to 4.
+        output_scale: s, a constant above 0.
+
+    Returns:
+        A differentiable scalar, in float32 or wider.
+
+    Raises:
+        TypeError: If an argument has the wrong type, or if the tensors' dtypes do not go together.
+        ValueError: If the shapes or devices do not match, or if a setting is out of range.
 
     >>> path_norm(torch.tensor([[1.0, -2.0]]), torch.tensor([0.5]), torch.tensor([[-2.0]]))
     tensor(7.)
@@ -74,25 +95,25 @@ def path_norm(
 
 
 def norm_of(weights: Weights, order: int, power: int = 1, output_scale: float = 1.0) -> Tensor:
-    if (output_scale := checks.output_scale_of(output_scale)) != 1:
-        return output_scale * norm_of(weights, order, power)
+    """Compute the path norm alone. `order` is 1 or 2."""
+    power, output_scale = checks.power_of(power), checks.output_scale_of(output_scale)
+    if (proxy := planning.first_proxy(*weights)) is not None:
+        return _recorded_norm(proxy, weights, order, power, output_scale)
     checks.check_weights(weights, mixed_dtypes=True)
-    weights, power = _gathered(weights), checks.power_of(power)
-    first, choice = weights.hidden_weight, forced.choice
-    place = first.device, first.dtype
-    if (
-        power > 1
-        or planning.why_formula(first, weights)
-        or not planning.norm_has_kernels(*place, *choice)
-    ):
-        return reference.path_norm(weights, order, power)
-    if torch.compiler.is_compiling():
-        return ops.path_norm(*weights[:3], order, choice.backend)
-    neurons, weights = plan.for_norm(*place, choice), checks.dense_weights(weights)
+    weights = _gathered(weights)
+    first = weights.hidden_weight
+    if torch.compiler.is_compiling() or planning.why_formula(first, weights):
+        return reference.path_norm(weights, order, power, output_scale)
+    neurons = planner.for_norm(first.device, first.dtype, forced.choice)
+    if power > 1 or neurons is reference:
+        return reference.path_norm(weights, order, power, output_scale)
+    weights = checks.contiguous_weights(weights)
     with internals.labelled("pathnet::path_norm"):
-        if any(planning.wanted_gradients(first, weights)):
-            return autograd.PathNorm.apply(neurons, order, *weights)
-        return neurons.path_norm(weights, order)
+        if any(planning.needs_grad(first, weights)):
+            norm = autograd.PathNorm.apply(neurons, order, *weights)
+        else:
+            norm = neurons.path_norm(weights, order)
+    return reference.scaled(norm, output_scale)
 
 
 def evaluate(
@@ -104,58 +125,85 @@ def evaluate(
     power: int = 1,
     output_scale: float = 1.0,
 ) -> tuple[Tensor, Tensor | None]:
-    """Every call of the layer: check, plan, run. The arguments are those of a `Request`.
+    """Check, plan and run one call of the layer. The settings are those of a `Request`.
 
     Returns the output and the total, which is the norm, the activity or None.
     """
-    power = checks.power_of(power)
-    if (output_scale := checks.output_scale_of(output_scale)) != 1:
-        weights = weights._replace(output_weight=output_scale * weights.output_weight)
-    if isinstance(x, torch.fx.Proxy):
-        return _formula(x, weights, order, dropout, activity, power)
     if torch.compiler.is_compiling():
-        backend, route, _, tiling = planning.traced_plan(
-            x, weights, order, dropout, activity, power
-        )
-        if route == "formula":
-            return _formula(x, weights, order, dropout, activity, power)
-        wanted = planning.wanted_gradients(x, weights)
-        y, norm, _ = ops.layer(as_rows(x), *weights, order, wanted, backend, route, tiling, power)
-        total = norm if order else None
-    else:
-        chosen = planning.eager_plan(x, weights, order, dropout, activity, power)
-        if chosen.kernels is None or chosen.request is None:
-            return _formula(x, weights, order, dropout, activity, power)
-        tensors = checks.dense_each(as_rows(x), *weights)
-        with internals.labelled("pathnet::layer"):
-            if chosen.request.training:
-                if not weights.hidden_weight.requires_grad:
-                    tensors[0] = tensors[0].clone()  # after a frozen Linear, x may be overwritten
-                y, total, _ = autograd.Layer.apply(chosen, *tensors)
-            else:
-                y, total = chosen.kernels.forward(tensors[0], Weights(*tensors[1:]), None)
-    return y if x.dim() == 2 else y.view(*x.shape[:-1], -1), total
-
-
-def _formula(
-    x: Tensor, weights: Weights, order: int, dropout: float, activity: bool, power: int
-) -> tuple[Tensor, Tensor | None]:
-    hidden = reference.activations(x, weights, power)
-    hidden = F.dropout(hidden, dropout) if dropout else hidden
-    y = reference.output_of(hidden, weights)
-    if order:
-        return y, reference.path_norm(_gathered(weights), order, power)
-    return y, reference.activity_of(hidden) if activity else None
+        power, output_scale = checks.power_of(power), checks.output_scale_of(output_scale)
+        return _evaluate_compiled(x, weights, order, dropout, activity, power, output_scale)
+    plan = planning.eager_plan(x, weights, order, dropout, activity, power, output_scale)
+    route, request = plan.kernels, plan.request
+    if route is None or request is None:
+        return _fallback(x, weights, order, dropout, activity, int(power), float(output_scale))
+    is_matrix = x.dim() == 2
+    rows = x if is_matrix and x.dtype is request.dtype else as_rows(x)
+    tensors = checks.all_contiguous(rows, *weights)
+    with internals.labelled("pathnet::layer"):
+        if request.training:
+            if not request.wanted[1]:
+                tensors[0] = tensors[0].clone()  # after a frozen Linear, x may be overwritten
+            y, total, _ = autograd.Layer.apply(plan, *tensors)
+        else:
+            y, total = route.forward(tensors[0], Weights(*tensors[1:]), None)
+    return y if is_matrix else y.view(*x.shape[:-1], -1), total
 
 
 def as_rows(x: Tensor) -> Tensor:
-    """(n, d), in the dtype of the products."""
+    """Return x as an (n, d) matrix, in the dtype that the matmuls run in."""
     rows, dtype = x if x.dim() == 2 else x.reshape(-1, x.shape[-1]), checks.autocast_dtype(x)
     return rows if dtype is None else rows.to(dtype)
 
 
+def _evaluate_compiled(
+    x: Tensor,
+    weights: Weights,
+    order: int,
+    dropout: float,
+    activity: bool,
+    power: int,
+    output_scale: float,
+) -> tuple[Tensor, Tensor | None]:
+    settings = order, dropout, activity, power, output_scale
+    backend, route, _, tiling = planning.traced_plan(x, weights, *settings)
+    if route == "formula":
+        return _fallback(x, weights, *settings)
+    needs_grad, choice = planning.needs_grad(x, weights), (backend, route, tiling)
+    y, norm, _ = ops.layer(as_rows(x), *weights, order, needs_grad, *choice, power, output_scale)
+    return y if x.dim() == 2 else y.view(*x.shape[:-1], -1), norm if order else None
+
+
+def _fallback(
+    x: Tensor,
+    weights: Weights,
+    order: int,
+    dropout: float,
+    activity: bool,
+    power: int,
+    output_scale: float,
+) -> tuple[Tensor, Tensor | None]:
+    """Run the call in plain PyTorch: the route named "formula"."""
+    hidden = reference.activations(x, weights, power)
+    hidden = F.dropout(hidden, dropout) if dropout else hidden
+    y = reference.output_of(hidden, weights, output_scale)
+    if not order:
+        return y, reference.activity_of(hidden) if activity else None
+    if isinstance(y, Proxy):
+        return y, _recorded_norm(y, weights, order, power, output_scale)
+    return y, reference.path_norm(_gathered(weights), order, power, output_scale)
+
+
+def _recorded_norm(
+    proxy: Proxy, weights: Weights, order: int, power: int, output_scale: float
+) -> Tensor:
+    """Record the norm as one node of a torch.fx graph, since its code depends on the dtypes."""
+    (norm,) = (name for name in ORDERS if ORDERS[name] == order)
+    settings = {"norm": norm, "power": power, "output_scale": output_scale}
+    return proxy.tracer.create_proxy("call_function", path_norm, weights[:3], settings)  # type: ignore[return-value]
+
+
 def _gathered(weights: Weights) -> Weights:
-    """The norm's weights, with a DTensor made whole. Its gradient comes back as FSDP expects."""
+    """Return the norm's weights, with each DTensor gathered. FSDP gets the gradient it expects."""
     return weights._replace(output_bias=None).map(
         lambda w: w.full_tensor() if hasattr(type(w), "full_tensor") else w  # type: ignore[attr-defined]
     )

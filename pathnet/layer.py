@@ -2,62 +2,88 @@
 
 import math
 import typing
+import warnings
 from collections.abc import Sequence
 from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor, nn
+from torch.fx import Proxy
 
 from pathnet import functional
 from pathnet.dispatch import checks, inspection, planning
+from pathnet.dispatch.patches import patched_torch_code
 from pathnet.functional import NormName
 from pathnet.kernels import backends, internals
-from pathnet.kernels.contract import ORDERS, Plan, Weights, norm_dtype
-from pathnet.kernels.planning import plan
+from pathnet.kernels.contract import Plan, Weights, norm_dtype
+from pathnet.kernels.planning import plan as planner
 from pathnet.kernels.planning.overrides import forced
 
 SEQUENTIAL_KEYS = dict(
     zip(("0.weight", "0.bias", "2.weight", "2.bias"), Weights._fields, strict=True)
 )
 
+_MODULE_GETATTR = nn.Module.__getattr__
+"""torch.fx replaces this method while it traces, to see which parameters a forward reads."""
+
+_TRACED_WITHOUT_NORM = (
+    "return_path_norm is True, but this layer was traced without its norm; trace it with "
+    "`torch.fx.symbolic_trace(layer, concrete_args={'return_path_norm': True})`"
+)
+
 
 class TwoLayerReLU(nn.Module):
     """Linear-ReLU-Linear on fused kernels, with its path norm.
 
+    It computes `output_scale` · A relu(W x + c) ** `power` + `output_bias`. The settings `norm`,
+    `power` and `output_scale` are attributes: a pickle holds them, and a state dict does not.
+
     Args:
-        in_features: the size of each input.
-        width: the number of hidden neurons.
-        out_features: the size of each output.
-        bias: whether the hidden neurons have a bias.
-        output_bias: whether the outputs have one. The paper's network has none.
-        init_scale: the paper's κ. Weights start normal, with variance 2κ / fan-in.
-        bias_scale: the deviation of the hidden biases, which start normal. The paper's are zero.
-        generator: draws the initial weights. It may be on another device.
+        in_features: The size of each input.
+        width: The number of hidden neurons.
+        out_features: The size of each output.
+        bias: Whether the hidden neurons have a bias.
+        output_bias: Whether the outputs have a bias. The paper's network has none.
+        init_scale: The paper's κ. Weights start normal, with variance 2κ / fan-in.
+        bias_scale: The standard deviation of the hidden biases at the start. The paper's is 0.
+        generator: The random generator for the initial weights. It may be on another device.
         norm: "l1" for the paper's path norm, or "l2" for the one that weight decay minimises.
-        power: the activation is relu(z) to this power, from 1 to 4. Like `norm`, it is no part of
-            the state dict.
-        output_scale: a constant that multiplies the output, before the output bias is added.
+        power: The activation is relu(z) to this power, an integer from 1 to 4.
+        output_scale: A constant above 0 that multiplies A, such as 1 / width for a mean-field
+            model. The norm includes it. It does not change how A is initialised, and gradients
+            are those of the stored A.
+        device: The parameters' device.
+        dtype: The parameters' floating-point dtype.
 
     Attributes:
-        hidden_weight: (width, in_features), as in `nn.Linear`.
-        hidden_bias: (width,), or None.
-        output_weight: (out_features, width).
+        hidden_weight: W, (width, in_features), as in `nn.Linear`.
+        hidden_bias: c, (width,), or None.
+        output_weight: A, (out_features, width).
         output_bias: (out_features,), or None.
+
+    Raises:
+        ValueError: If a size or a setting is out of range.
+        TypeError: If a scale is not a number, or `generator` is not a `torch.Generator`.
 
     >>> layer = TwoLayerReLU(784, 10_000)
     >>> y, norm = layer(torch.rand(100, 784), return_path_norm=True)
+    >>> y.shape, norm.shape
+    (torch.Size([100, 1]), torch.Size([]))
     """
 
     hidden_weight: nn.Parameter
     hidden_bias: nn.Parameter | None
     output_weight: nn.Parameter
     output_bias: nn.Parameter | None
-    norm: NormName = "l1"  # here too, for layers that were pickled without them
+
+    # The defaults of layers that were pickled before these settings existed.
+    norm: NormName = "l1"
     bias_scale: float = 0.0
     power: int = 1
     output_scale: float = 1.0
-    is_share = False  # of a layer that `shard` has spread over ranks
-    gives_scores = False  # that decide at 0; `fit` sets it after the logistic or the hinge loss
+
+    is_share = False  # the name under which pickles hold `is_shard`
+    gives_scores = False  # whether classes split at 0; `fit` sets it for logistic and hinge losses
     feature_units: list[float] | None = None  # an estimator sets them, for `plot_masses`
 
     def __init__(
@@ -85,7 +111,9 @@ class TwoLayerReLU(nn.Module):
         checks.check_nonnegative("bias_scale", bias_scale)
         checks.order_of(norm)
         if bias_scale and not bias:
-            raise ValueError(f"bias_scale is {bias_scale}, but bias=False leaves no bias to draw")
+            raise ValueError(
+                f"bias_scale is {bias_scale}, but bias=False leaves no bias to draw; drop either"
+            )
         self.init_scale, self.bias_scale, self.norm = init_scale, bias_scale, norm
         self.power = checks.power_of(power)
         self.output_scale = checks.output_scale_of(output_scale)
@@ -97,26 +125,36 @@ class TwoLayerReLU(nn.Module):
         self.register_parameter("hidden_bias", parameter(width) if bias else None)
         self.register_parameter("output_weight", parameter(out_features, width))
         self.register_parameter("output_bias", parameter(out_features) if output_bias else None)
-        if not self.hidden_weight.is_meta:  # where drawing nothing would take a millisecond
-            self.reset_parameters(*[generator] if generator else [])
+        if not self.hidden_weight.is_meta:  # even there, drawing would take a millisecond
+            # A subclass's own reset_parameters may take no argument.
+            self.reset_parameters(*[] if generator is None else [generator])
 
     @property
     def in_features(self) -> int:
+        """The size of each input."""
         return self.hidden_weight.shape[1]
 
     @property
     def width(self) -> int:
+        """The number of hidden neurons."""
         return self.hidden_weight.shape[0]
 
     @property
     def out_features(self) -> int:
+        """The size of each output."""
         return self.output_weight.shape[0]
 
     @property
+    def is_shard(self) -> bool:
+        """Whether this is one rank's shard of a layer, from `shard`."""
+        return self.is_share
+
+    @property
     def weights(self) -> Weights:
-        """The four parameters as a named tuple, with None for a bias that is absent."""
-        own: dict[str, Any] = self._parameters  # a third of the time of four attributes
-        if type(self) is TwoLayerReLU and tuple(own) == Weights._fields:
+        """The four stored parameters as a named tuple, with None for a bias that is absent."""
+        own: dict[str, Any] = self._parameters  # three times as fast as four attributes
+        is_plain = type(self) is TwoLayerReLU and TwoLayerReLU.__getattr__ is _MODULE_GETATTR
+        if is_plain and tuple(own) == Weights._fields:
             return Weights._make(own.values())
         return Weights(self.hidden_weight, self.hidden_bias, self.output_weight, self.output_bias)
 
@@ -133,7 +171,17 @@ class TwoLayerReLU(nn.Module):
         return weights._replace(output_weight=scale * weights.output_weight)
 
     def reset_parameters(self, generator: torch.Generator | None = None) -> None:
-        """Draw the initial weights again."""
+        """Draw the initial weights again, in place, by `init_scale` and `bias_scale`.
+
+        Args:
+            generator: The random generator, on any device. The default is PyTorch's global one.
+
+        Raises:
+            TypeError: If `generator` is not a `torch.Generator`.
+
+        >>> TwoLayerReLU(8, 100).reset_parameters(torch.Generator().manual_seed(0))
+        """
+        checks.check_generator(generator)
         scales = [math.sqrt(2 * self.init_scale / size) for size in (self.in_features, self.width)]
         draws = zip(self.weights, (scales[0], self.bias_scale, scales[1], 0), strict=True)
         with torch.no_grad():
@@ -153,24 +201,52 @@ class TwoLayerReLU(nn.Module):
     @overload
     def forward(self, x: Tensor, return_path_norm: Literal[True]) -> tuple[Tensor, Tensor]: ...
     def forward(self, x: Tensor, return_path_norm: bool = False) -> Tensor | tuple[Tensor, Tensor]:
-        """Map (..., in_features) to (..., out_features); on request, give the path norm too."""
-        with_norm = not isinstance(return_path_norm, torch.fx.Proxy) and bool(return_path_norm)
-        order = checks.order_of(self.norm) if with_norm else 0
+        """Compute the output, and on request the path norm in the same pass over the weights.
+
+        Args:
+            x: The input, (..., in_features).
+            return_path_norm: Whether to return the norm too.
+
+        Returns:
+            The (..., out_features) output, or a pair of it and the scalar norm.
+
+        Raises:
+            ValueError: If x has the wrong shape or is on another device than the weights.
+            TypeError: If x is not a tensor of the weights' dtype, outside autocast.
+
+        >>> TwoLayerReLU(8, 100, 3)(torch.rand(2, 5, 8)).shape
+        torch.Size([2, 5, 3])
+        """
+        if isinstance(return_path_norm, Proxy):  # a graph cannot branch on its argument
+            torch._assert(return_path_norm != True, _TRACED_WITHOUT_NORM)  # noqa: E712
+            return_path_norm = False
+        order = checks.order_of(self.norm) if return_path_norm else 0
         y, norm = functional.evaluate(
             x, self.weights, order, 0.0, False, self.power, self.output_scale
         )
         return y if norm is None else (y, norm)
 
     def with_activity(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The output, and each neuron's activations summed over the samples, as (width,).
+        """Compute the output, and each neuron's activations summed over the samples.
 
-        Both are differentiable. It calls no module, so a layer with hooks is refused.
+        Args:
+            x: The input, (..., in_features).
+
+        Returns:
+            The (..., out_features) output and the (width,) sums. Both are differentiable.
+
+        Raises:
+            TypeError: If the layer has hooks or its own `forward`, which this would bypass.
+            ValueError: If x has the wrong shape or is on another device than the weights.
 
         >>> y, activity = TwoLayerReLU(8, 100, 8).with_activity(torch.rand(32, 8))
         >>> l1_penalty, dead = activity.sum() / 32, activity == 0
         """
         if inspection.has_hooks(self) or inspection.has_own_forward(self, TwoLayerReLU):
-            raise TypeError("with_activity cannot follow a hook, or a subclass's own forward")
+            raise TypeError(
+                f"this {type(self).__name__} has a hook or its own forward, which with_activity "
+                "would bypass; remove it, or call the layer and compute the activations yourself"
+            )
         y, activity = functional.evaluate(
             x, self.weights, 0, 0.0, True, self.power, self.output_scale
         )
@@ -178,16 +254,25 @@ class TwoLayerReLU(nn.Module):
         return y, activity
 
     def path_norm(self) -> Tensor:
-        """The norm that `layer(x, return_path_norm=True)` gives, at the cost of another pass.
+        """Compute the path norm alone, in a pass of its own over the weights.
 
-        It is that of the weights which a call would use. What a hook does to the input or the
-        output is no part of it.
+        It is the norm of the weights that a call would use. Whatever a hook does to the input or
+        the output is left out.
+
+        Returns:
+            A differentiable scalar, in float32 or wider.
+
+        Raises:
+            TypeError: If your own forward pre-hook sets a weight, which may now be stale.
+
+        >>> layer = TwoLayerReLU.from_weights(torch.ones(3, 2), None, torch.ones(1, 3))
+        >>> layer.path_norm().item()
+        6.0
         """
         if self._forward_pre_hooks:
             inspection.refresh_weights(self)
-        return functional.norm_of(
-            self.weights, checks.order_of(self.norm), self.power, self.output_scale
-        )
+        order = checks.order_of(self.norm)
+        return functional.norm_of(self.weights, order, self.power, self.output_scale)
 
     @classmethod
     def from_weights(
@@ -201,7 +286,30 @@ class TwoLayerReLU(nn.Module):
         power: int = 1,
         output_scale: float = 1.0,
     ) -> "TwoLayerReLU":
-        """A layer that shares these tensors. A Parameter is kept as the same object."""
+        """Make a layer that shares the memory of these tensors.
+
+        A Parameter is kept as the same object. Any other tensor becomes a new Parameter, so no
+        gradient flows back to it. If it requires one, there is a warning.
+
+        Args:
+            hidden_weight: (width, in_features).
+            hidden_bias: (width,), or None.
+            output_weight: (out_features, width).
+            output_bias: (out_features,), or None.
+            norm: "l1" or "l2".
+            power: The power of the ReLU, an integer from 1 to 4.
+            output_scale: A constant above 0 that multiplies `output_weight`.
+
+        Returns:
+            The layer.
+
+        Raises:
+            ValueError: If the shapes or devices do not match, or if a setting is out of range.
+            TypeError: If a weight is not a floating-point tensor.
+
+        >>> TwoLayerReLU.from_weights(torch.randn(50, 8), None, torch.randn(1, 50)).width
+        50
+        """
         weights = Weights(hidden_weight, hidden_bias, output_weight, output_bias)
         checks.check_weights(weights, mixed_dtypes=True)
         checks.order_of(norm)
@@ -209,23 +317,39 @@ class TwoLayerReLU(nn.Module):
         layer.norm, layer.power = norm, checks.power_of(power)
         layer.output_scale = checks.output_scale_of(output_scale)
         for name, weight in weights._asdict().items():
-            keep = weight is None or isinstance(weight, nn.Parameter)
-            layer.register_parameter(name, weight if keep else nn.Parameter(weight))
+            layer.register_parameter(name, _as_parameter(name, weight))
         return layer
 
     @classmethod
     def from_sequential(cls, sequential: nn.Sequential) -> "TwoLayerReLU":
-        """The exact replacement for `nn.Sequential(Linear, ReLU, Linear)`.
+        """Make the exact replacement for `nn.Sequential(Linear, ReLU, Linear)`.
 
-        It shares the Sequential's parameters, so an optimiser built before still works, and it
-        loads the Sequential's state dicts.
+        Args:
+            sequential: Those three modules, with no hooks, subclasses or further state.
+
+        Returns:
+            A layer that shares the Sequential's parameters, so that an existing optimiser still
+            works. It also loads the Sequential's state dicts.
+
+        Raises:
+            TypeError: If `sequential` is not an `nn.Sequential`.
+            ValueError: If the layer would compute something else, or lose any state.
+
+        >>> old = nn.Sequential(nn.Linear(8, 100), nn.ReLU(), nn.Linear(100, 1))
+        >>> TwoLayerReLU.from_sequential(old).hidden_weight is old[0].weight
+        True
         """
         if not isinstance(sequential, nn.Sequential):
-            raise TypeError(f"expected an nn.Sequential, not a {type(sequential).__name__}")
+            raise TypeError(
+                f"sequential is a {type(sequential).__name__}; pass an nn.Sequential, "
+                "or give any other model to pathnet.fuse"
+            )
         if reason := why_not_fusable(list(sequential)) or inspection.why_not_replaceable(
             sequential, nn.Sequential
         ):
-            raise ValueError(f"this Sequential cannot be replaced: {reason}")
+            raise ValueError(
+                f"this Sequential cannot be replaced: {reason}; keep it, and use pathnet.fuse"
+            )
         first, last = sequential[0], sequential[2]
         assert isinstance(first, nn.Linear)
         assert isinstance(last, nn.Linear)
@@ -233,12 +357,30 @@ class TwoLayerReLU(nn.Module):
         return layer.train(sequential.training)
 
     def to_sequential(self) -> nn.Sequential:
-        """`nn.Sequential(Linear, ReLU, Linear)` that shares this layer's parameters."""
-        checks.check_power_one(self.power, "to_sequential", "nn.ReLU has no other")
+        """Convert the layer to plain PyTorch modules.
+
+        Returns:
+            `nn.Sequential(Linear, ReLU, Linear)`, which shares this layer's parameters.
+
+        Raises:
+            ValueError: If the power or the output scale is not 1, or if the layer has hooks, its
+                own `forward` or further state.
+
+        >>> TwoLayerReLU(8, 100).to_sequential()[2]
+        Linear(in_features=100, out_features=1, bias=False)
+        """
+        checks.check_power_one(
+            self.power, "to_sequential", "nn.ReLU has no power, so keep the layer"
+        )
         if self.output_scale != 1:
-            raise ValueError(f"to_sequential needs output_scale=1, got {self.output_scale}")
+            raise ValueError(
+                f"output_scale is {self.output_scale}, which a Sequential that shares these "
+                "parameters cannot hold; for a copy with the scale multiplied in, use "
+                "`TwoLayerReLU.from_weights(*layer.function_weights.map(lambda w: "
+                "w.detach().clone())).to_sequential()`"
+            )
         if reason := inspection.why_not_replaceable(self, TwoLayerReLU, *Weights._fields):
-            raise ValueError(f"this layer cannot be replaced: {reason}")
+            raise ValueError(f"this layer cannot be replaced: {reason}; remove that first")
 
         def linear(weight: nn.Parameter, bias: nn.Parameter | None) -> nn.Linear:
             module = nn.Linear(weight.shape[1], weight.shape[0], device="meta")
@@ -263,18 +405,19 @@ class TwoLayerReLU(nn.Module):
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def extra_repr(self) -> str:
-        return (
+        text = (
             f"in_features={self.in_features}, width={self.width}, "
             f"out_features={self.out_features}, bias={self.hidden_bias is not None}, "
             f"output_bias={self.output_bias is not None}"
-            + (f", norm={self.norm!r}" if self.norm != "l1" else "")
-            + (f", power={self.power}" if self.power != 1 else "")
-            + (f", output_scale={self.output_scale}" if self.output_scale != 1 else "")
         )
+        for name in ("norm", "power", "output_scale"):
+            if (value := getattr(self, name)) != getattr(TwoLayerReLU, name):
+                text += f", {name}={value!r}"
+        return text
 
 
 class _StoredPower(int):
-    """It unpickles by a function that releases without powers lack, so they refuse the layer."""
+    """Unpickles through a function that releases without powers lack, so they refuse the layer."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return checks.power_of, (int(self),)
@@ -287,24 +430,41 @@ class _StoredScale(float):
         return checks.output_scale_of, (float(self),)
 
 
+def _as_parameter(name: str, weight: Tensor | None) -> nn.Parameter | None:
+    if weight is None or isinstance(weight, nn.Parameter):
+        return weight
+    if weight.requires_grad and torch.is_grad_enabled():
+        warnings.warn(
+            f"{name} requires a gradient, but from_weights makes it a new Parameter, so none will "
+            f"reach it or what it was computed from. Pass `{name}.detach()` if you mean that. "
+            "Otherwise call pathnet.functional.two_layer_relu on the tensors, or pass a constant "
+            "factor of output_weight as output_scale.",
+            stacklevel=3,
+        )
+    return nn.Parameter(weight)
+
+
 def rename_keys(state_dict: dict[str, Any], prefix: str, names: dict[str, str]) -> None:
+    """Rename a state dict's keys under `prefix` in place, from old names to new."""
     for old, new in names.items():
         if prefix + old in state_dict and prefix + new not in state_dict:
             state_dict[prefix + new] = state_dict.pop(prefix + old)
 
 
 def why_not_fusable(modules: Sequence[nn.Module | None]) -> str | None:
-    """Why these modules cannot become one `TwoLayerReLU` with nothing lost."""
+    """Return why these modules cannot become one `TwoLayerReLU` with nothing lost, or None."""
     kinds = [nn.Linear, nn.ReLU, nn.Linear]
     if [type(module) for module in modules] != kinds:
         return f"it holds {', '.join(type(m).__name__ for m in modules)}, not Linear, ReLU, Linear"
+    if patch := patched_torch_code():
+        return f"its modules run a patch of PyTorch ({patch})"
     first, middle, last = typing.cast(tuple[nn.Linear, nn.ReLU, nn.Linear], modules)
     for module in (first, middle, last):
         if reason := inspection.why_not_replaceable(module, type(module), "weight", "bias"):
             return reason
     weights = Weights(first.weight, first.bias, last.weight, last.bias)
     if not all(w is None or isinstance(w, nn.Parameter) for w in weights):
-        return "a weight is no Parameter"
+        return "a weight is not a Parameter"
     try:
         checks.check_weights(weights, mixed_dtypes=True)
     except (TypeError, ValueError) as error:
@@ -320,19 +480,29 @@ def plan_for(
     step: bool = False,
     compiled: bool = False,
 ) -> Plan:
-    """What `layer(x, return_path_norm)` would run, here and now, and why.
+    """Return the plan that `layer(x, return_path_norm)` would run right now, with the reason.
 
-    It heeds the grad mode, autocast, `use_backend`, `use_route` and what `tune` has measured.
+    The plan depends on the grad mode, autocast, `use_backend`, `use_route` and `tune`'s results.
 
     Args:
-        layer: a `TwoLayerReLU`, a model that was given to `fuse`, or what `torch.compile` made of
-            one. A model's plan is that of its first fused block, and x is that block's input.
-        step: give the plan of `FusedAdam.train_step` instead.
-        compiled: give the plan inside a compiled model. Not needed for a compiled layer, nor in a
-            compiled function.
+        layer: A `TwoLayerReLU`, a model that was given to `fuse`, or what `torch.compile` made of
+            either. A model's plan is that of its first fused block.
+        x: The input of the layer or of that block, (..., in_features).
+        return_path_norm: Whether the call asks for the norm.
+        step: Whether to give the plan of `FusedAdam.train_step` instead.
+        compiled: Whether the call is inside a compiled model. It is not needed for a compiled
+            layer, nor when `plan_for` itself is called in a compiled function.
 
-    >>> print(plan_for(TwoLayerReLU(784, 1000), torch.rand(100, 784)))
-    mask route on cpu, default tiles: the default for this shape
+    Returns:
+        A `Plan`, which prints as one line.
+
+    Raises:
+        TypeError: If `layer` is neither a layer nor a fused model, or if x has the wrong dtype.
+        ValueError: If x has the wrong shape or device.
+        RuntimeError: If a forced back end or route cannot serve the call.
+
+    >>> plan_for(TwoLayerReLU(784, 1000), torch.rand(100, 784), return_path_norm=True).route
+    'mask'
     """
     layer, is_compiled = internals.uncompiled(layer)
     if not isinstance(layer, TwoLayerReLU):
@@ -340,28 +510,41 @@ def plan_for(
             return mark.plan_for(layer, x, compiled or is_compiled or torch.compiler.is_compiling())
         kinds = "a TwoLayerReLU" if return_path_norm or step else "a TwoLayerReLU or a fused model"
         raise TypeError(f"plan_for takes {kinds}, not a {type(layer).__name__}")
-    weights, order = layer.weights, ORDERS[layer.norm] if return_path_norm or step else 0
-    power = checks.power_of(layer.power)
+    weights, order = layer.weights, checks.order_of(layer.norm) if return_path_norm or step else 0
+    settings = checks.power_of(layer.power), checks.output_scale_of(layer.output_scale)
     if step:
         checks.check_call(x, weights)
-        wanted = [False, *(w is not None and w.requires_grad for w in weights)]
-        request = planning.request_for(x, weights, order, wanted, "adam", power, layer.output_scale)
-        return plan.make(request, forced.choice)
+        needs_grad = [False, *(w is not None and w.requires_grad for w in weights)]
+        request = planning.request_for(x, weights, order, needs_grad, "adam", *settings)
+        plan = planner.make(request, forced.choice)
+        return plan if plan.for_input is None else plan.for_input(x)
     if compiled or is_compiled or torch.compiler.is_compiling():
-        return Plan(*planning.traced_plan(x, weights, order, power=power))
-    return planning.eager_plan(x, weights, order, power=power)
+        return Plan(*planning.traced_plan(x, weights, order, 0.0, False, *settings))
+    return planning.eager_plan(x, weights, order, 0.0, False, *settings)
 
 
 def backend_for(x: Tensor, layer: TwoLayerReLU | None = None) -> str:
-    """The name of the back end that `layer(x)` would run on: `plan_for(layer, x).backend`.
+    """Return the name of the back end that `layer(x)` would run on.
 
-    With no layer, it is the one that has kernels for x's device and dtype.
+    Args:
+        x: The input, (..., in_features).
+        layer: The layer. Without one, the answer is the back end that has kernels for x's device
+            and dtype, whether or not a call of some shape would use them.
+
+    Returns:
+        "cpu", "triton", "cuda", or "reference" for plain PyTorch.
+
+    Raises:
+        TypeError: If x is not a tensor, or as in `plan_for`.
+        RuntimeError: If a forced back end cannot serve x.
 
     >>> backend_for(torch.zeros(1, 3))
     'cpu'
     """
     if layer is not None:
         return plan_for(layer, x).backend
+    if not isinstance(x, Tensor):
+        raise TypeError(f"x is a {type(x).__name__}; pass a tensor first, and the layer second")
     if not checks.are_plain(x) or internals.is_transformed():
         return "reference"
     return backends.select(forced.choice.backend, x.device, x.dtype).name

@@ -21,6 +21,7 @@ FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 
 
 def check_weights(weights: Weights, mixed_dtypes: bool = False) -> None:
+    """Raise unless the weights make a layer. `mixed_dtypes` allows what autocast would convert."""
     hidden_weight, hidden_bias, output_weight, output_bias = weights
     if not isinstance(hidden_weight, Tensor) or hidden_weight.dim() != 2:
         raise _mismatch("hidden_weight", hidden_weight, "(width, in_features)")
@@ -36,15 +37,22 @@ def check_weights(weights: Weights, mixed_dtypes: bool = False) -> None:
         if bias is not None and (not isinstance(bias, Tensor) or bias.shape != (size,)):
             raise _mismatch(name, bias, f"({size},)")
     if d > MAX_SIZE or m > MAX_SIZE or k > MAX_SIZE:
-        raise ValueError(f"a layer of sizes {d}, {m} and {k} is past the limit of {MAX_SIZE} each")
+        raise ValueError(
+            f"in_features, width and out_features are {d}, {m} and {k}, past the limit of "
+            f"{MAX_SIZE} each; split the layer"
+        )
     if hidden_weight.dtype not in FLOAT_DTYPES:
-        raise TypeError(f"hidden_weight is {hidden_weight.dtype}, which is not floating-point")
+        raise TypeError(
+            f"hidden_weight is {hidden_weight.dtype}, which is not floating-point in 16, 32 or 64 "
+            "bits; convert it with .float()"
+        )
     check_matches("hidden_bias", hidden_bias, hidden_weight, mixed_dtypes)
     check_matches("output_weight", output_weight, hidden_weight, mixed_dtypes)
     check_matches("output_bias", output_bias, hidden_weight, mixed_dtypes)
 
 
 def check_input(x: Tensor, weights: Weights, mixed_dtypes: bool = False) -> None:
+    """Raise unless x fits the weights, which have been checked."""
     d = weights.hidden_weight.shape[1]
     if not isinstance(x, Tensor) or x.dim() == 0 or x.shape[-1] != d:
         raise _mismatch("x", x, f"(..., {d})")
@@ -52,45 +60,49 @@ def check_input(x: Tensor, weights: Weights, mixed_dtypes: bool = False) -> None
 
 
 def check_call(x: Tensor, weights: Weights, dropout: float = 0.0) -> None:
+    """Raise unless these tensors make a call of the layer, under the current autocast."""
     if not 0 <= dropout <= 1:
-        raise ValueError(f"dropout is {dropout}; expected a probability")
+        raise ValueError(f"dropout is {dropout}; it must be a probability, from 0 to 1")
     mixed_dtypes = isinstance(x, Tensor) and autocast_dtype(x) is not None
     check_weights(weights, mixed_dtypes)
     check_input(x, weights, mixed_dtypes)
 
 
 def order_of(norm: str) -> int:
+    """Return 1 for "l1" and 2 for "l2"."""
     if not isinstance(norm, str) or norm not in ORDERS:
-        raise ValueError(f'norm is {norm!r}; expected "l1" or "l2"')
+        raise ValueError(f'norm is {norm!r}; it must be "l1" or "l2"')
     return ORDERS[norm]
 
 
 def power_of(power: int) -> int:
-    """As a plain int, which torch.compile holds as a constant."""
+    """Check a power and return it as a plain int. Pickled layers name this function."""
     for known in POWERS if isinstance(power, int | np.integer) else ():
         if power == known and not isinstance(power, bool):
             return known
-    raise ValueError(f"power is {power!r}; expected a whole number from 1 to {POWERS[-1]}")
+    raise ValueError(f"power is {power!r}; it must be an integer from 1 to {POWERS[-1]}")
 
 
 def output_scale_of(output_scale: float) -> float:
     """Check an output scale and return it as a plain float. Pickled layers name this function."""
     if not isinstance(output_scale, Real) or isinstance(output_scale, bool):
         raise TypeError(
-            f"output_scale must be a number, got the {type(output_scale).__name__} "
-            f"{output_scale!r}; pass a float such as 1 / width"
+            f"output_scale is {reprlib.repr(output_scale)}; it must be a Python number, "
+            "such as 1 / width, since it is a constant and is not trained"
         )
     if not 0 < output_scale < math.inf:
-        raise ValueError(f"output_scale must be finite and above 0, got {output_scale}")
+        raise ValueError(f"output_scale is {output_scale}; it must be a finite, positive number")
     return float(output_scale)
 
 
 def check_power_one(power: int, user: str, why: str) -> None:
+    """Raise ValueError for the function named `user`, unless the layer's power is 1."""
     if power != 1:
         raise ValueError(f"{user} needs a layer of power 1, not {power}: {why}")
 
 
 def check_rows(n: int) -> None:
+    """Raise ValueError if a batch has more samples than the kernels can index."""
     if n > MAX_SIZE:
         raise ValueError(f"x has {n} samples, past the limit of {MAX_SIZE}; split the batch")
 
@@ -102,6 +114,7 @@ def _mismatch(name: str, value: object, shape: str) -> Exception:
 
 
 def check_matches(name: str, tensor: Tensor | None, weight: Tensor, mixed_dtypes: bool) -> None:
+    """Raise unless the tensor has the hidden weight's device and dtype."""
     if tensor is None:
         return
     if tensor.device != weight.device:
@@ -119,7 +132,7 @@ def check_matches(name: str, tensor: Tensor | None, weight: Tensor, mixed_dtypes
 
 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:
-    """The dtype that autocast would give a Linear's input, if it is on."""
+    """Return the dtype that autocast would give a Linear's input, or None if it is off."""
     if not internals.any_autocast() or x.dtype == torch.float64 or x.is_meta:
         return None
     device = x.device.type
@@ -127,7 +140,7 @@ def autocast_dtype(x: Tensor) -> torch.dtype | None:
 
 
 def are_plain(*tensors: Tensor | None) -> bool:
-    """Whether these are ordinary dense tensors: no subclass (DTensor, FakeTensor), none sparse."""
+    """Return whether no tensor is sparse or of a subclass, such as DTensor or FakeTensor."""
     for tensor in tensors:
         if tensor is None:
             continue
@@ -137,11 +150,12 @@ def are_plain(*tensors: Tensor | None) -> bool:
 
 
 def has_other_ranks() -> bool:
+    """Return whether this process is one of several in a default process group."""
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
-def dense_each(*tensors: Tensor | None) -> list[Any]:
-    """The same values, lying in memory in row-major order. One that does is not copied.
+def all_contiguous(*tensors: Tensor | None) -> list[Any]:
+    """Return the tensors with their values in memory in row-major order, copied only if needed.
 
     On a GPU they are also aligned, or Triton would compile other code than was checked.
     """
@@ -154,16 +168,21 @@ def dense_each(*tensors: Tensor | None) -> list[Any]:
     ]
 
 
-def dense(tensor: Tensor) -> Tensor:
-    return dense_each(tensor)[0]
+def contiguous(tensor: Tensor) -> Tensor:
+    """Return `all_contiguous` of one tensor."""
+    return all_contiguous(tensor)[0]
 
 
-def dense_weights(weights: Weights) -> Weights:
-    return Weights(*dense_each(*weights))
+def contiguous_weights(weights: Weights) -> Weights:
+    """Return `all_contiguous` of the weights."""
+    return Weights(*all_contiguous(*weights))
+
+
+dense, dense_weights = contiguous, contiguous_weights
 
 
 def as_numbers(name: str, values: Any) -> np.ndarray:
-    """An array in a dtype that torch has. An ordinary array or memory map is not copied."""
+    """Return an array in a dtype that torch has. An ordinary or mapped one is not copied."""
     if np.ma.isMaskedArray(values) and np.ma.is_masked(values):
         raise ValueError(f"{name} has masked entries; fill them first")
     array = np.asarray(values)
@@ -172,7 +191,9 @@ def as_numbers(name: str, values: Any) -> np.ndarray:
         try:
             return array.astype(np.int64 if whole else np.float64)
         except (TypeError, ValueError, OverflowError) as error:
-            raise TypeError(f"{name} holds something other than numbers: {error}") from error
+            raise TypeError(
+                f"{name} holds something other than numbers ({error}); encode it as numbers first"
+            ) from error
     if array.dtype.kind not in "biuf":
         raise TypeError(f"{name} is a {type(values).__name__} of {array.dtype}; expected numbers")
     return array.astype(np.float64) if array.dtype == np.longdouble else array
@@ -181,18 +202,24 @@ def as_numbers(name: str, values: Any) -> np.ndarray:
 def as_finite_tensor(
     name: str, values: Any, like: Tensor, keep_integers: bool = False, first_row: int = 0
 ) -> Tensor:
-    """A tensor, array or data frame, on the device and in the dtype of `like`."""
+    """Convert a tensor, array or data frame to the device and dtype of `like`, and check it."""
     if not isinstance(values, Tensor):
         array = as_numbers(name, values)
         values = torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
     if values.is_complex() or values.layout != torch.strided:
-        raise TypeError(f"{name} is complex or sparse; expected dense, real numbers")
+        raise TypeError(
+            f"{name} is complex or sparse ({values.dtype}, {values.layout}); "
+            "pass a dense tensor of real numbers"
+        )
     integers = keep_integers and not values.is_floating_point()
     values = values.cpu() if like.is_cpu else values  # first, as its device may have no float64
     tensor = values.detach().to(like.device, torch.int64 if integers else like.dtype).contiguous()
     if tensor.numel() and not torch.stack(tensor.aminmax()).isfinite().all():
         row = (~torch.atleast_1d(tensor).isfinite()).nonzero()[0, 0]
-        raise ValueError(f"{name} has NaN or inf in row {first_row + row} (as {like.dtype})")
+        raise ValueError(
+            f"{name} has NaN or inf in row {first_row + row} (as {like.dtype}); "
+            "drop that row or fill it in"
+        )
     return tensor
 
 
@@ -200,6 +227,15 @@ def check_count(name: str, value: int, least: int = 1) -> None:
     """Raise ValueError unless the argument is an integer from `least` to MAX_SIZE."""
     if not isinstance(value, Integral) or not least <= value <= MAX_SIZE:
         raise ValueError(f"{name} is {value!r}; it must be an integer from {least} to {MAX_SIZE}")
+
+
+def check_generator(generator: torch.Generator | None) -> None:
+    """Raise TypeError unless the argument is a `torch.Generator` or None."""
+    if generator is not None and not isinstance(generator, torch.Generator):
+        raise TypeError(
+            f"generator is {reprlib.repr(generator)}; pass a torch.Generator, "
+            "such as torch.Generator().manual_seed(0)"
+        )
 
 
 def check_number(name: str, value: float) -> None:

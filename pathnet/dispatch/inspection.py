@@ -6,17 +6,17 @@ Code that reads the weights and never calls the module asks here first.
 import copy
 import itertools
 from collections.abc import Iterable
-from types import BuiltinFunctionType, FunctionType, MethodType
+from types import MethodType
 from typing import Any, TypeVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules import module as every
 from torch.nn.utils import parametrize, prune
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
+from pathnet.dispatch.patches import patched_torch_code as patched_torch_code
 from pathnet.kernels.contract import Weights
 
 Layer = TypeVar("Layer", bound=nn.Module)
@@ -31,59 +31,14 @@ _STATE_HOOKS = (
 _HOOK_TABLES = [name for name in vars(nn.Module()) if "_hooks" in name]
 
 
-def _block_code() -> dict[str, Any]:
-    """Return the functions that a Linear, a ReLU and a Dropout run right now, by name."""
-    return {
-        "nn.Linear.__call__": nn.Linear.__call__,
-        "nn.Linear.forward": nn.Linear.forward,
-        "nn.ReLU.__call__": nn.ReLU.__call__,
-        "nn.ReLU.forward": nn.ReLU.forward,
-        "nn.Dropout.__call__": nn.Dropout.__call__,
-        "nn.Dropout.forward": nn.Dropout.forward,
-        "F.linear": F.linear,
-        "F.relu": F.relu,
-        "F.dropout": F.dropout,
-        "torch.relu": torch.relu,
-        "torch.relu_": torch.relu_,
-    }
-
-
-def _is_torch_own(name: str, function: Any) -> bool:
-    """Return whether this is the function that PyTorch itself defines under that name.
-
-    A wrapper can copy a function's name and module, but not its globals.
-    """
-    qualified_name = name.partition(".")[2]
-    if isinstance(function, BuiltinFunctionType):
-        return function.__name__ == qualified_name
-    if name.endswith("__call__"):
-        qualified_name = "Module._wrapped_call_impl"
-    return (
-        isinstance(function, FunctionType)
-        and function.__qualname__ == qualified_name
-        and function.__globals__.get("__name__", "").startswith("torch.nn.")
-    )
-
-
-_UNPATCHED_CODE = {name: f for name, f in _block_code().items() if _is_torch_own(name, f)}
-"""Lacks whatever was patched before pathnet was imported."""
-
-
-def patched_torch_code() -> str | None:
-    """Return the name of a patched function that a Linear, a ReLU or a Dropout would run."""
-    for name, function in _block_code().items():
-        if function is not _UNPATCHED_CODE.get(name) and not _is_torch_own(name, function):
-            return name
-    return None
-
-
 def is_patched(module: nn.Module, method: str = "forward") -> bool:
-    """Whether the instance has a method of its own. Undoing a patch often leaves the class's."""
+    """Return whether the instance overrides a method. An undone patch leaves the class's own."""
     own = module.__dict__.get(method)
     return own is not None and own != getattr(type(module), method).__get__(module)
 
 
 def has_own_forward(module: nn.Module, kind: type[nn.Module]) -> bool:
+    """Return whether calling the module runs other code than `kind.forward`, hooks aside."""
     own = type(module)
     return is_patched(module) or (
         own is not kind and (own.forward is not kind.forward or own.__call__ is not kind.__call__)
@@ -91,7 +46,7 @@ def has_own_forward(module: nn.Module, kind: type[nn.Module]) -> bool:
 
 
 def has_hooks(module: nn.Module) -> bool:
-    """Whether a call runs hooks that were registered on this module."""
+    """Return whether a call runs hooks that were registered on this module."""
     return bool(
         module._forward_hooks
         or module._forward_pre_hooks
@@ -101,6 +56,7 @@ def has_hooks(module: nn.Module) -> bool:
 
 
 def has_global_hooks() -> bool:
+    """Return whether hooks are registered for all modules."""
     return bool(
         every._global_forward_hooks
         or every._global_forward_pre_hooks
@@ -110,13 +66,14 @@ def has_global_hooks() -> bool:
 
 
 def forward_hooks(module: nn.Module) -> list[Any]:
-    """Those that could change a call's input or output: all but PyTorch's own weight hooks."""
+    """Return the hooks that could change a call's input or output: all but weight hooks."""
     tables = (module._forward_pre_hooks, every._global_forward_pre_hooks)
     tables += (module._forward_hooks, every._global_forward_hooks)  # type: ignore[assignment]
     return [h for table in tables for h in table.values() if not isinstance(h, _WEIGHT_HOOKS)]
 
 
 def has_gradient_hooks(weights: Iterable[Tensor | None]) -> bool:
+    """Return whether a hook on one of these tensors sees its gradient."""
     for weight in weights:
         if weight is not None and (weight._backward_hooks or weight._post_accumulate_grad_hooks):
             return True
@@ -124,7 +81,7 @@ def has_gradient_hooks(weights: Iterable[Tensor | None]) -> bool:
 
 
 def why_not_replaceable(module: nn.Module, kind: type[nn.Module], *own: str) -> str | None:
-    """What would be lost with this module, other than its tensors named `own`."""
+    """Return what would be lost with this module, other than its tensors named in `own`."""
     name = type(module).__name__
     if has_own_forward(module, kind):
         return f"{name} has a forward of its own"
@@ -146,12 +103,12 @@ def refresh_weights(module: nn.Module, names: Iterable[str] = Weights._fields[:3
         if module._forward_pre_hooks and name in module.__dict__ and name not in refreshed:
             raise TypeError(
                 f"{name} is set by a forward pre-hook, so outside a call it may be stale; "
-                "a layer gives its norm in the call, with return_path_norm=True"
+                "get the norm from the call: `layer(x, return_path_norm=True)`"
             )
 
 
 def tied_names(weights: Weights) -> tuple[str, str] | None:
-    """Two weights that share memory, or twice the name of one that repeats its own elements."""
+    """Return the names of two weights that share memory. One that overlaps itself is both."""
     spans = {}
     for name, w in weights._asdict().items():
         if w is not None and w.numel() and not w.is_meta:
@@ -168,7 +125,7 @@ def tied_names(weights: Weights) -> tuple[str, str] | None:
 
 
 def _overlap(one: Tensor, other: Tensor) -> bool:
-    """Slices of one matrix, such as [W | c], interleave without sharing an element."""
+    """Return whether they share an element. Slices of one matrix, [W | c], only interleave."""
 
     def places(tensor: Tensor) -> Tensor:
         count = tensor.untyped_storage().nbytes() // tensor.element_size()

@@ -15,9 +15,9 @@ from torch.utils.flop_counter import FlopCounterMode
 import pathnet
 from pathnet import TwoLayerReLU
 from pathnet.dispatch import ops
-from pathnet.kernels.planning import defaults
 from tests.oracle import assert_matches_eager, eager, fused, integer_problem, layer_of, problem, run
 from tests.pathnet.test_layer import block
+from tests.routes import prefer
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -25,7 +25,7 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 @pytest.fixture(autouse=True)
 def fused_at_any_size(monkeypatch):
     """Problems this small would otherwise be left to PyTorch, and test nothing."""
-    monkeypatch.setattr(defaults, "_fusion_pays", lambda *_: True)
+    prefer(monkeypatch, "mask", "dense")
 
 
 @pytest.fixture(params=[1, 3], ids="k={}".format)
@@ -97,7 +97,7 @@ def test_a_compiled_module_uses_the_kernels_and_heeds_use_backend(compiler, pair
     assert_close(compiled(x), expected)
     with pathnet.use_backend("reference"):
         assert_close(compiled(x), expected)
-    assert [graph.count("torch.ops.pathnet") for graph in graphs] == [2, 0]
+    assert [graph.count("torch.ops.pathnet") for graph in graphs] == [1, 0]
 
 
 @pytest.mark.parametrize("used", ["y", "norm"])
@@ -129,10 +129,8 @@ def test_opcheck(compiler, k, with_norm, where):
     choice = pathnet.backend_for(tensors[0]), {1: "mask", 3: "dense", 20: "products"}[k], None
     _, _, saved = ops.layer(*tensors, 1, wanted, *choice)
     torch.library.opcheck(ops.layer_backward, (*tensors, saved, grad_y, one, 1, wanted, *choice))
-    torch.library.opcheck(ops.path_norm_backward, (*tensors[1:4], one, 1, wanted[:3], None))
     tensors = [tensor.requires_grad_() for tensor in tensors]
     torch.library.opcheck(ops.layer, (*tensors, int(with_norm), [True] * 5, *choice))
-    torch.library.opcheck(ops.path_norm, (*tensors[1:4], 1, None))
 
 
 @pytest.mark.parametrize("strict", [False, True])

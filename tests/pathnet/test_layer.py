@@ -13,8 +13,8 @@ import pathnet
 from pathnet import TwoLayerReLU
 from pathnet.dispatch import checks
 from pathnet.kernels import products
-from pathnet.kernels.planning import defaults
 from tests.oracle import assert_equal, eager, fused, integer_problem, layer_of, problem, run
+from tests.routes import prefer
 
 
 def block(d=7, m=33, k=3, **options):
@@ -122,9 +122,7 @@ def test_the_output_may_be_changed_in_place():
 @pytest.mark.parametrize("way", ["fused", "products", "formula"])
 @pytest.mark.parametrize("k", [1, 3, 20])
 def test_each_way_of_running_gives_the_same(way, k, monkeypatch):
-    monkeypatch.setattr(
-        defaults, "route", lambda *r: (defaults.fused_route(*r) if way == "fused" else way, "")
-    )
+    prefer(monkeypatch, *(["mask", "dense"] if way == "fused" else [way]))
     monkeypatch.setattr(products, "chunk_rows", lambda *_: 8)
     tensors, grad_y = integer_problem(21, 7, 33, k)
     layer, expected = layer_of(tensors), run(eager, tensors, grad_y)

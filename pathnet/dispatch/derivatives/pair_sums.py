@@ -15,21 +15,21 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pathnet.dispatch.checks import dense_each
+from pathnet.dispatch.checks import all_contiguous
 from pathnet.dispatch.derivatives import engine, kink
 from pathnet.kernels import internals, reference, streamed
 from pathnet.kernels.contract import PairSum
 
 
 class Differentiable(NamedTuple):
-    """The `PairSum` of a kernel, with its gradients."""
+    """A kernel's `PairSum`, made differentiable."""
 
     kernel: PairSum
 
     def __call__(
         self, power: int, lefts: Sequence[Tensor], rights: Sequence[Tensor], values: Tensor
     ) -> Tensor:
-        return _Sum.apply(self.kernel, power, *dense_each(values, *lefts, *rights))
+        return _Sum.apply(self.kernel, power, *all_contiguous(values, *lefts, *rights))
 
 
 class _Sum(torch.autograd.Function):
@@ -41,12 +41,13 @@ class _Sum(torch.autograd.Function):
             return streamed.Padding(kernel)(power, operands[:count], operands[count:], values)
 
     @staticmethod
+    @engine.backward
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         values, *operands = tensors = engine.saved(ctx)
-        needs_values, *needs = engine.needed(ctx, tensors)
+        needs_values, *needs = engine.needs_grad(ctx, tensors)
         power, count = ctx.power, len(operands) // 2
         sums: PairSum = Differentiable(ctx.kernel)
-        if engine.bars_kernels(grad):
+        if engine.needs_fallback(grad):
             sums = streamed.Padding(reference.pair_sum)
         lefts, rights = [*operands[:count], grad], [*operands[count:], values]
         found = [sums(power, rights[:-1], lefts[:-1], grad) if needs_values else None]
@@ -59,7 +60,7 @@ class _Sum(torch.autograd.Function):
 def _gradient(
     sums: PairSum, power: int, ours: list[Tensor], theirs: list[Tensor], factor: int
 ) -> Tensor | None:
-    """That of ours[factor]. The last factor is the result's gradient with the values."""
+    """Return the gradient of ours[factor]. The last factor pairs G with V."""
     if factor:
         others = ([*side[:factor], *side[factor + 1 :]] for side in (ours, theirs))
         return streamed.folded(sums, power, next(others), next(others), theirs[factor])
