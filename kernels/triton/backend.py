@@ -15,6 +15,7 @@ from pathnet.kernels.contract import (
     Weights,
 )
 from pathnet.kernels.triton import (
+    costs,
     epilogue,
     hidden,
     input_backward,
@@ -117,4 +118,5 @@ BACKEND = Backend(
         "dense": FusedRoute(OUTPUTS.value, functools.partial(tilings, dense=True), DenseRoute),
     },
     Streaming(pair_sum.pair_sum, pair_sum.MOST_FEATURES),
+    costs,
 )
