@@ -25,10 +25,10 @@ from pathnet.kernels.contract import (
     cast,
 )
 from pathnet.kernels.cpu import sparse
+from pathnet.kernels.cpu.costs import DENSE_OUTPUTS, Costs
 from pathnet.kernels.native import address, as_float32
 
 INSTRUCTION_SETS = ("portable", "avx2", "avx512")
-DENSE_OUTPUTS = 128
 STREAMED_FEATURES = 256
 
 # The default is from a Zen 3. The others suit a smaller or a larger L2 cache.
@@ -100,7 +100,8 @@ class CpuKernels:
         routes["sparse"] = FusedRoute(
             sys.maxsize, sparse_tilings, self._sparse_route, has_activations=True
         )
-        return Backend("cpu", self, routes, Streaming(self.pair_sum, STREAMED_FEATURES))
+        streaming = Streaming(self.pair_sum, STREAMED_FEATURES)
+        return Backend("cpu", self, routes, streaming, Costs(self.instruction_set))
 
     def _sparse_route(self, request: Request, tiling: sparse.Tiling) -> sparse.SparseRoute:
         dense = CpuRoute(self, "dense", request, tiling.tiles) if tiling.behind == "dense" else None
