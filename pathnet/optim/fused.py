@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import warnings
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -15,12 +14,12 @@ from pathnet.dispatch import checks, inspection
 from pathnet.kernels import internals
 from pathnet.kernels.contract import Stretch, Weights
 from pathnet.layer import TwoLayerReLU
-from pathnet.optim import losses
+from pathnet.optim import graph, losses
 from pathnet.optim.batch import Batch
 from pathnet.optim.groups import Group, LayerOptimizer, Rates
 from pathnet.optim.inplace import check_plain_norm, write_back
 from pathnet.optim.losses import LossFunction
-from pathnet.optim.runner import StepRunner
+from pathnet.optim.runner import StepRunner, warn_user
 from pathnet.optim.update import Update
 from pathnet.sharding.ranks import Ranks
 from pathnet.sharding.state import refuse
@@ -184,17 +183,14 @@ class FusedOptimizer(LayerOptimizer):
             or type(layer).path_norm is not TwoLayerReLU.path_norm
         )
 
-    def _warn_once(self, message: str, kind: str | None = None, depth: int = 6) -> None:
+    def _warn_once(self, message: str, kind: str | None = None) -> None:
         if (kind or message) not in self._warned:
-            warnings.warn(message, stacklevel=depth)
+            warn_user(message)
             self._warned.add(kind or message)
-
-    def _warn_detached(self, message: str) -> None:
-        self._warn_once(message, depth=8)
 
     def _admitted(self, batch: Batch, weights: Weights) -> Batch:
         """Return the detached batch, after the warnings that it calls for."""
-        batch = batch.detached(self._warn_detached)
+        batch = batch.detached(self._warn_once)
         if batch.target.dim() < batch.x.dim() and losses.is_users_own(batch.loss_fn):
             shape = batch.x.shape[:-1] + weights.output_weight.shape[:1]
             if message := losses.reshape_warning(batch.target, shape, batch.loss_fn):
@@ -247,10 +243,18 @@ class FusedOptimizer(LayerOptimizer):
 
     # --------------------------------------------------------------------- on autograd's gradients
 
+    def _check_for_autograd(self, batch: Batch) -> None:
+        batch.check()
+        if self.graph and graph.can_replay(batch.x):
+            self._warn_once(
+                "graph=True replays nothing while a hook, the layer's own forward or the "
+                "optimiser's own step() must be called; remove that, or pass graph=False"
+            )
+
     def _backward_and_step(self, batch: Batch) -> Tensor:
         """Train a customised layer, by calling it."""
         weights = self._trainable_weights()
-        batch.check()
+        self._check_for_autograd(batch)
         with _fresh_gradients(weights):
             loss, objective, grad_x = batch.backward(self.layer, self._penalty)
             self._step_on_gradients([w if w is None else w.grad for w in weights], objective)
@@ -262,7 +266,7 @@ class FusedOptimizer(LayerOptimizer):
         """Serve a subclass's `step(closure=None)`, which expects the gradients in `.grad`."""
         weights = self._trainable_weights()
         batch = self._admitted(batch, weights)
-        batch.check()
+        self._check_for_autograd(batch)
         with _fresh_gradients(weights):
             loss, _, grad_x = batch.backward(self.layer, None)
             self.step()

@@ -1,5 +1,6 @@
 """Running training steps: each kind of batch is checked and planned once, and may get a graph."""
 
+import inspect
 import warnings
 from collections import Counter
 from collections.abc import Hashable, Sequence
@@ -186,12 +187,19 @@ class StepRunner:
         self.capture_failed = True
         for prepared in self._prepared.values():
             prepared.captured = None
-        warnings.warn(
+        warn_user(
             f"the training step could not be captured in a CUDA graph ({cause}); training goes on "
-            "with plain steps, which give the same results and cost the host more time",
-            stacklevel=7,
+            "with plain steps, which give the same results and cost the host more time"
         )
         return None
+
+
+def warn_user(message: str) -> None:
+    """Warn at the user's own line, past pathnet's frames and PyTorch's wrappers of `step`."""
+    level, frame = 1, inspect.currentframe()
+    while frame and frame.f_globals.get("__name__", "").startswith(("pathnet.", "torch.")):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, stacklevel=level)
 
 
 def _loss_key(loss_fn: str | LossFunction) -> Hashable:

@@ -118,15 +118,14 @@ def eager_step(warm, now, x, target, weight):
     return weights
 
 
-def check_changes(kind, way, k, device="cpu", graph=False, repeats=1, without=()):
+def check_changes(kind, way, k, device="cpu", graph=False, repeats=1):
     tensors, target = problem(20, 9, 40, k, device=device)
     weights = torch.linspace(0.5, 1.5, 20, device=device)
     in_groups = GROUP_SETTINGS | OWN_SETTINGS[kind]
     choices = in_groups | LAYER_SETTINGS | CALL_SETTINGS
     now = {name: values[0] for name, values in choices.items()}
     warm = kind(layer_of(tensors), **{name: now[name] for name in in_groups}, graph=graph)
-    changed = {name: values for name, values in choices.items() if name not in without}
-    for name, value in [("rows", 20), ("rows", 20), *changes(changed, seed=k)]:
+    for name, value in [("rows", 20), ("rows", 20), *changes(choices, seed=k)]:
         now[name] = value
         apply(warm, name, value)
         rows = slice(now["rows"])
