@@ -51,23 +51,27 @@ def weights_of(layer: TwoLayerReLU, user: str) -> Weights:
     return layer.function_weights
 
 
-def weights_that_run(layer: TwoLayerReLU, user: str, batches: Iterable[Tensor] = ()) -> Weights:
+def weights_that_run(
+    layer: TwoLayerReLU, user: str, batches: Iterable[Tensor] = (), *, stored: bool = False
+) -> Weights:
     """Return the weights of the function that `layer(x)` computes, with the output scale in them.
 
     Forward hooks are called on the batches, and refused unless they only observe. With no batch,
-    they are always refused.
+    they are always refused. With `stored`, the output scale is left out.
     """
     check_own_forward(layer, user)
     if not (hooks := inspection.forward_hooks(layer)):
-        return weights_of(layer, user)
+        return stored_weights(layer, user) if stored else weights_of(layer, user)
     first: Weights | None = None
     with torch.inference_mode(False), torch.no_grad():
         like = next(layer.parameters(), layer.hidden_weight)
         is_computed = not layer._parameters.keys() >= set(Weights._fields)
         for x in batches:
             if first is None and is_computed:  # a hook may set another weight at each call
-                first = _watched_call(layer, x.to(like, copy=True), user)[1].map(torch.clone)
-            weights = _watched_call(layer, x.to(like, copy=True), user)[1]
+                first = _watched_call(layer, x.to(like, copy=True), user, stored)[1].map(
+                    torch.clone
+                )
+            weights = _watched_call(layer, x.to(like, copy=True), user, stored)[1]
             if first is None:
                 first = weights.map(torch.clone)
             _check_unchanged(first, weights, user)
@@ -148,8 +152,10 @@ def _check_unchanged(before: Weights, after: Weights, user: str) -> None:
         )
 
 
-def _watched_call(layer: TwoLayerReLU, x: Tensor, user: str) -> tuple[Tensor, Weights]:
-    """Call the layer with its hooks. Return the output, and the function's weights in that call.
+def _watched_call(
+    layer: TwoLayerReLU, x: Tensor, user: str, stored: bool = True
+) -> tuple[Tensor, Weights]:
+    """Call the layer with its hooks. Return the output, and the weights that this call used.
 
     A new tensor, or a write to the old one, counts as a change even where the values agree.
     """
@@ -159,7 +165,7 @@ def _watched_call(layer: TwoLayerReLU, x: Tensor, user: str) -> tuple[Tensor, We
         if len(arguments) != 1 or arguments[0] is not x or options:
             raise ValueError(f"{user} cannot follow a hook that changes the input; {_REMEDY}")
         with parametrize.cached():
-            weights.append(layer.function_weights)
+            weights.append(layer.weights if stored else layer.function_weights)
             y = type(layer).forward(layer, x)
         marks.append((y, y._version, y.clone()))
         return y

@@ -65,7 +65,7 @@ class Batch(NamedTuple):
         """Return x as a detached, contiguous (n, d) matrix, in the dtype of the step's matmuls."""
         x = self.x.detach() if self.x.requires_grad else self.x
         rows, dtype = x if x.dim() == 2 else x.reshape(-1, x.shape[-1]), planning.step_dtype(x)
-        return checks.dense(rows if dtype is None else rows.to(dtype))
+        return checks.contiguous(rows if dtype is None else rows.to(dtype))
 
     def precision(self) -> AbstractContextManager[object]:
         """Return a step's autocast context, in which float16 gives way to a wider range."""

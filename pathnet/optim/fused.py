@@ -37,7 +37,7 @@ class FusedOptimizer(LayerOptimizer):
     def __init__(
         self, layer: TwoLayerReLU, lr: Rates, defaults: Group, replays: bool, group: Any
     ) -> None:
-        self.graph, is_shard = replays, getattr(layer, "is_share", False)
+        self.graph, is_shard = replays, getattr(layer, "is_shard", False)
         if group is not None:
             self._ranks = Ranks(group)
             if replays:
@@ -233,7 +233,7 @@ class FusedOptimizer(LayerOptimizer):
     def _new_update(self, weights: Weights) -> Update:
         """Make an update. It is kept for later steps if it writes to the weights themselves."""
         update = self._update([w is not None and w.requires_grad for w in weights])
-        in_place = all(w is None or checks.dense(w) is w for w in weights)
+        in_place = all(w is None or checks.contiguous(w) is w for w in weights)
         if len(self._updates) == MOST_UPDATES or not in_place:
             self._updates.clear()
             self._runner.clear()

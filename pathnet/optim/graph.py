@@ -59,9 +59,9 @@ class Graph:
     """Captured work, which can be replayed on other inputs of the same shapes and dtypes."""
 
     def __init__(self, work: Work, inputs: list[Tensor]) -> None:
-        with torch.inference_mode(False):  # a later call may write them outside of that mode
+        with torch.inference_mode(False):  # a replay outside of that mode writes the same tensors
             self._inputs = [tensor.clone() for tensor in inputs]
-        self._replay, self._results = capture(work, self._inputs)
+            self._replay, self._results = capture(work, self._inputs)
 
     def replay(self, inputs: list[Tensor]) -> list[Tensor]:
         """Run the work on these inputs, and return results that no later replay overwrites."""

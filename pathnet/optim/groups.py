@@ -182,7 +182,7 @@ class LayerOptimizer(torch.optim.Optimizer):
         ]
         return Update(
             # Aliases keep the shapes that were checked, whatever is assigned to a tensor's `.data`.
-            checks.dense_weights(weights).map(torch.detach),
+            checks.contiguous_weights(weights).map(torch.detach),
             checks.order_of(layer.norm),
             rule,
             states,

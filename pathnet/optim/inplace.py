@@ -51,7 +51,7 @@ def check_plain_norm(layer: TwoLayerReLU, user: str) -> None:
 
 
 def write_back(weights: Weights, written: Weights) -> None:
-    """Make a kernel's writes to `written = dense_weights(weights)` visible in `weights`."""
+    """Make a kernel's writes to `written = contiguous_weights(weights)` visible in `weights`."""
     if written is not weights:
         for old, new in zip(weights, written, strict=True):
             if old is not None and new is not None and new.data_ptr() != old.data_ptr():

@@ -38,7 +38,7 @@ def prox_(layer: TwoLayerReLU, step: float) -> TwoLayerReLU:
     checks.check_nonnegative("step", step)
     weights = _movable_weights(layer, step, "prox_")
     if step > 0:
-        written = checks.dense_weights(weights.map(torch.detach))
+        written = checks.contiguous_weights(weights.map(torch.detach))
         prox_weights_(written, checks.order_of(layer.norm), float(step) * layer.output_scale)
         write_back(weights, written)
     return layer

@@ -464,3 +464,4 @@ def test_weights_that_are_read_past_hooks_have_the_scale_in_them(hooked):
     for weights in (hooks.weights_of(layer, ""), hooks.weights_that_run(layer, "", tensors[:1])):
         assert_close(eager(tensors[0], *weights), layer(tensors[0], True))
     assert_equal(hooks.stored_weights(layer, ""), tensors[1:])
+    assert_equal(hooks.weights_that_run(layer, "", tensors[:1], stored=True), tensors[1:])
