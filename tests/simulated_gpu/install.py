@@ -22,4 +22,5 @@ def install():
         return
     operators.install()
     twins.install()
+    triton_kernels.bound_scratch_arrays()
     runtime.connect(_launch)

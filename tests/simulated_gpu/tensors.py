@@ -4,6 +4,7 @@ import bisect
 from contextlib import contextmanager
 
 import torch
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from tests.simulated_gpu import runtime
 
@@ -103,13 +104,19 @@ def enqueue(device, compute, reads=(), writes=(), stream=None):
 class Blocks:
     """The blocks that PyTorch's allocator has handed out, with the sizes that were asked for."""
 
+    divided = WeakTensorKeyDictionary()
+    """Tensors that hold several arrays, with each one's offset and size. Each counts as a block."""
+
     def __init__(self):
-        self._spans = sorted(
-            (block["address"], block["requested_size"])
+        sizes = {
+            block["address"]: block["requested_size"]
             for segment in torch.cuda.memory_snapshot()
             for block in segment["blocks"]
             if block["state"] == "active_allocated"
-        )
+        }
+        for tensor, arrays in self.divided.items():
+            sizes |= {tensor.data_ptr() + offset: size for offset, size in arrays}
+        self._spans = sorted(sizes.items())
 
     def bytes_from(self, address):
         """Up to the end of its block, and 0 if it is in none."""

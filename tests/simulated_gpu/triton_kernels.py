@@ -8,6 +8,7 @@ import triton
 from triton.compiler import CompiledKernel
 
 from benchmarks.machine_code import resources
+from pathnet.kernels.triton import launch as pathnet_launch
 from tests.simulated_gpu import emulation, runtime, tensors
 from tests.simulated_gpu.machine import GPUS
 
@@ -52,6 +53,20 @@ def install():
                 kernel.n_regs, kernel.n_spills = used.registers, used.stack_bytes // 4
 
     triton.compiler.compile, CompiledKernel._init_handles = compile, load_and_register
+
+
+def bound_scratch_arrays():
+    """So that the emulator sees a kernel overrun one array of a call's scratch memory."""
+    if not hasattr(pathnet_launch, "Scratch"):
+        return
+    allocate = pathnet_launch.Scratch.allocate
+
+    def allocate_and_divide(scratch, *arguments):
+        tensor = allocate(scratch, *arguments)
+        tensors.Blocks.divided[tensor] = [array[1:3] for array in scratch.arrays]
+        return tensor
+
+    pathnet_launch.Scratch.allocate = allocate_and_divide
 
 
 def _arguments(kernel, call):

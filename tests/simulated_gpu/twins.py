@@ -4,11 +4,14 @@ The Triton back end's own method runs first. It allocates the results and makes 
 are checked and counted but not executed. Its twin of the CPU back end then fills in the results.
 """
 
+import dataclasses
 import functools
+import math
 
-from pathnet.kernels import backends
+from pathnet.kernels import backends, passes
 from pathnet.kernels.contract import Settings, Step
 from pathnet.kernels.triton.backend import BACKEND
+from pathnet.optim import losses
 from tests.simulated_gpu import runtime, tensors
 from tests.simulated_gpu.machine import GPUS
 
@@ -77,6 +80,25 @@ class TwinRoute:
         arguments = x, weights, saved, grad_y, grad_norm, grad_x, rule
         written = grad_x, _written_by(rule, weights)
         return _with_twin(self._route.backward, self._twin.backward, arguments, written)
+
+    def train_step(self, x, weights, objective, grad_y, grad_x, step):
+        arguments = x, weights, objective, grad_y, grad_x, step
+        written = grad_y, grad_x, _written_by(step, weights)
+        return _with_twin(self._route.train_step, self._step_on_the_cpu, arguments, written)
+
+    def _step_on_the_cpu(self, x, weights, objective, grad_y, grad_x, step):
+        (code, parameter), target, sample_weight, penalty, allowance = objective
+        kind = losses.BUILT_IN[code]
+        function = kind(parameter) if dataclasses.fields(kind) else kind()
+        y, norm, saved = passes.forward(self._twin, None, x, weights)
+        if not target.is_floating_point():
+            is_valid = ((target >= 0) & (target < y.shape[1])).all()
+            y, target = y.where(is_valid, math.nan), target * is_valid
+        loss, gradient = losses.value_and_gradient(function, y.float(), target, sample_weight)
+        grad_y.copy_(gradient)
+        step, grad_norm = step._replace(loss=loss, norm=norm), penalty * (norm > allowance)
+        self._twin.backward(x, weights, saved, grad_y, grad_norm, grad_x, step)
+        return loss
 
 
 def _make_route(make, name, request, tiles):

@@ -27,7 +27,7 @@ inline cudaError_t launch(const void* function, const char* name, dim3 grid, dim
   const bool fits = grid.x <= INT32_MAX && grid.y <= 65535 && grid.z <= 65535 && threads <= 1024;
   if (!grid.x || !grid.y || !grid.z || !threads || !fits)
     return refuse(cudaErrorInvalidConfiguration, "invalid configuration argument");
-  if (!on_launch) return cudaSuccess;
+  if (!on_launch) return enqueue(stream_of(handle), [](Stream*) { return cudaSuccess; });
   const Launch call{function,
                     name,
                     caller.device,
