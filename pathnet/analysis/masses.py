@@ -1,7 +1,7 @@
 """Where a layer's path norm lies: by neuron and by input, as numbers and as plots."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from torch import Tensor
@@ -18,34 +18,83 @@ if TYPE_CHECKING:
 
 
 def _weights(layer: TwoLayerReLU, user: str) -> Weights:
-    """As with the norm, what a hook does to the input or the output is no part of a mass."""
+    """Return the function's weights in float64. Like the norm, masses ignore forward hooks."""
     return exact.widened(hooks.weights_of(layer, user))
 
 
 def neuron_masses(layer: TwoLayerReLU) -> Tensor:
-    """Each neuron's ‖aⱼ‖ ‖(bⱼ, cⱼ)‖ᵖ, as (width,) float64 on the CPU. They sum to the norm."""
+    """Return each neuron's mass, which is its part of the path norm.
+
+    The mass of neuron j is ‖aⱼ‖ ‖(bⱼ, cⱼ)‖ᵖ in the layer's `norm`, for its input weights b, bias c,
+    and output weights a times `output_scale`.
+
+    Args:
+        layer: the layer to read.
+
+    Returns:
+        (width,) masses in float64 on the CPU, which sum to `layer.path_norm()`.
+
+    Raises:
+        TypeError: if `layer` is no `TwoLayerReLU`, or has its own `forward`.
+        ValueError: if a weight is not finite.
+
+    Example:
+        >>> layer = TwoLayerReLU.from_weights(torch.tensor([[1.0], [-2.0]]), None, torch.ones(1, 2))
+        >>> neuron_masses(layer).tolist()
+        [1.0, 2.0]
+    """
     return reference.masses(_weights(layer, "neuron_masses"), ORDERS[layer.norm], layer.power).cpu()
 
 
 def feature_masses(layer: TwoLayerReLU) -> Tensor:
-    """Each input's Σⱼ ‖aⱼ‖₁ |bⱼᵢ|, as (in_features,) float64 on the CPU.
+    """Return each input's mass: the most that the outputs move, in total, for one unit of it.
 
-    Moving input i by one unit moves the outputs by at most its mass, in total. So the masses of
-    two inputs compare only if their units do. An estimator's `feature_importances_` allow for that.
+    The mass of input i is Σⱼ ‖aⱼ‖₁ |bⱼᵢ|, where a includes `output_scale`. Two inputs' masses
+    compare only if their units do. An estimator's `feature_importances_` allow for that.
+
+    Args:
+        layer: the layer to read, of power 1.
+
+    Returns:
+        (in_features,) masses in float64 on the CPU.
+
+    Raises:
+        TypeError: if `layer` is no `TwoLayerReLU`, or has its own `forward`.
+        ValueError: if the power is above 1, or a weight is not finite.
+
+    Example:
+        >>> layer = TwoLayerReLU.from_weights(torch.tensor([[1.0, -2.0]]), None, torch.ones(1, 1))
+        >>> feature_masses(layer).tolist()
+        [1.0, 2.0]
     """
     weights = _weights(layer, "feature_masses")
-    checks.check_power_one(layer.power, "feature_masses", "no other has a bounded slope")
+    checks.check_power_one(
+        layer.power, "feature_masses", "at a higher power the gradient has no bound"
+    )
     return (weights.output_weight.abs().sum(0) @ weights.hidden_weight.abs()).cpu()
 
 
 def plot_masses(
     layer: TwoLayerReLU, feature_names: Sequence[str] | None = None, *, most: int = 15
 ) -> "Figure":
-    """The neurons' masses by rank, and those of the `most` heaviest inputs. Needs matplotlib.
+    """Plot the neurons' masses by rank, and the heaviest inputs' masses. Needs matplotlib.
 
-    An estimator's `layer_` knows its features' scales, and their masses are then for one deviation.
+    Args:
+        layer: the layer to read, of power 1. For an estimator's `layer_`, an input's mass is for
+            one standard deviation of that feature.
+        feature_names: one label for each input. The default is their indices.
+        most: the largest number of inputs to show.
 
-    >>> plot_masses(TwoLayerReLU(3, 50), ["age", "dose", "weight"]).savefig("masses.png")
+    Returns:
+        A matplotlib figure with two panels.
+
+    Raises:
+        TypeError: if `layer` is no `TwoLayerReLU`, or has its own `forward`.
+        ValueError: if `feature_names` has the wrong length, `most` is no positive integer, or the
+            power is above 1.
+
+    Example:
+        >>> plot_masses(TwoLayerReLU(3, 50), ["age", "dose", "weight"]).savefig("masses.png")
     """
     from matplotlib import pyplot
 
@@ -55,7 +104,9 @@ def plot_masses(
         features = features * features.new_tensor(units)
     names = range(len(features)) if feature_names is None else list(feature_names)
     if len(names) != len(features):
-        raise ValueError(f"feature_names has {len(names)} entries for {len(features)} inputs")
+        raise ValueError(
+            f"feature_names has {len(names)} entries for {len(features)} inputs; give one for each"
+        )
 
     figure, (left, right) = pyplot.subplots(1, 2, figsize=(10, 3.6), layout="constrained")
     left.plot(range(1, len(neurons) + 1), neurons.sort(descending=True).values.numpy(), ".-")
@@ -71,18 +122,29 @@ def plot_masses(
 
 
 def plot_neurons(layer: TwoLayerReLU, image_shape: Sequence[int], *, most: int = 40) -> "Figure":
-    """The input weights of the `most` heaviest neurons, as images. Needs matplotlib.
+    """Plot the input weights of the heaviest neurons as images. Needs matplotlib.
 
     Args:
+        layer: the layer to read.
         image_shape: (height, width), drawn red for positive and blue for negative weights; or
             (3, height, width), drawn in colour about a mid grey.
+        most: the largest number of neurons to show.
 
-    >>> plot_neurons(TwoLayerReLU(784, 4), (28, 28)).savefig("neurons.png")
+    Returns:
+        A matplotlib figure. Each title gives a neuron's mass, and the output that it moves most.
+
+    Raises:
+        TypeError: if `layer` is no `TwoLayerReLU`, or has its own `forward`.
+        ValueError: if `image_shape` does not match the inputs, or `most` is no positive integer.
+
+    Example:
+        >>> plot_neurons(TwoLayerReLU(784, 4), (28, 28)).savefig("neurons.png")
     """
     from matplotlib import pyplot
 
     checks.check_count("most", most)
-    masses, shape = neuron_masses(layer), tuple(image_shape)
+    masses = neuron_masses(layer)
+    shape = tuple(image_shape) if isinstance(image_shape, Iterable) else (image_shape,)
     is_image = len(shape) >= 2 and shape[:-2] in ((), (1,), (3,)) and min(shape) > 0
     if not is_image or math.prod(shape) != layer.in_features:
         raise ValueError(

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from pathnet.dispatch import checks, inspection
+from pathnet import hooks
+from pathnet.dispatch import checks
 from pathnet.kernels import reference
 from pathnet.kernels.contract import Weights
 from pathnet.layer import TwoLayerReLU
@@ -11,19 +12,33 @@ from pathnet.theory import exact
 
 
 def prune(layer: TwoLayerReLU, tolerance: float, input_bound: float = 1.0) -> TwoLayerReLU:
-    """A copy with fewer neurons, whose outputs are each within `tolerance` of the layer's.
+    """Return a copy of the layer with fewer neurons, whose outputs move by at most `tolerance`.
 
-    That holds at every x with no entry beyond ±input_bound. There, a neuron's activation lies
-    between 0 and relu(input_bound·‖b‖₁ + c)ᵖ. For one output, no other choice of neurons is
-    narrower by that bound; for several, the choice is greedy. One neuron always stays, and the
-    weights that stay are unchanged.
+    That holds at every x with no entry beyond ±input_bound. There, the activation of a neuron with
+    weights b and bias c lies between 0 and relu(input_bound·‖b‖₁ + c)ᵖ. For one output, no narrower
+    choice of neurons meets that bound; for several, the choice is greedy.
 
-    >>> prune(TwoLayerReLU(8, 100, init_scale=1e-6), tolerance=0.01).width
-    1
+    Args:
+        layer: the layer, which is left as it is. If it has forward hooks, the copy has no hooks,
+            and a warning says so.
+        tolerance: the most that any output may change, in the output's units.
+        input_bound: the largest absolute value of any input entry.
+
+    Returns:
+        A layer of the same class and settings, with at least one neuron. Its weights are unchanged.
+
+    Raises:
+        TypeError: if `layer` is no `TwoLayerReLU`, or has its own `forward`.
+        ValueError: if `tolerance` is negative, `input_bound` is not positive, or a weight is not
+            finite.
+
+    Example:
+        >>> prune(TwoLayerReLU(8, 100, init_scale=1e-6), tolerance=0.01).width
+        1
     """
     checks.check_nonnegative("tolerance", tolerance)
     checks.check_positive("input_bound", input_bound)
-    hidden_weight, hidden_bias, output_weight, _ = weights = exact.weights(layer, "prune")
+    hidden_weight, hidden_bias, output_weight, _ = exact.widened(hooks.weights_of(layer, "prune"))
     reach = input_bound * hidden_weight.abs().sum(1)
     reach = (reach if hidden_bias is None else reach + hidden_bias).relu() ** layer.power
     # A neuron moves each output one way only, so up and down have a budget each.
@@ -37,29 +52,46 @@ def prune(layer: TwoLayerReLU, tolerance: float, input_bound: float = 1.0) -> Tw
         count = int((totals <= tolerance).all(1).sum())
         kept[candidates[:count]] = False
         spent, candidates = totals[count - 1], candidates[count:]
-    return _select(layer, weights, kept.nonzero()[:, 0] if kept.any() else order[-1:])
+    neurons = kept.nonzero()[:, 0] if kept.any() else order[-1:]
+    return hooks.copy_with(layer, _stored_neurons(layer, neurons), "prune")
 
 
 def subsample(
     layer: TwoLayerReLU, width: int, generator: torch.Generator | None = None
 ) -> TwoLayerReLU:
-    """`width` neurons, drawn with replacement in proportion to mass, and scaled to equal masses.
+    """Return a copy of the layer with `width` neurons, drawn at random in proportion to mass.
 
-    The ℓ₁ path norm P stays, and so does the expected output. At each x within ±r, the expected
-    squared error is at most (max(r, 1)ᵖ P)² / width. `generator` is a CPU generator.
+    Neurons are drawn with replacement, and scaled to equal masses. The ℓ₁ path norm P stays, and so
+    does the expected output. At each x within ±r, the expected squared error is at most
+    (max(r, 1)ᵖ P)² / width.
 
-    >>> subsample(TwoLayerReLU(8, 1000), 100).width
-    100
+    Args:
+        layer: the layer, which is left as it is. If it has forward hooks, the copy has no hooks,
+            and a warning says so.
+        width: the number of neurons to draw.
+        generator: a CPU generator for the draws. The default is PyTorch's global one.
+
+    Returns:
+        A layer of the same class and settings, including `output_scale`.
+
+    Raises:
+        TypeError: if `layer` is no `TwoLayerReLU`, or has its own `forward`.
+        ValueError: if `width` is no positive integer, or a weight is not finite.
+
+    Example:
+        >>> subsample(TwoLayerReLU(8, 1000), 100).width
+        100
     """
     checks.check_count("width", width)
-    weights = exact.weights(layer, "subsample")
+    checks.check_generator(generator)
+    weights = exact.widened(hooks.weights_of(layer, "subsample"))
     masses = reference.masses(weights, 1, layer.power).cpu()
     ends = masses.cumsum(0)
     checks.check_nonnegative("the path norm", float(ends[-1]))
     # In (0, P], so that a neuron of no mass is never drawn unless all are such.
     draws = (1 - masses.new_empty(width).uniform_(generator=generator)) * ends[-1]
     chosen = torch.searchsorted(ends, draws)
-    smaller = _select(layer, weights, chosen)
+    smaller = hooks.copy_with(layer, _stored_neurons(layer, chosen), "subsample")
     if ends[-1]:
         # The two sides share the factor, which keeps both within a 16-bit dtype's range.
         root = (ends[-1] / width / masses[chosen]) ** (1 / (layer.power + 1))
@@ -70,9 +102,8 @@ def subsample(
     return smaller
 
 
-def _select(layer: TwoLayerReLU, weights: Weights, neurons: Tensor) -> TwoLayerReLU:
-    """A layer of these neurons, which shares no memory with the original."""
+def _stored_neurons(layer: TwoLayerReLU, neurons: Tensor) -> Weights:
+    """Return copies of these neurons' stored weights, and of the output bias."""
+    weights = layer.weights.map(torch.detach)
     chosen = weights.neurons(neurons.to(weights.hidden_weight.device))
-    pairs = zip(chosen._replace(output_bias=weights.output_bias), layer.weights, strict=True)
-    copies = (None if new is None else new.to(old, copy=True) for new, old in pairs)
-    return inspection.with_weights(layer, Weights._make(copies))
+    return chosen._replace(output_bias=weights.output_bias).map(torch.clone)

@@ -15,21 +15,31 @@ LEAST_NEURONS = 256
 
 
 def tangent_kernel(layer: TwoLayerReLU, x: Tensor, other: Tensor | None = None) -> Tensor:
-    """Σ ∂f(xᵢ)/∂θ · ∂f(x′ⱼ)/∂θ over the parameters θ, with no Jacobian in memory.
+    """Return a layer's empirical neural tangent kernel, with no Jacobian in memory.
 
-    Frozen parameters are left out, unless all are frozen.
+    Entry (i, j) is Σ ∂f(xᵢ)/∂θ · ∂f(x′ⱼ)/∂θ over the stored parameters θ. So with `output_scale=s`
+    every term but the output bias's has the factor s². Frozen parameters are left out, unless all
+    are frozen.
 
     Args:
+        layer: the `TwoLayerReLU` that computes f.
         x: (n, in_features).
-        other: x′, as (n′, in_features). It is x by default.
+        other: x′, as (n′, in_features). The default is x.
 
     Returns:
-        (n, n′) for one output, and (n, n′, k, k) for k. It is in float32 or wider, under autocast
-        too, and has no gradient.
+        (n, n′) for one output, and (n, n′, k, k) for k outputs. It is in float32 or wider, under
+        autocast too, and has no gradient.
 
-    >>> layer = TwoLayerReLU.from_weights(torch.tensor([[2.0]]), None, torch.tensor([[3.0]]))
-    >>> tangent_kernel(layer, torch.tensor([[1.0], [-1.0]])).tolist()
-    [[13.0, 0.0], [0.0, 0.0]]
+    Raises:
+        TypeError: if the layer has its own `forward` or computed weights, or an input is no tensor
+            of the layer's dtype.
+        ValueError: if an input has the wrong shape or device, two weights are tied, or a hook
+            changes the input or the output.
+
+    Example:
+        >>> layer = TwoLayerReLU.from_weights(torch.tensor([[2.0]]), None, torch.tensor([[3.0]]))
+        >>> tangent_kernel(layer, torch.tensor([[1.0], [-1.0]])).tolist()
+        [[13.0, 0.0], [0.0, 0.0]]
     """
     trained = _trained(layer)
     power, sides = checks.power_of(layer.power), [x] if other is None else [x, other]
@@ -38,20 +48,27 @@ def tangent_kernel(layer: TwoLayerReLU, x: Tensor, other: Tensor | None = None) 
     weights = hooks.weights_that_run(layer, "tangent_kernel", sides)
     dtype = norm_dtype(weights.hidden_weight.dtype)
     with torch.no_grad(), internals.no_autocast():
-        found = _gram(cast(weights, dtype), [side.to(dtype) for side in sides], power, trained)
+        sides = [side.to(dtype) for side in sides]
+        found = _gram(cast(weights, dtype), sides, power, float(layer.output_scale), trained)
     return found[:, 0, :, 0] if layer.out_features == 1 else found.permute(0, 2, 1, 3)
 
 
 def _trained(layer: TwoLayerReLU) -> list[bool]:
-    """Which weights count. Each must be a parameter of its own, or the closed form is wrong."""
+    """Return which weights count. The closed form needs each to be a parameter of its own."""
     hooks.check_own_forward(layer, "tangent_kernel")
     weights = layer.weights
     for name, weight in weights._asdict().items():
         if weight is not None and not isinstance(weight, nn.Parameter):
-            raise TypeError(f"tangent_kernel needs {name} to be a parameter, but it is computed")
+            raise TypeError(
+                f"tangent_kernel needs {name} to be a parameter, but a mask, a hook or a "
+                "parametrization computes it; remove that first"
+            )
     checks.check_weights(weights, mixed_dtypes=True)
     if tied := inspection.tied_names(weights):
-        raise ValueError(f"tangent_kernel cannot follow the tie between {tied[0]} and {tied[1]}")
+        raise ValueError(
+            f"tangent_kernel cannot follow the tie between {tied[0]} and {tied[1]}; give each "
+            "its own memory"
+        )
     trained = [weight is not None and weight.requires_grad for weight in weights]
     return trained if any(trained) else [weight is not None for weight in weights]
 
@@ -65,11 +82,14 @@ def _check_rows(name: str, rows: Tensor, layer: TwoLayerReLU) -> None:
     checks.check_matches(name, rows, like, checks.autocast_dtype(rows) is not None)
 
 
-def _gram(weights: Weights, sides: list[Tensor], power: int, trained: list[bool]) -> Tensor:
-    """As (n, k, n′, k). The last side is x′, and may also be the first.
+def _gram(
+    weights: Weights, sides: list[Tensor], power: int, output_scale: float, trained: list[bool]
+) -> Tensor:
+    """Return the kernel as (n, k, n′, k). `sides` is [x] or [x, x′].
 
-    With H = relu(z)ᵖ and D = a ⊙ ∂H/∂z, the hidden layer gives (x x′ᵀ + 1) ⊙ D D′ᵀ. The output
-    layer gives H H′ᵀ + 1 between each output and itself.
+    The output weights a already include the scale s. With H = relu(z)ᵖ and D = a ⊙ ∂H/∂z, the
+    hidden layer gives (x x′ᵀ + 1) ⊙ D D′ᵀ. The output layer gives s² H H′ᵀ + 1 between each output
+    and itself.
     """
     (k, m), x, other = weights.output_weight.shape, sides[0], sides[-1]
     of_hidden = x.new_zeros(len(x) * k, len(other) * k)
@@ -79,11 +99,13 @@ def _gram(weights: Weights, sides: list[Tensor], power: int, trained: list[bool]
         block = weights.neurons(neurons)
         hidden = [reference.activations(side, block) for side in sides]
         if trained[0] or trained[1]:
-            slopes = [_slopes(h, block.output_weight, power).flatten(0, 1) for h in hidden]
-            of_hidden.addmm_(slopes[0], slopes[-1].T)
+            gradients = [
+                _output_gradients(h, block.output_weight, power).flatten(0, 1) for h in hidden
+            ]
+            of_hidden.addmm_(gradients[0], gradients[-1].T)
         if trained[2]:
             hidden = [reference.raised(h, power) for h in hidden]
-            of_output.addmm_(hidden[0], hidden[-1].T)
+            of_output.addmm_(hidden[0], hidden[-1].T, alpha=output_scale**2)
     found = of_hidden.view(len(x), k, len(other), k)
     if trained[0]:
         found *= (x @ other.T).add_(float(trained[1]))[:, None, :, None]
@@ -91,7 +113,7 @@ def _gram(weights: Weights, sides: list[Tensor], power: int, trained: list[bool]
     return found
 
 
-def _slopes(hidden: Tensor, output_weight: Tensor, power: int) -> Tensor:
-    """(n, k, m): each output's derivative by each z. As in PyTorch, NaN is active."""
+def _output_gradients(hidden: Tensor, output_weight: Tensor, power: int) -> Tensor:
+    """Return each output's gradient with respect to z, as (n, k, m). NaN counts as active."""
     lower = hidden != 0 if power == 1 else reference.raised(hidden, power - 1)
     return lower[:, None] * (power * output_weight)

@@ -1,4 +1,4 @@
-"""Whole models: their blocks, and their norms."""
+"""Tools for whole models: fusing, converting and pruning their blocks, and their path norms."""
 
 from pathnet.modules.conversion import _OldKeys, convert
 from pathnet.modules.fusion import FuseReport, fuse, unfuse

@@ -1,34 +1,46 @@
-"""What `fuse` leaves on a module: a mark, and a method for each kind of code that it knows."""
+"""What `fuse` does to a module: it adds a mark, and swaps the class for a subclass.
 
-import weakref
+The methods live on a class so that they follow whichever module is called. A method among the
+instance's attributes would be shared with shallow copies, and run the original's weights.
+"""
+
+import copyreg
+import functools
+from collections.abc import Callable
+from types import MethodType
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
-from pathnet import functional
 from pathnet.dispatch import planning
 from pathnet.functional import NormName
 from pathnet.kernels.contract import Plan
-from pathnet.modules import finding
-from pathnet.modules.blocks import DROPOUT, Block
-from pathnet.modules.finding import KNOWN, OPT, T5, TORCH_PARTS
+from pathnet.modules import finding, forwards
+from pathnet.modules.blocks import DROPOUT, Block, class_name
+from pathnet.modules.finding import UNFUSED_CLASS
+from pathnet.modules.forwards import Method
 
-REFUSED = ("__prepare_scriptable__", "_replicate_for_data_parallel")
-"""The methods that TorchScript and `nn.DataParallel` call on each module before they copy it."""
+_METHODS = ("forward", "_ff_block")
 
 
 class Mark(NamedTuple):
-    """The attribute `_pathnet` of a model that was given to `fuse`, and of each block's owner."""
+    """The attribute `_pathnet` of a model that was given to `fuse`, and of each block's owner.
+
+    Attributes:
+        norm: the blocks' norm in `total_path_norm`.
+        blocks: the names of the parts of each block that `fuse` found.
+        named: the block that the user named, if any.
+    """
 
     norm: NormName | None = None
-    blocks: tuple[tuple[str, ...], ...] = ()  # those that it had then
+    blocks: tuple[tuple[str, ...], ...] = ()
     named: tuple[str, ...] | None = None
 
     @staticmethod
     def plan_for(model: nn.Module, x: Tensor, compiled: bool) -> Plan:
-        """That of the first fused block, for `pathnet.plan_for`."""
-        for owner in filter(is_adapted, model.modules()):
+        """Return the plan of the first fused block, for `pathnet.plan_for`."""
+        for owner in filter(is_fused, model.modules()):
             for block in finding.blocks_of(owner, mark_of(owner).named):
                 if not block.why_no_relu():
                     return _plan_of(block, x, compiled)
@@ -39,149 +51,161 @@ def mark_of(module: nn.Module) -> Mark:
     return module.__dict__.get("_pathnet", Mark())
 
 
-def is_adapted(module: nn.Module) -> bool:
-    """Accelerate keeps a method that it wraps under another name."""
-    return any(isinstance(value, Adapter) for value in module.__dict__.values())
+def is_fused(module: nn.Module) -> bool:
+    return hasattr(type(module), UNFUSED_CLASS)
 
 
 def _plan_of(block: Block, x: Tensor, compiled: bool) -> Plan:
-    if compiled and {InOpt, InProvedCode} & {*adapters_for(block.owner).values()}:
+    method = forwards.replacements_for(type(block.owner)).get("forward")
+    is_traceable = finding.has_known_code(type(block.owner)) and method is not forwards.opt_forward
+    if block.skip_reason:
+        return Plan("reference", "formula", block.skip_reason)
+    if compiled and not is_traceable:
         return Plan("reference", "formula", "torch.compile gets this block's own code")
     if DROPOUT in block.names:
-        raise TypeError("plan_for cannot know the rate that a forward will give to F.dropout")
+        raise TypeError(
+            "plan_for cannot know the rate that a forward will give to F.dropout; hold an "
+            "nn.Dropout in the module instead"
+        )
     if (call := block.as_layer(x)) is None:
-        return Plan("reference", "formula", block.why_not_now() or "its modules must be called")
+        return Plan("reference", "formula", block.why_not_fusable() or "its modules must be called")
     if compiled:
         return Plan(*planning.traced_plan(x, call[0], 0, call[1]))
     return planning.eager_plan(x, call[0], 0, call[1])
 
 
-class Adapter:
-    """Stands in for a method of its owner, and is copied and pickled with it.
+def fuse_module(module: nn.Module) -> None:
+    """Give the module its fused class."""
+    _swap_class(module, _fused_class)
 
-    A bound method among its owner's attributes would keep the weights until a full garbage
-    collection. So this holds the attributes in place of the owner, and leaves them when that goes.
+
+def unfuse_module(module: nn.Module) -> None:
+    """Give the module its own class back, and remove its mark."""
+    module.__dict__.pop("_pathnet", None)
+    if is_fused(module):
+        _swap_class(module, lambda cls: cls)
+
+
+def _swap_class(module: nn.Module, convert: Callable[[type], type]) -> None:
+    """Swap the class, and with it any of its methods that a wrapper has stored on the module."""
+    stored = {
+        key: name
+        for key, value in module.__dict__.items()
+        for name in _METHODS
+        if isinstance(value, MethodType)
+        and value.__self__ is module
+        and value.__func__ is getattr(type(module), name, None)
+    }
+    object.__setattr__(module, "__class__", _converted(type(module), convert))
+    for key, name in stored.items():
+        if key == name:
+            del module.__dict__[key]
+        else:
+            module.__dict__[key] = MethodType(getattr(type(module), name), module)
+
+
+def _converted(cls: type, convert: Callable[[type], type]) -> type:
+    """Convert the module's own class. `parametrize` and FSDP2 need theirs to stay on top of it."""
+    *mixins, base = cls.__bases__
+    getstate_module = getattr(vars(cls).get("__getstate__"), "__module__", None)
+    if getstate_module == parametrize.__name__ or [*map(class_name, mixins)] == [
+        "torch.FSDPModule"
+    ]:
+        return type(cls.__name__, (*mixins, _converted(base, convert)), dict(vars(cls)))
+    return convert(vars(cls).get(UNFUSED_CLASS, cls))
+
+
+def _fused_class(cls: type) -> type:
+    replacements = forwards.replacements_for(cls).items()
+    return _subclass(cls, tuple((name, getattr(cls, name), new) for name, new in replacements))
+
+
+@functools.lru_cache(256)
+def _subclass(cls: Any, methods: tuple[tuple[str, Method, Method], ...]) -> type:
+    """Return a subclass with the same name, which libraries look up and save."""
+
+    @functools.wraps(cls.__init__)
+    def initialize(self: Any, /, *args: Any, **kwargs: Any) -> None:
+        if type(self) is subclass:  # a new module, such as a slice of a Sequential, is not fused
+            object.__setattr__(self, "__class__", cls)
+        cls.__init__(self, *args, **kwargs)
+
+    def reduce(self: Any, protocol: int) -> Any:
+        """Pickle cannot find the subclass by its name, so name the module's own class."""
+        create, args, *state = cls.__reduce_ex__(self, max(protocol, 2))
+        if create is copyreg.__newobj__ and args[0] is subclass:  # type: ignore[attr-defined]
+            return _new_fused, (cls, *args[1:]), *state
+        create, *args = (cls if each is subclass else each for each in (create, *args))
+        return create, tuple(args), *state
+
+    def set_state(self: Any, state: Any) -> None:
+        cls.__setstate__(self, state)
+        _drop_stored_methods(self)
+
+    namespace = {name: _fused_method(cls, name, old, new) for name, old, new in methods}
+    subclass = type(cls)(
+        cls.__name__,
+        (cls,),
+        {
+            **namespace,
+            UNFUSED_CLASS: cls,
+            "__module__": cls.__module__,
+            "__qualname__": cls.__qualname__,
+            "__doc__": cls.__doc__,
+            "__init__": initialize,
+            "__reduce_ex__": reduce,
+            "__setstate__": set_state,
+            "__prepare_scriptable__": _refuse,
+        },
+    )
+    return subclass
+
+
+def _fused_method(cls: type, name: str, original: Method, replacement: Method) -> Method:
+    @functools.wraps(original)
+    def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        current = getattr(cls, name)
+        if "_pathnet" not in self.__dict__:  # a wrapper has kept this method since `unfuse`
+            return current(self, *args, **kwargs)
+        if current is not original:  # the class was patched or reloaded
+            return forwards.rewritten_forward(self, current, *args, **kwargs)
+        return replacement(self, current, *args, **kwargs)
+
+    method.__name__ = name  # by which a bound method is pickled
+    return method
+
+
+def _refuse(*_: Any) -> None:
+    raise TypeError("TorchScript cannot compile a fused model; call pathnet.unfuse(model) first")
+
+
+def _new_fused(cls: Any, *args: Any) -> nn.Module:
+    """Create an empty fused module. Pickles name this function."""
+    module = cls.__new__(cls, *args)
+    object.__setattr__(module, "__class__", _fused_class(cls))
+    return module
+
+
+class StoredMethod:
+    """A method that an earlier release kept among a module's attributes, as read from a pickle.
+
+    Loading it swaps the owner's class. It stays only inside another library's wrapper.
     """
 
-    def __init__(self, owner: nn.Module, method: str) -> None:
-        self.method, self._kind, self._attributes = method, type(owner), owner.__dict__
-        attributes = owner.__dict__
-        attributes.update(dict.fromkeys(REFUSED, _refuse))
-        self._owner = weakref.ref(owner, lambda _: attributes.pop(method, None))
-
-    @property
-    def owner(self) -> Any:
-        owner = self._owner()
-        if owner is None:  # its method was kept for longer
-            owner = object.__new__(self._kind)
-            object.__setattr__(owner, "__dict__", self._attributes)
-        return owner
-
-    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        owner = self.owner
-        if "_pathnet" not in owner.__dict__:  # unfused, under another library's wrapper
-            return getattr(type(owner), self.method)(owner, *arguments, **keywords)
-        return self.run(owner, *arguments, **keywords)
-
-    def run(self, owner: Any, /, *arguments: Any, **keywords: Any) -> Any:
-        raise NotImplementedError
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {"owner": self.owner, "method": self.method}
-
     def __setstate__(self, state: dict[str, Any]) -> None:
-        Adapter.__init__(self, state["owner"], state["method"])
+        self.owner, self.method = state["owner"], state["method"]
+        _drop_stored_methods(self.owner)
+        fuse_module(self.owner)
 
-    @property
-    def __wrapped__(self) -> Any:
-        owner = self.owner
-        return getattr(type(owner), self.method).__get__(owner)
-
-    @property
-    def __code__(self) -> Any:
-        """For `torch.export`."""
-        return self.__wrapped__.__code__
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return getattr(type(self.owner), self.method)(self.owner, *args, **kwargs)
 
 
-def _refuse() -> None:
-    raise TypeError("TorchScript and DataParallel cannot copy a fused model; pathnet.unfuse it")
+def _drop_stored_methods(module: nn.Module) -> None:
+    for name, value in list(module.__dict__.items()):
+        if value is _refuse or (name in _METHODS and isinstance(value, StoredMethod)):
+            del module.__dict__[name]
 
 
-def _with(owner: nn.Module, **attributes: Any) -> Any:
-    """The owner with some attributes replaced, for a known method that stores to none."""
-    view = object.__new__(type(owner))
-    view.__dict__.update(owner.__dict__, **attributes)
-    return view
-
-
-class InSequential(Adapter):
-    def run(self, owner: nn.Sequential, /, input: Any) -> Any:
-        starts, skipped = {block.names[0]: block for block in finding.runs_in(owner)}, 0
-        for name, module in owner._modules.items():
-            if skipped:
-                skipped -= 1
-            elif name in starts and (call := starts[name].as_layer(input)) is not None:
-                input = functional.evaluate(input, call[0], 0, call[1])[0]
-                skipped = len(starts[name].names) - 1
-            else:
-                input = module(input)
-        return input
-
-
-class InT5(Adapter):
-    def run(self, owner: Any, /, hidden_states: Tensor) -> Tensor:
-        if (call := Block(owner, KNOWN[T5]).as_layer(hidden_states)) is None:
-            return type(owner).forward(owner, hidden_states)
-        return functional.evaluate(hidden_states, call[0], 0, call[1])[0]
-
-
-class InOpt(Adapter):
-    """Its forward calls the three parts in a row, so the block can take the first one's place."""
-
-    def run(self, owner: Any, /, *arguments: Any, **keywords: Any) -> Any:
-        forward = type(owner).forward
-        if not torch.compiler.is_compiling():
-            block = Block(owner, KNOWN[OPT])
-            owner = _with(owner, fc1=block, activation_fn=lambda y: y, fc2=lambda y: y)
-        return forward(owner, *arguments, **keywords)
-
-
-class InTorchLayer(Adapter):
-    def run(self, owner: Any, /, x: Tensor) -> Tensor:
-        y = Block(owner, TORCH_PARTS)(x)
-        is_decoder = isinstance(owner, nn.TransformerDecoderLayer)
-        return owner.dropout3(y) if is_decoder else owner.dropout2(y)
-
-
-class AroundEncoderLayer(Adapter):
-    """For inference PyTorch has an operator for the whole layer, which stays if no kernel runs."""
-
-    def run(self, owner: Any, /, src: Tensor, *arguments: Any, **keywords: Any) -> Tensor:
-        forward = type(owner).forward
-        if not (owner.training or torch.compiler.is_compiling()):
-            call = Block(owner, TORCH_PARTS).as_layer(src)
-            if call and planning.eager_plan(src, call[0], 0).backend != "reference":
-                owner = _with(owner, activation_relu_or_gelu=0)  # PyTorch's own switch
-        return forward(owner, src, *arguments, **keywords)
-
-
-class InProvedCode(Adapter):
-    def run(self, owner: Any, /, *arguments: Any, **keywords: Any) -> Any:
-        if not torch.compiler.is_compiling() and self.method == finding.method_of(owner):
-            proof = finding.proof_for(owner, owner._pathnet.named)
-            if proof.blocks:
-                return proof.function(owner, *arguments, **keywords, pathnet_block=Block)
-        return getattr(type(owner), self.method)(owner, *arguments, **keywords)
-
-
-def adapters_for(owner: nn.Module) -> dict[str, type[Adapter]]:
-    """By the names of the methods that they stand in for."""
-    if not finding.has_known_code(owner):
-        return {finding.method_of(owner): InProvedCode}
-    if isinstance(owner, nn.Sequential):
-        return {"forward": InSequential}
-    if type(owner).forward is nn.TransformerEncoderLayer.forward:
-        return {"_ff_block": InTorchLayer, "forward": AroundEncoderLayer}
-    if isinstance(owner, finding.TORCH_LAYERS):
-        return {"_ff_block": InTorchLayer}
-    return {"forward": InOpt if finding.known_kind(owner) == OPT else InT5}
+# The names in the pickles of release 0.3.
+InSequential = InT5 = InOpt = InTorchLayer = AroundEncoderLayer = InProvedCode = StoredMethod

@@ -8,10 +8,13 @@ from torch import nn
 
 from pathnet.dispatch.checks import order_of
 from pathnet.dispatch.inspection import has_own_forward, why_not_replaceable
+from pathnet.dispatch.patches import patched_torch_code
 from pathnet.functional import NormName
 from pathnet.kernels.contract import Weights
 from pathnet.layer import TwoLayerReLU, rename_keys, why_not_fusable
-from pathnet.modules.adapters import InSequential
+from pathnet.modules.adapters import is_fused
+from pathnet.modules.blocks import check_model
+from pathnet.modules.finding import has_known_code
 
 
 @dataclass
@@ -27,18 +30,27 @@ class _OldKeys:
 def convert(model: nn.Module, *, norm: NormName = "l1") -> nn.Module:
     """Replace each Linear, ReLU, Linear in a model's Sequentials by a `TwoLayerReLU`.
 
-    The model is changed in place and returned; use the result, since the model may be such a block
-    itself. Parameters are shared, and the model's earlier state dicts still load. Inside a longer
-    Sequential, or a subclass of it, two `nn.Identity` keep the other modules' positions. A block
-    that cannot be replaced exactly stays as it is. If none was replaced, a warning says so.
+    The layers share the Linears' parameters, and the model's earlier state dicts still load. Inside
+    a longer Sequential, or a subclass of it, two `nn.Identity` keep the other modules' positions. A
+    block that cannot be replaced exactly stays as it is. If none was replaced, a warning says why.
 
     Args:
-        norm: the new layers', "l1" or "l2".
+        model: the model to change in place.
+        norm: "l1" or "l2", the norm of the new layers.
 
-    >>> model = convert(nn.Sequential(nn.Flatten(), nn.Linear(64, 9), nn.ReLU(), nn.Linear(9, 2)))
+    Returns:
+        The model, or a new layer if the model is such a block itself. So always use the result.
+
+    Raises:
+        TypeError: if `model` is no `nn.Module`.
+        ValueError: if `norm` is unknown.
+
+    Example:
+        >>> model = nn.Sequential(nn.Flatten(), nn.Linear(64, 9), nn.ReLU(), nn.Linear(9, 2))
+        >>> [type(module).__name__ for module in convert(model)]
+        ['Flatten', 'TwoLayerReLU', 'Identity', 'Identity']
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"convert takes an nn.Module, not a {type(model).__name__}")
+    check_model(model)
     order_of(norm)
     conversion = _Conversion(norm)
     result = conversion.visit(model)
@@ -62,16 +74,18 @@ class _Conversion:
         self.replaced = 0
 
     def visit(self, module: nn.Module) -> nn.Module:
-        """The module, or its replacement. A shared one gets the same answer each time."""
+        """Return the module or its replacement. A shared one gets the same answer each time."""
         if id(module) not in self.done:
             self.done[id(module)] = module, module
             self.done[id(module)] = module, self._convert(module)
         return self.done[id(module)][1]
 
     def _convert(self, module: nn.Module) -> nn.Module:
-        if isinstance(module.__dict__.get("forward"), InSequential):
-            self.obstacles.append("a Sequential is fused; unfuse it first")
-        elif isinstance(module, nn.Sequential) and has_own_forward(module, nn.Sequential):
+        if isinstance(module, nn.Sequential) and is_fused(module):
+            self.obstacles.append("a Sequential is fused; call pathnet.unfuse(model) first")
+        elif isinstance(module, nn.Sequential) and (
+            has_own_forward(module, nn.Sequential) or not has_known_code(type(module))
+        ):
             self.obstacles.append(f"{type(module).__name__} has a forward of its own")
         elif isinstance(module, nn.Sequential):
             whole = type(module) is nn.Sequential and list(module._modules) == ["0", "1", "2"]
@@ -87,6 +101,9 @@ class _Conversion:
 
     def _layer_of(self, block: list[Any]) -> TwoLayerReLU | None:
         if not (isinstance(block[0], nn.Linear) and isinstance(block[2], nn.Linear)):
+            return None
+        if patched := patched_torch_code():
+            self.obstacles.append(f"{patched} has been patched")
             return None
         if reason := why_not_fusable(block) or next(filter(None, map(_own_attribute, block)), None):
             self.obstacles.append(reason)

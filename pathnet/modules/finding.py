@@ -1,25 +1,29 @@
-"""A module's blocks: those that its class is known or proved to have, or one that a user names."""
+"""Finding a module's blocks: from its class, from its source, or by the names that a user gives."""
 
+import functools
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from types import FunctionType
 from typing import Any
 
-import torch.nn.functional as F
 from torch import nn
 
 from pathnet.kernels import internals
-from pathnet.modules import proofs
-from pathnet.modules.blocks import Block, kind_of, role_of
+from pathnet.modules import rewriting
+from pathnet.modules.blocks import MIDDLES, Block, class_name, role_of
 
 Named = Mapping[type[nn.Module] | str, Sequence[str]]
 """For a class of modules, or one module's name: the attributes that hold its block, in order."""
 
+UNFUSED_CLASS = "_pathnet_unfused_class"
+"""The attribute in which a subclass that `fuse` has made holds the class that it stands in for."""
+
 TORCH_LAYERS = (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer)
 TORCH_PARTS = ("linear1", "activation", "dropout", "linear2")
+ENCODER_LAYER = "torch.TransformerEncoderLayer"
 T5, OPT = "transformers.T5DenseActDense", "transformers.OPTDecoderLayer"
 KNOWN = {
-    "torch.TransformerEncoderLayer": TORCH_PARTS,
+    ENCODER_LAYER: TORCH_PARTS,
     "torch.TransformerDecoderLayer": TORCH_PARTS,
     T5: ("wi", "act", "dropout", "wo"),
     "transformers.T5DenseGatedActDense": ("wi_0", "act", "dropout", "wo"),
@@ -27,108 +31,164 @@ KNOWN = {
 }
 
 
-def known_kind(module: nn.Module) -> str | None:
-    return next((kind for kind in map(kind_of, type(module).__mro__) if kind in KNOWN), None)
+def original_method(cls: type, name: str) -> Any:
+    """Return the method that the class would have without `fuse`, or None."""
+    for base in cls.__mro__:
+        if name in vars(base) and UNFUSED_CLASS not in vars(base):
+            return vars(base)[name]
+    return None
 
 
-def method_of(module: nn.Module) -> str:
-    """The name of the method that would hold its blocks."""
-    if not isinstance(module, TORCH_LAYERS):
-        return "forward"
-    forward = type(module).forward
-    is_own = forward not in [kind.forward for kind in TORCH_LAYERS]
-    return "forward" if is_own and "linear1" in forward.__code__.co_names else "_ff_block"
+def is_library_method(cls: type, name: str, owner: str) -> bool:
+    """Return whether a method is the one that `owner`, a `class_name`, was written with.
 
-
-def has_known_code(module: nn.Module) -> bool:
-    """Whether that method is its library's own: no subclass's, and no other library's patch."""
-    if isinstance(module, nn.Sequential):
-        return type(module).forward is nn.Sequential.forward
-    if (kind := known_kind(module)) is None:
-        return False
-    base = next(base for base in type(module).__mro__ if kind_of(base) == kind)
-    method = getattr(type(module), method_of(module))
-    home = getattr(method, "__globals__", {}).get("__name__", "")
-    return method is getattr(base, method_of(module)) and home.split(".")[0] == kind.split(".")[0]
-
-
-def runs_in(sequential: nn.Module) -> list[Block]:
-    """From each Linear to the next, where one or two modules lie between. No two overlap."""
-    names, start, runs = tuple(sequential._modules), 0, []
-    linear = [role_of(module) == "linear" for module in sequential._modules.values()]
-    while start < len(names):
-        ends = [end for end in (start + 2, start + 3) if end < len(names) and linear[end]]
-        if linear[start] and ends and not linear[start + 1]:
-            runs.append(Block(sequential, names[start : ends[0] + 1]))
-            start = ends[0] + (runs[-1].why_no_relu() is None)
-        else:
-            start += 1
-    return runs
+    A patch can copy a function's name and module, but not its globals.
+    """
+    method, (package, _, owner_name) = original_method(cls, name), owner.partition(".")
+    return (
+        isinstance(method, FunctionType)
+        and method.__qualname__ == f"{owner_name}.{name}"
+        and method.__globals__.get("__name__", "").startswith(f"{package}.")
+    )
 
 
 @internals.constant_when_compiled
-def _words_in(kind: type, name: str) -> tuple[str, ...]:
-    """A scripted module's class has no such method."""
-    method = inspect.unwrap(getattr(kind, name, len))
+def known_class(cls: type) -> str | None:
+    """Return the key in `KNOWN` of the class, or of one of its bases."""
+    return next((name for name in map(class_name, cls.__mro__) if name in KNOWN), None)
+
+
+@internals.constant_when_compiled
+def block_method(cls: type) -> str:
+    """Return the name of the method that would call the class's blocks."""
+    if not issubclass(cls, TORCH_LAYERS):
+        return "forward"
+    if is_library_method(cls, "forward", ENCODER_LAYER):  # whose fast path mentions linear1
+        return "_ff_block"
+    return "forward" if "linear1" in names_in(original_method(cls, "forward")) else "_ff_block"
+
+
+@internals.constant_when_compiled
+def has_known_code(cls: type) -> bool:
+    """Return whether that method is its library's own, and no override or patch."""
+    if issubclass(cls, nn.Sequential):
+        return all(is_library_method(cls, n, "torch.Sequential") for n in ("forward", "__iter__"))
+    known = known_class(cls)
+    return known is not None and is_library_method(cls, block_method(cls), known)
+
+
+def spans_in(sequential: nn.Module) -> tuple[tuple[int, int, bool], ...]:
+    """Return (start, stop, has_relu) for each two Linears with one or two modules between them."""
+    return _spans(tuple([role_of(module) for module in sequential._modules.values()]))
+
+
+@internals.constant_when_compiled
+def _spans(roles: tuple[str | None, ...]) -> tuple[tuple[int, int, bool], ...]:
+    return _cached_spans(roles)
+
+
+@functools.lru_cache(256)
+def _cached_spans(roles: tuple[str | None, ...]) -> tuple[tuple[int, int, bool], ...]:
+    spans, start = [], 0
+    while start < len(roles):
+        ends = [end for end in (start + 2, start + 3) if roles[end : end + 1] == ("linear",)]
+        if roles[start] == "linear" and ends and roles[start + 1] != "linear":
+            has_relu = roles[start + 1 : ends[0]] in MIDDLES
+            spans.append((start, ends[0] + 1, has_relu))
+            start = ends[0] + 1 if has_relu else ends[0]  # no Linear is in two blocks
+        else:
+            start += 1
+    return tuple(spans)
+
+
+def names_in(method: Any) -> tuple[str, ...]:
+    """Return the globals and attributes that a method mentions, under its decorators."""
+    if hasattr(method, "__wrapped__"):
+        method = inspect.unwrap(method)
     return method.__code__.co_names if isinstance(method, FunctionType) else ()
 
 
-def roles_in(module: nn.Module, named: tuple[str, ...] | None = None) -> proofs.Roles:
-    """Those of the attributes that its method mentions, if they can make a block."""
-    words, roles = _words_in(type(module), method_of(module)), []
-    for name in words:
-        part = module._modules[name] if name in module._modules else module.__dict__.get(name)
-        role = role_of(part) if callable(part) and part is not F.dropout else None
+def roles_in(
+    module: nn.Module, mentioned: tuple[str, ...], named: tuple[str, ...] | None
+) -> rewriting.Roles:
+    """Return the roles of the mentioned attributes, or none if they cannot form a block."""
+    roles, modules, attributes = [], module._modules, module.__dict__
+    for name in mentioned:
+        part = modules[name] if name in modules else attributes.get(name)
+        role = role_of(part) if callable(part) else None
+        if role == "dropout" and not isinstance(part, nn.Module):
+            continue
         if role and not (role == "linear" and named and name not in (named[0], named[-1])):
             roles.append((name, role))
-    kinds = [role for _, role in roles]
-    has_relu = "relu" in kinds or "relu" in words or "relu_" in words
-    return tuple(roles) if has_relu and kinds.count("linear") > 1 else ()
+    found = [role for _, role in roles]
+    has_relu = "relu" in found or "relu" in mentioned or "relu_" in mentioned
+    return tuple(roles) if has_relu and found.count("linear") > 1 else ()
 
 
-def proof_for(module: nn.Module, named: tuple[str, ...] | None = None) -> proofs.Proof:
-    return proofs.prove(type(module), method_of(module), roles_in(module, named))
+def rewrite_of(
+    module: nn.Module, named: tuple[str, ...] | None = None, method: Any = None
+) -> rewriting.Rewrite:
+    """Return the rewrite of one of the module's methods, by default its `block_method`."""
+    method = method or original_method(type(module), block_method(type(module)))
+    return rewriting.rewrite(method, roles_in(module, names_in(method), named))
+
+
+# torch.compile holds the results of these two as constants, since it cannot trace them.
+@internals.constant_when_compiled
+def _mentioned_by(cls: type) -> tuple[str, ...]:
+    return names_in(original_method(cls, block_method(cls)))
 
 
 @internals.constant_when_compiled
-def _proved(kind: type, name: str, roles: proofs.Roles) -> tuple[Any, str]:
-    proof = proofs.prove(kind, name, roles)
-    return proof.blocks, proof.doubt
+def _blocks_in_source(cls: type, roles: rewriting.Roles) -> tuple[Any, str]:
+    found = rewriting.rewrite(original_method(cls, block_method(cls)), roles)
+    return found.blocks, found.skip_reason
 
 
 def blocks_of(module: nn.Module, named: tuple[str, ...] | None) -> list[Block]:
-    """Its own candidates, and not its children's. A name confines them to that block."""
+    """Return the module's own candidates for blocks, or only the one that `named` gives."""
     if not module._modules:
         return []
-    kind = known_kind(module)
-    if has_known_code(module):
-        known = [Block(module, KNOWN[kind])] if kind else runs_in(module)
-        if not named or (named[0], named[-1]) in [(b.names[0], b.names[-1]) for b in known]:
-            return known
-    named = named or (KNOWN[kind] if kind else None)
-    proved, doubt = _proved(type(module), method_of(module), roles_in(module, named))
-    found = [Block(module, names) for names in proved]
-    return [Block(module, named, doubt)] if named and not found else found
+    cls = type(module)
+    known = known_class(cls)
+    if has_known_code(cls):
+        listed = [KNOWN[known]] if known else [tuple(module._modules)[i:j] for i, j, _ in spans_in(module)]
+        if not named or (named[0], named[-1]) in [(each[0], each[-1]) for each in listed]:
+            return [Block(module, each) for each in listed]
+    named = named or (KNOWN[known] if known else None)
+    in_source, skip_reason = _blocks_in_source(cls, roles_in(module, _mentioned_by(cls), named))
+    if named and not in_source:
+        return [Block(module, named, skip_reason)]
+    return [Block(module, each) for each in in_source]
 
 
 def named_modules(
     model: nn.Module, named: Named
 ) -> Iterator[tuple[str, nn.Module, tuple[str, ...] | None]]:
-    """Each module with the prefix of its parts' names, and the block that `named` gives it."""
+    """Yield each module with the prefix of its parts' names, and the block that `named` gives."""
+    if not isinstance(named, Mapping) or not all(isinstance(key, type | str) for key in named):
+        raise ValueError(
+            f"blocks must map module classes or module names to attribute names, got {named!r}"
+        )
     unused = set(named)
     for name, module in model.named_modules():
         keys = [k for k in named if (k == name if isinstance(k, str) else isinstance(module, k))]
         unused -= set(keys)
         names = named[keys[0]] if keys else None
-        if names is not None and (
-            isinstance(names, str)
-            or not 2 <= len(names) <= 4
-            or not all(hasattr(module, part) for part in names)
-        ):
+        if names is not None and not _are_parts(module, names):
             raise ValueError(
                 f"blocks gives {names!r} for {type(module).__name__}; expected its attributes for "
                 "the first Linear, the ReLU and the Dropout if it holds them, and the second Linear"
             )
         yield f"{name}.".lstrip("."), module, None if names is None else tuple(names)
     if unused:
-        raise ValueError(f"blocks names {unused.pop()!r}, which is not in the model")
+        raise ValueError(
+            f"blocks names {unused.pop()!r}, which is not in the model; give a module's class, or "
+            "its name in model.named_modules()"
+        )
+
+
+def _are_parts(module: nn.Module, names: Any) -> bool:
+    if isinstance(names, str) or not hasattr(names, "__len__") or not 2 <= len(names) <= 4:
+        return False
+    return all(isinstance(name, str) and hasattr(module, name) for name in names)

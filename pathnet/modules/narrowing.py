@@ -3,6 +3,7 @@
 import collections
 import copy
 import functools
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from typing import Any, NamedTuple
@@ -16,7 +17,7 @@ from pathnet.dispatch import checks
 from pathnet.layer import TwoLayerReLU
 from pathnet.modules import finding, padding
 from pathnet.modules.adapters import mark_of
-from pathnet.modules.blocks import Block
+from pathnet.modules.blocks import Block, check_model
 from pathnet.modules.finding import Named
 
 WIDTH_SETTINGS = {finding.T5: "d_ff", finding.OPT: "ffn_dim"}
@@ -31,12 +32,13 @@ class _Site(NamedTuple):
 
     @property
     def output_side(self) -> tuple[Tensor, Tensor | None]:
+        """The weight and the bias that map the activations to the output."""
         if self.first is self.last:
-            return self.last.output_weight, self.last.output_bias
+            return self.last.function_weights[2:]
         return self.last.weight, self.last.bias
 
     def watch(self, visit: Callable[[Tensor], object]) -> Any:
-        """Calls visit(activations) in each forward."""
+        """Register a hook that calls `visit(activations)` in each forward. Return its handle."""
 
         def hook(module: Any, arguments: tuple[Tensor, ...], keywords: dict[str, Any]) -> None:
             hidden = arguments[0] if arguments else keywords["x" if "x" in keywords else "input"]
@@ -70,25 +72,44 @@ def prune_on_data(
     *,
     blocks: Named | None = None,
 ) -> nn.Module:
-    """A copy that keeps a fraction of each block's neurons, those that matter most on the batches.
+    """Return a copy of a model that keeps a fraction of each block's neurons, chosen on your data.
 
-    Neurons rank by their mean squared activation times ‖a‖₂². The copy's `pruning_errors` gives,
-    for each block, the relative error of its output on the batches. Unlike `prune`'s, that is no
-    bound for other inputs. The blocks are those of `fuse`, and each `TwoLayerReLU`. Padding
-    does not count, where a Hugging Face model or one of PyTorch's transformer layers has its mask.
+    Neurons rank by their mean squared activation times the squared ℓ₂ norm of their output weights.
+    The blocks are those that `fuse` finds, and each `TwoLayerReLU`. A warning names any that cannot
+    be narrowed. Padding does not count, if a Hugging Face model or one of PyTorch's transformer
+    layers gets its mask.
 
     Args:
-        batches: tensors, or dicts of keyword arguments. The model runs on them in eval mode.
+        model: the model, which is left as it is.
+        batches: input tensors, or dicts of keyword arguments. The copy runs on them in eval mode.
+        keep: the fraction of each block's neurons that stays, above 0 and at most 1.
+        blocks: further blocks, named as for `fuse`.
 
-    >>> model = nn.Sequential(nn.Linear(8, 64), nn.ReLU(), nn.Linear(64, 2))
-    >>> prune_on_data(model, [torch.rand(100, 8)], keep=0.25)[0].out_features
-    16
+    Returns:
+        The narrower copy. Its `pruning_errors` maps each block's name to the relative error of its
+        output on the batches. Unlike the tolerance of `prune`, that is no bound for other inputs.
+
+    Raises:
+        TypeError: if a layer has its own `forward`, or weights that a mask or a hook computes.
+        ValueError: if no block can be narrowed, a block's weights are tied to others, a layer has a
+            power above 1, or the batches give a block no rows or non-finite activations.
+
+    Example:
+        >>> model = nn.Sequential(nn.Linear(8, 64), nn.ReLU(), nn.Linear(64, 2))
+        >>> prune_on_data(model, [torch.rand(100, 8)], keep=0.25)[0].out_features
+        16
     """
+    check_model(model)
+    checks.check_number("keep", keep)
     if not 0 < keep <= 1:
-        raise ValueError(f"keep is {keep}; expected a fraction above 0, up to 1")
-    if isinstance(batches, Tensor | Mapping) or not (batches := list(batches)):
-        raise ValueError("batches must hold one or more tensors, or dicts of keyword arguments")
-    smaller = copy.deepcopy(model)
+        raise ValueError(f"keep is {keep}; it must be a fraction above 0, up to 1")
+    if isinstance(batches, Tensor | Mapping):
+        raise ValueError(f"batches is a single {type(batches).__name__}; pass a list of batches")
+    if not (batches := list(batches)):
+        raise ValueError(
+            "batches is empty; pass one or more tensors, or dicts of keyword arguments"
+        )
+    smaller = _copy_of(model)
     sites = _sites(smaller, blocks or {})
     squares: dict[str, Tensor] = {}
     errors: dict[str, Tensor] = {}
@@ -101,7 +122,10 @@ def prune_on_data(
     kept = {}
     for name, site in sites.items():
         if name not in squares or not squares[name].isfinite().all():
-            raise ValueError(f"on these batches {name} saw no row, or gave NaN or inf")
+            raise ValueError(
+                f"on these batches {name} saw no row, or gave NaN or inf; pass finite "
+                "batches that reach it"
+            )
         scores = squares[name] * site.output_side[0].detach().double().square().sum(0)
         best = scores.argsort(descending=True, stable=True)[: max(1, round(keep * len(scores)))]
         kept[name] = best.sort().values
@@ -118,24 +142,40 @@ def prune_on_data(
         for name, site in sites.items():
             site.keep_(kept[name])
     _record_widths(smaller)
-    found = {name: float(lost and (lost / whole).sqrt()) for name, (lost, whole) in errors.items()}
-    smaller.pruning_errors = found  # type: ignore[assignment]
+    smaller.pruning_errors = {  # type: ignore[assignment]
+        name: float((lost / whole).sqrt()) if lost else 0.0
+        for name, (lost, whole) in errors.items()
+    }
     return smaller
 
 
+def _copy_of(model: nn.Module) -> nn.Module:
+    """Return a deep copy. `deepcopy` alone refuses the weights that a mask or a hook computed."""
+    attributes = (value for module in model.modules() for value in vars(module).values())
+    computed = [value for value in attributes if isinstance(value, Tensor) and not value.is_leaf]
+    return copy.deepcopy(model, {id(value): value.detach().clone() for value in computed})
+
+
 def _sites(model: nn.Module, named: Named) -> dict[str, _Site]:
-    sites, reasons = {}, []
+    sites, reasons, left = {}, [], []
     for prefix, module, names in finding.named_modules(model, named):
         if isinstance(module, TwoLayerReLU):
             hooks.check_own_forward(module, "prune_on_data")
-            checks.check_power_one(module.power, "prune_on_data", "it refits a plain ReLU")
+            checks.check_power_one(
+                module.power, "prune_on_data", "it ranks neurons by plain ReLU activations"
+            )
             if not all(w is None or isinstance(w, nn.Parameter) for w in module.weights):
-                raise TypeError("prune_on_data cannot narrow weights that a hook computes")
+                raise TypeError(
+                    "prune_on_data cannot narrow weights that a mask or a hook computes; make them "
+                    "parameters first, as torch.nn.utils.prune.remove does"
+                )
             sites[prefix[:-1]] = _Site(module, module)
         names = names or mark_of(module).named
         for block in finding.blocks_of(module, names):
             if reason := block.why_not_plain() or _why_shared(block, names):
                 reasons.append(f"{prefix}{block.names[0]}: {reason}")
+                if not block.why_no_relu():
+                    left.append(reasons[-1])
             else:
                 sites[prefix + block.names[0]] = _Site(block.parts[0], block.parts[-1])
     if not sites:
@@ -152,17 +192,21 @@ def _sites(model: nn.Module, named: Named) -> dict[str, _Site]:
             *(site if site.first is not site.last else ()),
         ]
         if any(holders[id(part)] > 1 for part in parts):
-            raise ValueError(f"{name}'s weights are tied to others, which pruning would break")
+            raise ValueError(
+                f"{name}'s weights are tied to others, which pruning would break; untie them first"
+            )
+    if left:
+        warnings.warn(f"prune_on_data left some blocks whole. {'; '.join(left)}", stacklevel=3)
     return sites
 
 
 def _why_shared(block: Block, named: tuple[str, ...] | None) -> str | None:
     """Narrowing a Linear that its owner also uses elsewhere would break that use."""
-    if named or finding.has_known_code(block.owner) or block.doubt:
+    if named or finding.has_known_code(type(block.owner)) or block.skip_reason:
         return None
-    proof, ends = finding.proof_for(block.owner), {block.names[0], block.names[-1]}
-    others = [names for names in proof.blocks if names != block.names]
-    used = ends & set(proof.function.__code__.co_names).union(*others)
+    rewrite, ends = finding.rewrite_of(block.owner), {block.names[0], block.names[-1]}
+    others = [names for names in rewrite.blocks if names != block.names]
+    used = ends & set(rewrite.function.__code__.co_names).union(*others)
     return f"{min(used)} is also used outside the block" if used else None
 
 
@@ -190,10 +234,12 @@ def _run(
 
 
 def _record_widths(model: nn.Module) -> None:
-    """So that the original library builds each narrower model when it loads it."""
+    """Write the new widths into Hugging Face configurations, so that saved models load."""
     for module in filter(padding.is_pretrained, model.modules()):
         for kind, setting in WIDTH_SETTINGS.items():
-            owners = [owner for owner in module.modules() if finding.known_kind(owner) == kind]
+            owners = [
+                owner for owner in module.modules() if finding.known_class(type(owner)) == kind
+            ]
             widths = {getattr(owner, finding.KNOWN[kind][0]).out_features for owner in owners}
             if len(widths) == 1 and hasattr(module.config, setting):
                 setattr(module.config, setting, widths.pop())

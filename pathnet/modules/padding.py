@@ -1,4 +1,4 @@
-"""Which of a block's rows are padding, by the masks of the calls that it runs in."""
+"""Finding the rows of a block's input that are padding, from the masks given to the model."""
 
 import inspect
 from contextlib import ExitStack
@@ -7,16 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pathnet.modules.blocks import kind_of
+from pathnet.modules.blocks import class_name
 from pathnet.modules.finding import TORCH_LAYERS
 
 
 def is_pretrained(module: nn.Module) -> bool:
-    return "transformers.PreTrainedModel" in map(kind_of, type(module).__mro__)
+    return "transformers.PreTrainedModel" in map(class_name, type(module).__mro__)
 
 
 class Masks:
-    """Follows the calls of a model's transformers, for as long as the stack lasts."""
+    """The arguments of the transformer calls in progress, recorded until `stack` closes."""
 
     def __init__(self, model: nn.Module, stack: ExitStack) -> None:
         self._calls: list[tuple[Any, dict[str, Any]]] = []
@@ -33,7 +33,7 @@ class Masks:
         self._calls.pop()
 
     def real_rows(self, hidden: Tensor) -> Tensor:
-        """The activations as (rows, width), without the padding."""
+        """Return the activations as (rows, width), without the padding."""
         if hidden.is_nested:  # PyTorch has taken it out
             return torch.cat(hidden.unbind())
         rows, real = hidden.reshape(-1, hidden.shape[-1]), self._mask()
@@ -42,7 +42,7 @@ class Masks:
         return rows[real.flatten().to(rows.device)]
 
     def _mask(self) -> Tensor | None:
-        """Which positions of the innermost call are real."""
+        """Return True at each position of the innermost call that is no padding."""
         if not self._calls:
             return None
         module, given = self._calls[-1]

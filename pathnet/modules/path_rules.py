@@ -19,7 +19,7 @@ class Undefined(ValueError):
 
 
 class Sums(NamedTuple):
-    """values · 2^exponent, with the largest value near 1, so that no depth overflows."""
+    """Path sums as values · 2^exponent, with the largest value near 1 so that none overflows."""
 
     values: Tensor
     exponent: int = 0
@@ -32,7 +32,7 @@ class Sums(NamedTuple):
 
 
 def joined(function: Callable[[list[Tensor]], Tensor], parts: list[Sums]) -> Sums:
-    """For a function that adds or arranges its arguments' elements."""
+    """Apply a function that adds or rearranges elements to several sums, at a common exponent."""
     top = max([part.exponent for part in parts if part.values.any()], default=0)
     scaled = [part.values * 2.0 ** min(part.exponent - top, 0) for part in parts]
     return Sums(function(scaled), top).map(lambda values: values)
@@ -42,88 +42,97 @@ def _plus(*parts: Sums) -> Sums:
     return joined(lambda values: values[0] + values[1], list(parts))
 
 
-class Known(Protocol):
+class Tracker(Protocol):
+    """What a rule may ask of the tracker in `paths.py`."""
+
     def source(self, *values: Any) -> int: ...
-    def size(self, constant: Any) -> Tensor: ...
+    def magnitude(self, constant: Any) -> Tensor: ...
     def sums(self, value: Any) -> Sums: ...
 
 
-def _unchanged(known: Known, _: Any, input: Tensor, *rest: Any, **keywords: Any) -> Sums:
-    return known.sums(input)
+def _unchanged(tracker: Tracker, _: Any, input: Tensor, *rest: Any, **keywords: Any) -> Sums:
+    return tracker.sums(input)
 
 
-def _as_it_is(known: Known, function: Any, input: Tensor, *rest: Any, **keywords: Any) -> Sums:
-    """For an operation that moves, adds or averages elements."""
-    if function not in LIKE and known.source(rest, keywords) == INPUT:
+def _apply_to_sums(
+    tracker: Tracker, function: Any, input: Tensor, *rest: Any, **keywords: Any
+) -> Sums:
+    """Apply an operation that moves, adds or averages elements to the sums themselves."""
+    if function not in LIKE and tracker.source(rest, keywords) == INPUT:
         raise Undefined(f"{name_of(function)} by an activation")
     if any(isinstance(each, torch.dtype) for each in (*rest, *keywords.values())):
         raise Undefined(f"{name_of(function)} to another dtype")
-    return known.sums(input).map(lambda values: function(values, *rest, **keywords))
+    return tracker.sums(input).map(lambda values: function(values, *rest, **keywords))
 
 
 def _pad(
-    known: Known, function: Any, input: Tensor, pad: Any, mode: str = "constant", value: Any = None
+    tracker: Tracker,
+    function: Any,
+    input: Tensor,
+    pad: Any,
+    mode: str = "constant",
+    value: Any = None,
 ) -> Sums:
     if value:
         raise Undefined("padding with a value other than 0")
-    return _as_it_is(known, function, input, pad, mode)
+    return _apply_to_sums(tracker, function, input, pad, mode)
 
 
-def _assign(known: Known, _: Any, input: Tensor, index: Any, value: Any) -> Sums:
+def _assign(tracker: Tracker, _: Any, input: Tensor, index: Any, value: Any) -> Sums:
     def assigned(values: list[Tensor]) -> Tensor:
         values[0][index] = values[1]
         return values[0]
 
-    if known.source(index) == INPUT:
+    if tracker.source(index) == INPUT:
         raise Undefined("setitem by an activation")
-    return joined(assigned, [known.sums(input), known.sums(value)])
+    return joined(assigned, [tracker.sums(input), tracker.sums(value)])
 
 
-def _copy(known: Known, _: Any, input: Tensor, src: Tensor, non_blocking: bool = False) -> Sums:
-    return known.sums(src)
+def _copy(tracker: Tracker, _: Any, input: Tensor, src: Tensor, non_blocking: bool = False) -> Sums:
+    return tracker.sums(src)
 
 
-def _add(known: Known, _: Any, input: Any, other: Any, *, alpha: float = 1) -> Sums:
-    return _plus(known.sums(input), known.sums(other).map(lambda values: abs(alpha) * values))
+def _add(tracker: Tracker, _: Any, input: Any, other: Any, *, alpha: float = 1) -> Sums:
+    return _plus(tracker.sums(input), tracker.sums(other).map(lambda values: abs(alpha) * values))
 
 
-def _product(known: Known, function: Any, *factors: Any) -> Sums:
+def _product(tracker: Tracker, function: Any, *factors: Any) -> Sums:
     """Paths go through the factor that is nearest to the input. The others are weights."""
-    sources = [-1 if not isinstance(each, Tensor) else known.source(each) for each in factors]
+    sources = [-1 if not isinstance(each, Tensor) else tracker.source(each) for each in factors]
     if max(sources) > CONSTANT and sources.count(max(sources)) > 1:
         raise Undefined("a product of two activations")
     place = sources.index(max(sources))
-    sizes = [None if i == place else known.size(each) for i, each in enumerate(factors)]
-    return known.sums(factors[place]).map(
+    sizes = [None if i == place else tracker.magnitude(each) for i, each in enumerate(factors)]
+    return tracker.sums(factors[place]).map(
         lambda values: function(*[values if size is None else size for size in sizes])
     )
 
 
-def _multiply(known: Known, _: Any, input: Any, other: Any) -> Sums:
-    return _product(known, torch.mul, input, other)
+def _multiply(tracker: Tracker, _: Any, input: Any, other: Any) -> Sums:
+    return _product(tracker, torch.mul, input, other)
 
 
-def _matmul(known: Known, _: Any, input: Any, other: Any) -> Sums:
-    return _product(known, torch.matmul, input, other)
+def _matmul(tracker: Tracker, _: Any, input: Any, other: Any) -> Sums:
+    return _product(tracker, torch.matmul, input, other)
 
 
-def _einsum(known: Known, _: Any, equation: str, *factors: Any) -> Sums:
+def _einsum(tracker: Tracker, _: Any, equation: str, *factors: Any) -> Sums:
     factors = tuple(factors[0]) if isinstance(factors[0], list | tuple) else factors
-    return _product(known, lambda *each: torch.einsum(equation, *each), *factors)
+    return _product(tracker, lambda *each: torch.einsum(equation, *each), *factors)
 
 
-def _divide(known: Known, _: Any, input: Any, other: Any) -> Sums:
-    if known.source(other) == INPUT:
+def _divide(tracker: Tracker, _: Any, input: Any, other: Any) -> Sums:
+    if tracker.source(other) == INPUT:
         raise Undefined("a division by an activation")
-    return known.sums(input).map(lambda values: values / known.size(other))
+    return tracker.sums(input).map(lambda values: values / tracker.magnitude(other))
 
 
-def _power(known: Known, function: Any, *rest: Any, **keywords: Any) -> Sums:
-    raise Undefined(f"{name_of(function)}: paths multiply under no power but 1")
+def _power(tracker: Tracker, function: Any, *rest: Any, **keywords: Any) -> Sums:
+    raise Undefined(f"{name_of(function)}: a power of an activation is no sum over paths")
 
 
 def _affine(
-    known: Known,
+    tracker: Tracker,
     function: Any,
     input: Tensor,
     weight: Tensor,
@@ -131,16 +140,16 @@ def _affine(
     *rest: Any,
     **keywords: Any,
 ) -> Sums:
-    size = known.size(weight)
-    result = known.sums(input).map(lambda values: function(values, size, None, *rest, **keywords))
+    size = tracker.magnitude(weight)
+    result = tracker.sums(input).map(lambda values: function(values, size, None, *rest, **keywords))
     if bias is None:
         return result
     spatial = [] if function is F.linear else [1] * (weight.dim() - 2)
-    return _plus(result, known.sums(bias).map(lambda sums: sums.reshape(*bias.shape, *spatial)))
+    return _plus(result, tracker.sums(bias).map(lambda sums: sums.reshape(*bias.shape, *spatial)))
 
 
 def _batch_norm(
-    known: Known,
+    tracker: Tracker,
     _: Any,
     input: Tensor,
     mean: Any,
@@ -153,22 +162,22 @@ def _batch_norm(
 ) -> Sums:
     if training:
         raise Undefined("batch_norm on a batch's statistics; call eval()")
-    if known.source(mean, variance, weight, bias) == INPUT:
+    if tracker.source(mean, variance, weight, bias) == INPUT:
         raise Undefined("batch_norm by an activation")
     scale = (variance.double() + eps).rsqrt() * (1 if weight is None else weight)
     shift, shape = (0 if bias is None else bias) - scale * mean, (-1, *[1] * (input.dim() - 2))
-    scaled = known.sums(input).map(lambda values: values * scale.abs().view(shape))
-    return _plus(scaled, known.sums(shift.view(shape)))
+    scaled = tracker.sums(input).map(lambda values: values * scale.abs().view(shape))
+    return _plus(scaled, tracker.sums(shift.view(shape)))
 
 
-def _join(known: Known, function: Any, tensors: Any, *rest: Any, **keywords: Any) -> Sums:
-    parts = [known.sums(part) for part in tensors]
+def _join(tracker: Tracker, function: Any, tensors: Any, *rest: Any, **keywords: Any) -> Sums:
+    parts = [tracker.sums(part) for part in tensors]
     return joined(lambda values: function(values, *rest, **keywords), parts)
 
 
-def _max_pool(known: Known, function: Any, input: Tensor, *rest: Any, **keywords: Any) -> Sums:
+def _max_pool(tracker: Tracker, function: Any, input: Tensor, *rest: Any, **keywords: Any) -> Sums:
     """A path goes through every element of a window."""
-    name, sums = name_of(function), known.sums(input)
+    name, sums = name_of(function), tracker.sums(input)
     shape, values = function(input, *rest, **keywords).shape, sums.values
     names = "kernel_size", "stride", "padding", "dilation"
     given = dict(zip(names, rest, strict=False)) | keywords
@@ -192,7 +201,7 @@ def _max_pool(known: Known, function: Any, input: Tensor, *rest: Any, **keywords
 
 
 def _functions(names: str, *spaces: Any) -> set[Any]:
-    """PyTorch's of these names. One with {} stands for those in one, two and three dimensions."""
+    """Return PyTorch's functions of these names. In a name, {} stands for 1d, 2d and 3d."""
     forms = {name.format(f"{axes}d") for name in names.split() for axes in (1, 2, 3)}
     found = [getattr(space, name, None) for name in forms for space in spaces or (torch, Tensor, F)]
     return {
@@ -207,12 +216,12 @@ BLIND = _functions(
     " is_sparse size dim ndimension numel __len__ stride is_contiguous is_floating_point is_complex"
     " zeros_like ones_like full_like new_zeros new_ones new_full"
 )
-"""These see no values, and give no tensor or a constant."""
+"""Functions that read no values, and return either no tensor or a constant."""
 
 EMPTY = _functions("empty empty_like new_empty")
 
 LIKE = _functions("to type_as view_as reshape_as expand_as")
-"""These see the values of their first argument alone."""
+"""Functions that read the values of their first argument only."""
 
 DROPOUTS = _functions("dropout dropout{}", F, torch)
 
@@ -226,7 +235,7 @@ _TABLE: dict[Callable[..., Sums], set[Any]] = {
         # These give views, which share the input's sums.
         " detach data T mT t split chunk unbind narrow select requires_grad_"
     ),
-    _as_it_is: _functions(
+    _apply_to_sums: _functions(
         "view view_as reshape reshape_as flatten unflatten permute transpose movedim squeeze"
         " unsqueeze expand expand_as repeat flip roll __getitem__ index_select"
         " mean sum avg_pool{} adaptive_avg_pool{}"
@@ -254,22 +263,22 @@ def name_of(function: Any) -> str:
 
 
 def writes(function: Any, keywords: dict[str, Any]) -> bool:
-    """Whether the call writes to its first argument, or to `out`, by PyTorch's conventions."""
+    """Return whether the call writes to its first argument or to `out`, judging by its name."""
     name = function.__name__
     in_place = name in ("__setitem__", "__set__") or (name.endswith("_") and name[0] != "_")
     operator = name.startswith("__i") and hasattr(Tensor, name.replace("__i", "__", 1))
     return in_place or operator or bool(keywords.get("inplace")) or keywords.get("out") is not None
 
 
-def apply(known: Known, function: Any, arguments: Any, keywords: dict[str, Any]) -> Sums:
-    """The sums of a call's result. Raises Undefined if no rule covers the call."""
+def apply(tracker: Tracker, function: Any, arguments: Any, keywords: dict[str, Any]) -> Sums:
+    """Return the path sums of a call's result, or raise Undefined if no rule covers the call."""
     rule = _RULES.get(function)
     if rule is None or keywords.get("out") is not None:
         raise Undefined(name_of(function))
     try:
-        inspect.signature(rule).bind(known, function, *arguments, **keywords)
+        inspect.signature(rule).bind(tracker, function, *arguments, **keywords)
     except TypeError:
         raise Undefined(
             f"{name_of(function)} with {', '.join(keywords) or 'these arguments'}"
         ) from None
-    return rule(known, function, *arguments, **keywords)
+    return rule(tracker, function, *arguments, **keywords)

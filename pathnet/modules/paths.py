@@ -1,8 +1,8 @@
 """The sum over all paths of a deeper ReLU network.
 
-The model runs once on a sample. Beside each tensor's memory lies, for each element, the sum over
-the paths that end there, so views and in-place writes need no rules. An operation that has no
-rule in `path_rules.py` is refused.
+The model runs once on a sample. For each element of each storage, a tracker keeps the sum over the
+paths that end there, so views and in-place writes need no rules. An operation that has no rule in
+`path_rules.py` is refused.
 """
 
 import contextlib
@@ -19,6 +19,7 @@ from pathnet.dispatch import checks
 from pathnet.kernels import internals
 from pathnet.layer import TwoLayerReLU
 from pathnet.modules import path_rules
+from pathnet.modules.blocks import check_model
 from pathnet.modules.path_rules import BRANCH, CONSTANT, INPUT, Sums, Undefined
 
 
@@ -38,34 +39,36 @@ def _key(value: Any) -> Any:
     return value.untyped_storage() if is_dense else None
 
 
-class _Follower(TorchFunctionMode):
+class _PathTracker(TorchFunctionMode):
+    """Follows each PyTorch call of a forward, and keeps the path sums of its results."""
+
     def __init__(self, device: torch.device) -> None:
         super().__init__()
         self.device, self.differentiable = device, torch.is_grad_enabled()
         self.memory: dict[Any, _Memory] = {}
-        self.busy = False
+        self.is_paused = False
 
     def source(self, *values: Any) -> int:
         keys = [key for key in map(_key, internals.leaves(values)) if key in self.memory]
         return max([CONSTANT, *(self.memory[key].source for key in keys)])
 
-    def size(self, constant: Any) -> Tensor:
-        """As a weight."""
+    def magnitude(self, constant: Any) -> Tensor:
+        """Return the absolute values of a weight, in float64."""
         if self.source(constant) == INPUT:
             raise Undefined("a product of two activations")
         return torch.as_tensor(constant, dtype=torch.float64, device=self.device).clone().abs()
 
     def sums(self, value: Any) -> Sums:
-        """A constant starts paths, as a bias does."""
+        """Return the path sums of a value's elements. A constant starts paths, as a bias does."""
         if (known := self.memory.get(_key(value))) is None:
-            return Sums(self.size(value)).map(lambda values: values)
+            return Sums(self.magnitude(value)).map(lambda values: values)
         if isinstance(known.sums, Undefined):
             raise known.sums
         layout = value.shape, value.stride(), value.storage_offset()
         return Sums(known.sums.values.as_strided(*layout), known.sums.exponent)
 
-    def whole(self, tensor: Tensor) -> Sums:
-        """Those of all its storage."""
+    def storage_sums(self, tensor: Tensor) -> Sums:
+        """Return the path sums of the tensor's whole storage."""
         count = tensor.untyped_storage().nbytes() // tensor.element_size()
         base = tensor if tensor._base is None else tensor._base
         return self.sums(base.as_strided((count,), (1,), 0))
@@ -79,20 +82,20 @@ class _Follower(TorchFunctionMode):
         self.memory[_key(tensor)] = _Memory(source, placed)
 
     @contextlib.contextmanager
-    def working(self) -> Iterator[None]:
-        """Meanwhile, no operation is the model's."""
-        self.busy = True
+    def paused(self) -> Iterator[None]:
+        """Stop tracking, while the tracker runs operations of its own."""
+        self.is_paused = True
         try:
             yield
         finally:
-            self.busy = False
+            self.is_paused = False
 
     def __torch_function__(
         self, function: Any, _: Any, arguments: Any = (), keywords: Any = None
     ) -> Any:
-        if self.busy:
+        if self.is_paused:
             return function(*arguments, **(keywords or {}))
-        with self.working():
+        with self.paused():
             return self._follow(function, arguments, keywords or {})
 
     def _follow(self, function: Callable[..., Any], arguments: Any, keywords: Any) -> Any:
@@ -113,7 +116,7 @@ class _Follower(TorchFunctionMode):
         try:
             with torch.set_grad_enabled(self.differentiable):
                 sums = path_rules.apply(self, function, arguments, keywords)
-                rest = self.whole(arguments[0]) if writes else None
+                rest = self.storage_sums(arguments[0]) if writes else None
         except Undefined as error:
             if source == INPUT:
                 raise
@@ -133,12 +136,12 @@ class _Follower(TorchFunctionMode):
         return result
 
 
-class _Unseen(internals.DispatchMode):
-    """Notes random draws, and operations that pass Python by. TorchScript would lose an error."""
+class _UntrackedOps(internals.DispatchMode):
+    """Records random draws, and operations that bypass Python. TorchScript would hide an error."""
 
-    def __init__(self, follower: _Follower) -> None:
+    def __init__(self, tracker: _PathTracker) -> None:
         super().__init__()
-        self.follower = follower
+        self.tracker = tracker
         self.names: list[str] = []
 
     def __torch_dispatch__(
@@ -146,58 +149,77 @@ class _Unseen(internals.DispatchMode):
     ) -> Any:
         if torch.Tag.nondeterministic_seeded in function.tags:
             self.names.append(f"{function}, which is random; call eval()")
-        if self.follower.busy:
+        if self.tracker.is_paused:
             return function(*arguments, **(keywords or {}))
-        with self.follower.working():
-            if not function.is_view and self.follower.source(arguments, keywords) > CONSTANT:
+        with self.tracker.paused():
+            if not function.is_view and self.tracker.source(arguments, keywords) > CONSTANT:
                 self.names.append(f"{function}, called from compiled code")
             return function(*arguments, **(keywords or {}))
 
 
 def network_path_norm(model: nn.Module, example: Tensor, *, log: bool = False) -> Tensor:
-    """The sum over all paths, from an input or a bias to an output, of the product of |weights|.
+    """Return the sum over all paths through a ReLU network of the product of their |weights|.
 
-    It is differentiable, in float64, and no rescaling of neurons that keeps the function changes
-    it. It covers ReLU, Linear, convolutions, pooling, sums, concatenation, batch norm in eval mode
-    and pathnet's layers. Dropout counts as absent. Any other operation raises ValueError.
+    A path runs from an input or a bias to an output. No rescaling of neurons that keeps the
+    function changes this sum. It covers ReLU, Linear, convolutions, pooling, sums, concatenation,
+    batch norm in eval mode and pathnet's layers, with their `output_scale`. Dropout counts as
+    absent.
 
     Args:
-        example: an input batch. The model runs on its first sample; only the shape matters.
-        log: return the natural logarithm, which no depth overflows.
+        model: the network, which takes one tensor.
+        example: an input batch, (n, ...). The model runs on its first sample, and only the shape
+            affects the result.
+        log: whether to return the natural logarithm, which does not overflow at any depth.
 
-    >>> layer = TwoLayerReLU(8, 100)
-    >>> bool(torch.isclose(network_path_norm(layer, torch.rand(1, 8)).float(), layer.path_norm()))
-    True
+    Returns:
+        A differentiable float64 scalar.
+
+    Raises:
+        TypeError: if `model` is no `nn.Module`.
+        ValueError: if the model uses any other operation, a power above 1 or non-finite weights,
+            or if `example` is no batch of floating-point inputs.
+        OverflowError: if the norm is too large for float64 and `log` is False.
+
+    Example:
+        >>> layer = TwoLayerReLU(8, 100)
+        >>> norm = network_path_norm(layer, torch.rand(1, 8))
+        >>> torch.allclose(norm.float(), layer.path_norm())
+        True
     """
-    if (
-        not isinstance(example, Tensor)
-        or not example.is_floating_point()
-        or example.dim() < 2
-        or not len(example)
-    ):
-        raise ValueError("example must be a batch of one or more floating-point inputs")
+    check_model(model)
+    if not isinstance(example, Tensor):
+        raise ValueError(f"example must be a tensor, not a {type(example).__name__}")
+    if not example.is_floating_point() or example.dim() < 2 or not len(example):
+        raise ValueError(
+            f"example is {example.dtype} of shape {tuple(example.shape)}; it must be a batch of "
+            "one or more floating-point inputs"
+        )
     for layer in (module for module in model.modules() if isinstance(module, TwoLayerReLU)):
-        checks.check_power_one(layer.power, "network_path_norm", "paths multiply in no other")
+        checks.check_power_one(
+            layer.power, "network_path_norm", "at a higher power the output is no sum over paths"
+        )
     counts = {b: b.clone() for name, b in model.named_buffers() if name.endswith("batches_tracked")}
-    x, follower = example.detach()[:1].clone(), _Follower(example.device)
-    follower.write(x, INPUT, Sums(x.new_ones(x.shape, dtype=torch.float64)), None)
+    x, tracker = example.detach()[:1].clone(), _PathTracker(example.device)
+    tracker.write(x, INPUT, Sums(x.new_ones(x.shape, dtype=torch.float64)), None)
     try:
-        with internals.no_autocast(), follower, _Unseen(follower) as unseen:
+        with internals.no_autocast(), tracker, _UntrackedOps(tracker) as untracked:
             outputs = internals.leaves(model(x))
     finally:  # a batch norm in training counts the batch before it is refused
         for count, before in counts.items():
             count.copy_(before)
-    if unseen.names:
-        raise Undefined(unseen.names[0])
+    if untracked.names:
+        raise Undefined(untracked.names[0])
     for output in outputs:
         if not (output is None or isinstance(output, Tensor | Number | str)):
             raise Undefined(f"an output that is a {type(output).__name__}")
-    if follower.source(outputs) != INPUT:
-        raise ValueError("no output of the model depends on its input")
-    parts = [follower.sums(y).map(Tensor.sum) for y in outputs if follower.source(y) > CONSTANT]
+    if tracker.source(outputs) != INPUT:
+        raise ValueError("no output of the model depends on its input, so it has no path norm")
+    parts = [tracker.sums(y).map(Tensor.sum) for y in outputs if tracker.source(y) > CONSTANT]
     total, exponent = path_rules.joined(lambda values: torch.stack(values).sum(), parts)
     if not total.isfinite():
-        raise ValueError("network_path_norm needs finite weights")
+        raise ValueError(
+            "the model has NaN or inf in its weights; network_path_norm needs finite ones"
+        )
     if log:
         return total.log() + exponent * math.log(2)
     if exponent > 1023:

@@ -5,6 +5,8 @@ import copy
 import gc
 import inspect
 import io
+import pickle
+import random
 import runpy
 import weakref
 from unittest import mock
@@ -67,6 +69,7 @@ def test_a_fused_model_is_the_same_model(name, training, fused_calls):
     assert pathnet.fuse(model).fused == pathnet.fuse(model).fused == list(blocks)
     assert list(map(id, [*model.modules(), *model.parameters()])) == list(map(id, parts))
     assert list(model.state_dict()) == list(original.state_dict())
+    assert repr(model) == repr(original)
     assert inspect.signature(model.forward) == inspect.signature(original.forward)
     torch.save(model, file := io.BytesIO())
     loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
@@ -75,7 +78,8 @@ def test_a_fused_model_is_the_same_model(name, training, fused_calls):
         assert_close(results(twin, call), results(original, call), **CLOSE)
         assert fused_calls.call_count == len(blocks)
     pathnet.unfuse(model)
-    assert [vars(m).keys() for m in model.modules()] == [vars(m).keys() for m in original.modules()]
+    for module, expected in zip(model.modules(), original.modules(), strict=True):
+        assert (type(module), vars(module).keys()) == (type(expected), vars(expected).keys())
 
 
 @pytest.mark.parametrize("route", ["dense", "sparse"])
@@ -175,8 +179,6 @@ def test_slicing_export_tracing_and_scripting():
     traced = torch.jit.trace(model, x)
     with pytest.raises(TypeError, match="unfuse"):
         torch.jit.script(model)
-    with pytest.raises(TypeError, match="unfuse"):
-        model._replicate_for_data_parallel()
     assert pathnet.fuse(nn.ModuleList([traced, Own()])).fused == ["1.up"]
     assert pathnet.total_path_norm(nn.ModuleList([traced, model])) == pathnet.total_path_norm(model)
     found = [model[:2](x), exported.module()(x), traced(x), torch.fx.symbolic_trace(model)(x)]
@@ -330,6 +332,8 @@ def test_the_report_says_why_a_block_was_skipped():
     [
         ({"blocks": {Own: ("up", "down")}}, "not in the model"),
         ({"blocks": {"": ("up", "down")}}, "expected its attributes"),
+        ({"blocks": [("up", "down")]}, "blocks must map"),
+        ({"blocks": {"": (0, 2)}}, "expected its attributes"),
         ({"norm": "l3"}, "norm is 'l3'"),
     ],
 )
@@ -340,11 +344,44 @@ def test_a_refusal_leaves_the_model_as_it_was(options, message):
     assert not any("_pathnet" in vars(module) for module in model.modules())
 
 
-def test_the_fused_models_that_0_2_dev0_pickled(fused_calls):
-    stored = torch.load(FIXTURES / "fused_0.2.dev0.pt", weights_only=False)
-    for name, (model, output, norm) in stored.items():
-        for twin in (model, copy.deepcopy(model)):
+@pytest.mark.parametrize("file", ["fused_0.2.dev0.pt", "fused_0.3.pt"])
+def test_the_fused_models_that_releases_pickled(file, fused_calls):
+    for name, (model, output, norm) in torch.load(FIXTURES / file, weights_only=False).items():
+        for twin in (model, copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
             fused_calls.reset_mock()
             assert_close((on_numbers(twin), pathnet.total_path_norm(twin)), (output, norm))
             assert fused_calls.call_count == 1 + (name == "mlp")
-        assert "forward" not in vars(pathnet.unfuse(model))
+        # No method stays on the instance, where a shallow copy would share it.
+        methods = {key for key, value in vars(model).items() if callable(value)} - {"activation"}
+        assert methods == ({"forward"} if name == "wrapped" else set())
+        fused_calls.reset_mock()
+        assert_close(on_numbers(pathnet.unfuse(model)), output)
+        assert not fused_calls.called
+
+
+def random_model(draw, depth=0):
+    if depth == 2 or draw.random() < 0.3:
+        return draw.choice([Own, Indirect, lambda: nn.TransformerEncoderLayer(8, 2, 8)])()
+    leaves = [*[lambda: nn.Linear(8, 8)] * 4, nn.ReLU, nn.ReLU, nn.Dropout, nn.GELU]
+    makers = [*leaves, lambda: random_model(draw, depth + 1)]
+    container = draw.choice([nn.Sequential, nn.Sequential, lambda *parts: nn.ModuleList(parts)])
+    return container(*(draw.choice(makers)() for _ in range(draw.randint(3, 12))))
+
+
+class Indirect(Own):
+    def forward(self, x):
+        return x + super().forward(x)
+
+
+@pytest.mark.filterwarnings("ignore:fuse changed nothing")
+def test_the_report_names_exactly_the_linears_that_the_norm_leaves_out():
+    draw = random.Random(0)
+    for _ in range(60):
+        model = nn.ModuleList([mlp(), random_model(draw)])
+        report = pathnet.fuse(model)
+        pathnet.total_path_norm(model).backward()
+        linears = {name: m for name, m in model.named_modules() if isinstance(m, nn.Linear)}
+        left_out = {name for name, linear in linears.items() if linear.weight.grad is None}
+        assert set(report.skipped) == left_out
+        assert all("not in total_path_norm" in reason for reason in report.skipped.values())
+        assert 2 * len(report.fused) + len(left_out) == len(linears)

@@ -74,8 +74,13 @@ def test_another_function_is_refused(reader, change):
         reason = "own forward"
     elif reader in MASSES:  # which, like the norm, are the weights'
         return assert_equal([read(layer)], [read(TwoLayerReLU.from_weights(*layer.weights))])
+    elif reader in WITHOUT_DATA:
+        with pytest.warns(UserWarning, match=f"{reader} returns a copy with no hooks") as warned:
+            found = read(layer)
+        assert warned[0].filename == __file__
+        return assert_equal([found], [read(TwoLayerReLU.from_weights(*layer.weights))])
     else:
-        reason = "the hook .*lambda" if reader in WITHOUT_DATA else "hook that changes"
+        reason = "hook that changes"
     with pytest.raises((TypeError, ValueError), match=f"{reader} .*{reason}"):
         read(layer)
 
@@ -84,7 +89,7 @@ def test_a_global_hook_and_one_that_acts_only_on_the_data_are_found():
     layer = with_hook("forward", lambda _, inputs, y: -y if len(inputs[0]) > 100 else None)
     with pytest.raises(ValueError, match="changes the output"):
         READERS["certify_classifier"](layer)
-    for read in (READERS["prune"], READERS["certified_radius"], fitted):
+    for read in (READERS["certified_radius"], fitted):
         with (
             nn.modules.module.register_module_forward_hook(lambda _, __, y: -y),
             pytest.raises(ValueError, match="hook"),
@@ -287,6 +292,7 @@ def test_convert_keeps_a_sequentials_class_and_state():
         (lambda model: model.__setitem__(2, nn.Linear(5, 1)), "output_weight has shape"),
         (lambda model: model.register_module("1", None), "NoneType"),
         (lambda model: setattr(model, "forward", lambda x: x), "forward of its own"),
+        (pathnet.fuse, "is fused"),
     ],
 )
 def test_convert_leaves_what_it_cannot_replace_exactly(spoil, reason):
@@ -295,3 +301,25 @@ def test_convert_leaves_what_it_cannot_replace_exactly(spoil, reason):
     parts = list(model)
     with pytest.warns(UserWarning, match=f"replaced nothing: .*{reason}"):
         assert list(pathnet.convert(model)) == parts
+
+
+SCALED_READERS = {
+    **{name: READERS[name] for name in ("certified_radius", *WITHOUT_DATA, *MASSES)},
+    "total_path_norm": pathnet.total_path_norm,
+    "network_path_norm": lambda layer: pathnet.network_path_norm(layer, X),
+    "prune_on_data": lambda layer: pathnet.prune_on_data(layer, [X])(X),
+    "pruning_errors": lambda layer: pathnet.prune_on_data(layer, [X]).pruning_errors,
+    "plot_masses": lambda layer: pathnet.plot_masses(layer).axes[0].lines[0].get_ydata(),
+    "plot_neurons": lambda layer: float(
+        pathnet.plot_neurons(layer, (2, 4), most=1).axes[0].get_title().split()[0]
+    ),
+}
+
+
+@pytest.mark.parametrize("scale", [1 / 32, 4])
+@pytest.mark.parametrize("reader", SCALED_READERS)
+def test_an_output_scale_counts_as_part_of_the_output_weights(reader, scale):
+    layer = TwoLayerReLU(8, 30, output_bias=True, bias_scale=1.0, output_scale=scale)
+    nn.init.ones_(layer.output_bias)
+    merged = TwoLayerReLU.from_weights(*layer.function_weights.map(torch.detach))
+    assert_close(SCALED_READERS[reader](layer), SCALED_READERS[reader](merged))

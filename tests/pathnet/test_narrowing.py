@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils import prune
 from torch.testing import assert_close
 
 import pathnet
@@ -114,3 +115,18 @@ def test_a_linear_that_is_also_used_outside_its_block_stays():
 
     with pytest.raises(ValueError, match="up is also used outside the block"):
         pathnet.prune_on_data(Reusing(), [torch.ones(2, 8)])
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize(
+    "compute_weight", [lambda m: prune.l1_unstructured(m, "weight", 0.5), nn.utils.weight_norm]
+)
+def test_a_block_with_computed_weights_stays_whole_and_is_named(compute_weight):
+    model, x = mlp().eval(), torch.randn(32, 8)
+    compute_weight(model[0])
+    with pytest.warns(UserWarning, match="left some blocks whole. 0: .*a mask or a hook"):
+        smaller = pathnet.prune_on_data(model, [x])
+    assert (smaller[0].out_features, smaller[5].out_features) == (40, 15)
+    assert_close(smaller[:5](x), model[:5](x))
+    with pytest.raises(ValueError, match=r"no block to prune.*a mask or a hook"):
+        pathnet.prune_on_data(model[:4], [x])

@@ -51,6 +51,17 @@ def test_frozen_parameters_are_left_out_unless_all_are():
         assert_close(tangent_kernel(layer, x), by_jacobians(layer, x) if any(trained) else whole)
 
 
+@pytest.mark.parametrize("power", [1, 2])
+def test_with_an_output_scale_it_refers_to_the_stored_parameters(power):
+    layer, x = layer_and_rows(k=2, power=power, dtype=F64)
+    layer.output_scale = 0.3
+    jacobians = torch.func.jacrev(lambda weights: torch.func.functional_call(layer, weights, x))(
+        dict(layer.named_parameters())
+    )
+    rows = torch.cat([jacobian.flatten(2) for jacobian in jacobians.values()], 2)
+    assert_close(tangent_kernel(layer, x), torch.einsum("ikp,jlp->ijkl", rows, rows))
+
+
 def test_other_forms_of_the_same_input():
     layer, x = layer_and_rows(dtype=torch.bfloat16)
     narrow = tangent_kernel(layer, x)

@@ -1,4 +1,4 @@
-"""Proving from a method's source that it holds a block. The method is read, and never called.
+"""Rewriting a method's source so that its blocks run fused. The method is read, and never called.
 
 In `self.down(relu(self.up(x)))` nothing else can see the values between the calls, and no grad
 mode, autocast or checkpoint can begin or end there. So that expression may be replaced, whatever
@@ -10,32 +10,42 @@ import __future__
 import ast
 import functools
 import linecache
+import re
 import warnings
 from collections.abc import Iterator
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-import torch
-import torch.nn.functional as F
+from torch import nn
 
-from pathnet.modules.blocks import DROPOUT, MIDDLES, RELU
+from pathnet.modules.blocks import DROPOUT, MIDDLES, RELU, role_of
 
 Roles = tuple[tuple[str, str], ...]
 """The module's attributes that are a "linear", a "relu" or a "dropout"."""
 
 
-class Proof(NamedTuple):
-    """`function` is the method, with `pathnet_block(self, names)(x, rate)` for each block.
+class Rewrite(NamedTuple):
+    """The blocks in a method's source, and a function that runs them fused.
 
-    It takes `pathnet_block` as a keyword. `rate` is that of a call of `F.dropout`, if there is one.
+    Attributes:
+        blocks: the names of each block's parts.
+        function: the method, with `pathnet_block(self, names)(x, rate)` for each block. It takes
+            `pathnet_block` as a keyword. `rate` is that of a call of `F.dropout`, if there is one.
+        skip_reason: why no block was found, if none was.
+        functions: dotted names such as ("F", "relu"), with the role that each was taken to have.
+        reads_class: whether the method uses the class of `self`, which `fuse` would change.
     """
 
     blocks: tuple[tuple[str, ...], ...] = ()
     function: Any = None
-    doubt: str = "its source does not show the activations going only from one to the other"
+    skip_reason: str = "the source shows no ReLU whose output goes only to the second Linear"
+    functions: tuple[tuple[tuple[str, ...], str], ...] = ()
+    reads_class: bool = False
 
 
 class _Step(NamedTuple):
+    """A call of a Linear, a ReLU or a dropout in the source."""
+
     name: str
     role: str
     holder: Any  # the node whose first argument, or whose value, is the step's input
@@ -54,32 +64,53 @@ class _Step(NamedTuple):
         return old
 
 
-def prove(kind: type, name: str, roles: Roles) -> Proof:
-    return _prove(getattr(kind, name), roles) if roles else Proof()
+def rewrite(method: Any, roles: Roles) -> Rewrite:
+    """Return the rewrite of the method as it is now. A reload may change a function in place."""
+    if not roles:
+        return Rewrite()
+    if hasattr(method, "__wrapped__"):
+        return Rewrite(skip_reason=f"its {method.__name__} has a decorator")
+    found = _rewrite(method, method.__code__, roles)
+    for path, role in found.functions:
+        if role_of(_resolve(method, path)) != role:
+            return Rewrite(skip_reason=f"{'.'.join(path)} is no longer PyTorch's {role}")
+    if found.function is not None:
+        found.function.__defaults__ = method.__defaults__
+        found.function.__kwdefaults__ = method.__kwdefaults__
+    return found
 
 
 @functools.lru_cache(256)
-def _prove(method: FunctionType, roles: Roles) -> Proof:
-    if hasattr(method, "__wrapped__"):
-        return Proof(doubt=f"its {method.__name__} has a decorator")
-    code = method.__code__
+def _rewrite(method: FunctionType, code: CodeType, roles: Roles) -> Rewrite:
     if not code.co_argcount or {"locals", "vars", "eval", "exec"} & set(code.co_names):
-        return Proof()
-    for tree, definition in _sources(method):
-        reader = _Reader(method, dict(roles))
-        reader.rewrite(definition)
-        if not reader.blocks:
-            return Proof()
-        new, cells = _compiled(tree, code), _cells(method)
-        closure = tuple(cells[name] for name in new.co_freevars)
-        function = FunctionType(new, method.__globals__, None, method.__defaults__, closure)
-        function.__kwdefaults__ = method.__kwdefaults__
-        return Proof(tuple(dict.fromkeys(reader.blocks)), function)
-    return Proof(doubt="the source of its code is missing, or has changed since it was loaded")
+        return Rewrite()
+    source = next(_sources(method), None)
+    if source is None:
+        linecache.checkcache(code.co_filename)  # it may hold the file from before a reload
+        source = next(_sources(method), None)
+    if source is None:
+        return Rewrite(
+            skip_reason="the source of its code is missing, or has changed since it was loaded"
+        )
+    (tree, definition), owner = source, code.co_varnames[0]
+    own_class = rf"\b(type\({owner}\)|{owner}\.__class__)(?!\.__name__)"
+    reads_class = re.search(own_class, ast.unparse(definition)) is not None
+    rewriter = _Rewriter(method, dict(roles))
+    rewriter.rewrite(definition)
+    if not rewriter.blocks:
+        return Rewrite()
+    new, cells = _compiled(tree, code), _cells(method)
+    closure = tuple(cells[name] for name in new.co_freevars)
+    return Rewrite(
+        blocks=tuple(dict.fromkeys(rewriter.blocks)),
+        function=FunctionType(new, method.__globals__, closure=closure),
+        functions=tuple(rewriter.functions.items()),
+        reads_class=reads_class,
+    )
 
 
 def _sources(method: FunctionType) -> Iterator[tuple[ast.Module, ast.FunctionDef]]:
-    """A tree that compiles to the very code that runs, and the method's place in it."""
+    """Yield a tree that compiles to the very code that runs, and the method's place in it."""
     code = method.__code__
     try:
         with warnings.catch_warnings():
@@ -118,8 +149,19 @@ def _cells(method: FunctionType) -> dict[str, Any]:
     return dict(zip(method.__code__.co_freevars, method.__closure__ or (), strict=True))
 
 
+def _resolve(method: FunctionType, path: tuple[str, ...]) -> object:
+    """Return what a dotted name such as `torch.nn.functional.relu` now means in the method."""
+    if path[0] in method.__code__.co_freevars:
+        value = _cells(method)[path[0]].cell_contents
+    else:
+        value = method.__globals__.get(path[0])
+    for name in path[1:]:
+        value = vars(value).get(name) if isinstance(value, ModuleType) else None
+    return value
+
+
 def _is_lookup(node: ast.expr) -> bool:
-    """Whether it is a constant or a dotted name."""
+    """Return whether the node is a constant or a dotted name."""
     if isinstance(node, ast.Attribute):
         return _is_lookup(node.value)
     return isinstance(node, ast.Name | ast.Constant)
@@ -136,8 +178,16 @@ def _assigned(statement: ast.stmt) -> str | None:
     return None
 
 
+def _is_read(name: str, statements: list[ast.stmt]) -> bool:
+    """Return whether the statements may read a variable before they overwrite it."""
+    for statement in statements:
+        if mentions := _mentions(statement, name):
+            return _assigned(statement) != name or len(mentions) > 1
+    return False
+
+
 def _evaluated_first(node: ast.expr) -> Iterator[ast.expr]:
-    """The node, and those in it before which it evaluates nothing but lookups."""
+    """Yield the node, and each part of it that Python evaluates after nothing but lookups."""
     yield node
     match node:
         case ast.Call(func=function, args=[first, *_]) if _is_lookup(function):
@@ -148,11 +198,12 @@ def _evaluated_first(node: ast.expr) -> Iterator[ast.expr]:
             yield from _evaluated_first(right if _is_lookup(left) else left)
 
 
-class _Reader(ast.NodeTransformer):
+class _Rewriter(ast.NodeTransformer):
     def __init__(self, method: FunctionType, roles: dict[str, str]) -> None:
         self.method, self.code, self.roles = method, method.__code__, roles
         self.owner = self.code.co_varnames[0]
         self.blocks: list[tuple[str, ...]] = []
+        self.functions: dict[tuple[str, ...], str] = {}
 
     def rewrite(self, definition: ast.FunctionDef) -> None:
         if not all(isinstance(name.ctx, ast.Load) for name in _mentions(definition, self.owner)):
@@ -165,13 +216,13 @@ class _Reader(ast.NodeTransformer):
         definition.args.kw_defaults.append(None)
 
     def visit(self, node: Any) -> Any:
-        """From the inside out, so no two blocks overlap. Inner scopes have names of their own."""
+        """Rewrite from the inside out, so that no blocks overlap, and leave inner scopes alone."""
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda | ast.ClassDef):
             return node
         self.generic_visit(node)
         last = self._step(node)
         steps = self._opening(last.input) if last and last.role == "linear" else []
-        if not last or [step.role for step in steps[1:]] not in MIDDLES:
+        if not last or tuple(step.role for step in steps[1:]) not in MIDDLES:
             return node
         self.blocks.append(names := tuple(step.name for step in (*steps, last)))
         block = ast.parse(f"pathnet_block({self.owner}, {names})", mode="eval").body
@@ -187,11 +238,10 @@ class _Reader(ast.NodeTransformer):
             return
         if not isinstance(statement, ast.Assign | ast.AugAssign | ast.Return):
             return
-        ends = _assigned(statement) == name
-        if len(_mentions(statement, name)) != 1 + ends or not statement.value:
+        is_overwritten = _assigned(statement) == name
+        if len(_mentions(statement, name)) != (2 if is_overwritten else 1) or not statement.value:
             return
-        following = [each for each in later if _mentions(each, name)][: not ends]
-        if any(_assigned(each) != name or len(_mentions(each, name)) > 1 for each in following):
+        if not is_overwritten and _is_read(name, later):
             return
         if isinstance(statement, ast.AugAssign) and not _is_lookup(statement.target):
             return
@@ -203,7 +253,7 @@ class _Reader(ast.NodeTransformer):
                 return
 
     def _opening(self, node: ast.expr) -> list[_Step]:
-        """A Linear and the ReLUs and dropouts after it, in order, or else nothing."""
+        """Return the Linear, ReLUs and dropouts that make up the node, in order, or nothing."""
         step = self._step(node)
         if step is None or step.role == "linear":
             return [step] if step else []
@@ -220,8 +270,8 @@ class _Reader(ast.NodeTransformer):
                 return None
             case ast.Call(ast.Attribute(ast.Name(self.owner), name), [_], []):
                 return _Step(name, self.roles[name], node) if name in self.roles else None
-        function = self._named(node.func)
-        keys = ("p", "training", "inplace") if function is F.dropout else ("inplace",)
+        role = self._function_role(node.func)
+        keys = ("p", "training", "inplace") if role == "dropout" else ("inplace",)
         options: dict[Any, ast.expr] = dict(zip(keys, node.args[1:], strict=False))
         options |= {keyword.arg: keyword.value for keyword in node.keywords}
         complete = len(options) == len(node.args) - 1 + len(node.keywords)
@@ -229,20 +279,20 @@ class _Reader(ast.NodeTransformer):
             complete and options.keys() <= set(keys) and all(map(_is_lookup, options.values()))
         ):
             return None
-        if function is F.dropout:
+        if role == "dropout":
             training = options.get("training", ast.Constant(True))
             rate = ast.IfExp(training, options.get("p", ast.Constant(0.5)), ast.Constant(0.0))
             return _Step(DROPOUT, "dropout", node, rate)
-        is_relu = any(function is relu for relu in (F.relu, torch.relu, torch.relu_))
-        return _Step(RELU, "relu", node) if is_relu else None
+        return _Step(RELU, "relu", node) if role == "relu" else None
 
-    def _named(self, node: ast.expr) -> object:
-        """What a name such as `torch.nn.functional.relu` means in the method."""
-        match node:
-            case ast.Name(name) if name in self.code.co_freevars:
-                return _cells(self.method)[name].cell_contents
-            case ast.Name(name) if name not in self.code.co_varnames + self.code.co_cellvars:
-                return self.method.__globals__.get(name)
-            case ast.Attribute(value, name) if isinstance(module := self._named(value), ModuleType):
-                return vars(module).get(name)
-        return None
+    def _function_role(self, node: ast.expr) -> str | None:
+        """Return "relu" or "dropout" if the node names that function, and note the name."""
+        path = tuple(ast.unparse(node).split("."))
+        if not _is_lookup(node) or path[0] in self.code.co_varnames + self.code.co_cellvars:
+            return None
+        function = _resolve(self.method, path)
+        role = role_of(function) if callable(function) else None
+        if role is None or isinstance(function, nn.Module) or role == "linear":
+            return None
+        self.functions[path] = role
+        return role

@@ -1,4 +1,4 @@
-"""A hand-written forward is fused where its source proves a block, and is right either way."""
+"""A hand-written forward is fused where its source shows a block, and is right either way."""
 
 import copy
 import linecache
@@ -59,7 +59,7 @@ def observed(model):
     return y, model.kept, [t.grad for t in (x, *model.parameters())], torch.rand(1)
 
 
-PROVED = [
+REWRITTEN = [
     "return self.down(torch.relu(self.up(x)))",
     "return self.down(self.up(x).relu_())",
     "return x + self.down(self.drop(self.act(self.up(x))))",
@@ -74,7 +74,7 @@ PROVED = [
     "with torch.no_grad():;     y = self.down(self.act(self.up(x))); return y * x",
     "self.kept = self.down(self.act(self.up(x))); return 2 * self.kept",
 ]
-UNPROVED = [
+LEFT_ALONE = [
     "h = self.act(self.up(x)); return self.down(h) + h",
     "h = self.up(x); y = self.down(h.relu()); return y + h",
     "self.kept = self.act(self.up(x)); return self.down(self.kept)",
@@ -96,7 +96,7 @@ UNPROVED = [
 
 
 @pytest.mark.parametrize("named", [False, True])
-@pytest.mark.parametrize("body", PROVED + UNPROVED)
+@pytest.mark.parametrize("body", REWRITTEN + LEFT_ALONE)
 def test_a_forward(body, named, written, fused_calls):  # noqa: F811
     model = written(body)
     if "x.mul_" in body:
@@ -104,11 +104,11 @@ def test_a_forward(body, named, written, fused_calls):  # noqa: F811
     expected = observed(copy.deepcopy(model))
     report = pathnet.fuse(model, blocks={"": ("up", "down")} if named else None)
     assert_close(observed(model), expected)
-    assert len(report.fused) == fused_calls.call_count == (body in PROVED)
-    if named or body in PROVED:
+    assert len(report.fused) == fused_calls.call_count == (body in REWRITTEN)
+    if named or body in REWRITTEN:
         norm = pathnet.functional.path_norm(model.up.weight, model.up.bias, model.down.weight)
         assert_close(pathnet.total_path_norm(model), norm)
-    if body in UNPROVED:
+    if body in LEFT_ALONE:
         assert ("counts in the norm" if named else "blocks=") in str(report)
 
 
@@ -124,9 +124,9 @@ def test_random_forwards(written, fused_calls):  # noqa: F811
                 value = form.format(value)
                 if draw.random() < 0.6:
                     lines.append(f"{(name := draw.choice('abxhh'))} = {value}")
-                    lines += [f"self.kept = self.drop({draw.choice('abx')})"] * (
-                        draw.random() < 0.1
-                    )
+                    interference = f"self.kept = self.drop({draw.choice('abx')})"
+                    if draw.random() < 0.1:
+                        lines.append(interference)
                     value = name
         body = "; ".join([*lines, f"return {value} + {draw.choice('abx1')}"])
         model = written(body)
@@ -138,7 +138,7 @@ def test_random_forwards(written, fused_calls):  # noqa: F811
 
 
 @pytest.mark.parametrize("edited", ["", "return self.down(self.act(self.up(2 * x)))"])
-def test_a_source_that_is_missing_or_was_edited_proves_nothing(edited, written):
+def test_a_source_that_is_missing_or_was_edited_is_not_rewritten(edited, written):
     model = written("return self.down(self.act(self.up(x)))")
     lines = linecache.cache[type(model).forward.__code__.co_filename][2]
     lines[2:] = [f"        {edited}\n"]
@@ -173,7 +173,54 @@ def test_a_closure_a_default_and_super_still_work():
     assert model(x).eq(2).all()
 
 
-def test_neither_the_proof_nor_the_norm_calls_the_model(written):
+def test_neither_fuse_nor_the_norm_calls_the_model(written):
     model = written("1 / 0; return self.down(self.act(self.up(x)))")
     assert pathnet.fuse(model).fused == ["up"]
+    assert pathnet.total_path_norm(model) > 0
+
+
+SOURCE = """import torch
+from tests.pathnet.test_rewriting import Parts
+relu = torch.{relu}
+class Net(Parts):
+    def forward(self, x, shift={shift}):
+        return self.down(relu(self.up(x))){end} + shift
+"""
+
+
+def reload_in_place(old, new):
+    """As IPython's %autoreload does."""
+    old.forward.__globals__["relu"] = new.forward.__globals__["relu"]
+    old.forward.__code__, old.forward.__defaults__ = new.forward.__code__, new.forward.__defaults__
+
+
+@pytest.mark.parametrize("fuse_again", [False, True])
+@pytest.mark.parametrize("reload", [reload_in_place, lambda a, b: setattr(a, "forward", b.forward)])
+@pytest.mark.parametrize("edit", [{"end": ".sigmoid()"}, {"shift": 100}, {"relu": "sigmoid"}])
+def test_a_reloaded_forward_runs(edit, reload, fuse_again, tmp_path, fused_calls):  # noqa: F811
+    def load(**changes):
+        file = tmp_path / "net.py"
+        file.write_text(SOURCE.format(**{"relu": "relu", "shift": 0, "end": "", **changes}))
+        exec(compile(file.read_text(), str(file), "exec"), scope := {})
+        return scope["Net"]
+
+    net = load()
+    plain, x = net(), torch.randn(4, 6)
+    model = copy.deepcopy(plain)
+    assert pathnet.fuse(model).fused
+    before = model(x)
+    reload(net, load(**edit))
+    if fuse_again:
+        pathnet.fuse(model)
+    fused_calls.reset_mock()
+    assert_close(model(x), plain(x))
+    assert not torch.allclose(plain(x), before)
+    assert fused_calls.call_count == ("relu" not in edit)
+
+
+@pytest.mark.parametrize("own_class", ["type(self)", "self.__class__"])
+def test_a_forward_that_uses_its_class_keeps_it(own_class, written):
+    model = written(f"return self.down(self.act(self.up(x))) * ({own_class} is Net)")
+    assert "uses the module's class" in pathnet.fuse(model).skipped["up"]
+    assert model(torch.ones(1, 6)).any()
     assert pathnet.total_path_norm(model) > 0
