@@ -121,9 +121,9 @@ def tf32_allowed(allowed=True):
         torch.backends.cuda.matmul.fp32_precision = before
 
 
-def assert_matches_eager_in(precision, *shape, norm="l1"):
+def assert_matches_eager_in(precision, *shape, norm="l1", device="cpu"):
     """A CPU has no TF32. It has float16's ten bits, so eager float16 gives its measure."""
-    tensors, grad_y = problem(*shape, dtype=PRECISIONS[precision])
+    tensors, grad_y = problem(*shape, dtype=PRECISIONS[precision], device=device)
     if precision != "tf32":
         return assert_matches_eager(tensors, grad_y, norm=norm)
     tensors[3:], grad_y = [1.0003 * t.float() for t in tensors[3:]], 1.0003 * grad_y.float()

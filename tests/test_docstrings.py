@@ -15,7 +15,7 @@ DOCUMENTED_OVERRIDES = {"forward", "step", "fit", "predict"}
 def public_functions_and_classes():
     for module in (pathnet, pathnet.data, pathnet.functional, pathnet.sklearn):
         for name in module.__all__:
-            if not inspect.ismodule(found := getattr(module, name)):
+            if callable(found := getattr(module, name)):
                 yield f"{module.__name__}.{name}", found
 
 
