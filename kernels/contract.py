@@ -2,7 +2,7 @@
 a saved layout and an update rule.
 
 n samples, d inputs, m neurons, k outputs. Callers have checked shapes, dtypes and devices; every
-tensor is contiguous and none is empty. The products run in x's dtype or wider. The weights have
+tensor is contiguous and none is empty. The matmuls run in x's dtype or wider. The weights have
 that dtype too, except under autocast. Each gradient has its parameter's dtype.
 """
 
@@ -14,13 +14,13 @@ import torch
 from torch import Tensor
 
 KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
-"""Those of a back end's routes and of its per-neuron kernels. A `PairSum` has its own."""
+"""The dtypes of a back end's routes and per-neuron kernels. A `PairSum` has its own."""
 
 ORDERS = {"l1": 1, "l2": 2}
-"""Kernels know a path norm by its order. Order 0 means that none is wanted."""
+"""Kernels know a path norm by its order. Order 0 means that no norm is computed."""
 
 POWERS = (1, 2, 3, 4)
-"""Of ReLU. A neuron's activation is relu(z)ᵖ, and its mass ‖a‖ ‖(b, c)‖ᵖ."""
+"""The powers of ReLU. A neuron's activation is relu(z)ᵖ, and its mass ‖a‖ ‖(b, c)‖ᵖ."""
 
 
 class Weights(NamedTuple):
@@ -30,7 +30,7 @@ class Weights(NamedTuple):
     output_bias: Tensor | None  # (k,)
 
     def neurons(self, indices: Tensor) -> "Weights":
-        """A copy of these neurons alone, without the output bias."""
+        """Return a copy of these neurons alone, without the output bias."""
         bias = None if self.hidden_bias is None else self.hidden_bias[indices]
         return Weights(self.hidden_weight[indices], bias, self.output_weight[:, indices], None)
 
@@ -39,7 +39,7 @@ class Weights(NamedTuple):
 
 
 Gradients = Sequence[Tensor | None]
-"""In the order of `Weights`. None marks one that is not wanted."""
+"""Gradients in the order of `Weights`, with None for one that is not needed."""
 
 RuleName = Literal["store", "adam", "sgd", "momentum"]
 
@@ -48,19 +48,19 @@ class Request(NamedTuple):
     """All that a plan may depend on."""
 
     device: torch.device
-    dtype: torch.dtype  # of x, and so of the products
+    dtype: torch.dtype  # of x, and so of the matmuls
     weight_dtypes: tuple[torch.dtype | None, ...]  # None for a bias that is absent
     n: int | None  # None in a compiled graph, which serves any batch size
     d: int
     m: int
     k: int
     order: int
-    wanted: tuple[bool, ...]  # the gradients of x and of each weight; none in inference
+    wanted: tuple[bool, ...]  # whether x and each weight need a gradient; none in inference
     rule: RuleName = "store"
     tf32: bool = False
     centred: bool = False  # whether each `Step` has a centre
     dropout: float = 0.0  # the probability, on the activations
-    activity: bool = False  # each neuron's summed activations are wanted, in place of the norm
+    activity: bool = False  # each neuron's summed activations are returned, in place of the norm
     looped: bool = False  # the caller could hand over a whole `Stretch`
     power: int = 1
     output_scale: float = 1.0  # multiplies the output weights, in the output and in the norm
@@ -89,7 +89,7 @@ class Store(NamedTuple):
 
 
 class Settings(NamedTuple):
-    """One parameter's, as in csrc/abi.h. SGD's momentum is beta1."""
+    """One parameter's optimiser settings, as in csrc/abi.h. SGD's momentum is beta1."""
 
     lr: float
     beta1: float = 0.0
@@ -100,7 +100,7 @@ class Settings(NamedTuple):
 
 
 class State(NamedTuple):
-    """One parameter's: Adam's count and moments, or SGD's momentum as `mean`."""
+    """One parameter's optimiser state: Adam's count and moments, or SGD's momentum as `mean`."""
 
     step: Tensor | None = None
     mean: Tensor | None = None
@@ -155,14 +155,14 @@ class SavedLayout(Protocol):
         """Whether it is always kept whole. Otherwise some samples' part may be recomputed."""
 
     def empty(self, x: Tensor, rows: int, m: int) -> Tensor:
-        """Room for what the forward saves about `rows` samples."""
+        """Allocate what the forward saves about `rows` samples."""
 
 
 class Packed(NamedTuple):
-    """A fused route's: each neuron's incoming norm, then `bits` for each activation.
+    """A fused route's layout: each neuron's incoming norm, then `bits` for each activation.
 
-    It has gaps that nothing reads. It is flat, or torch.compile would recompile when a leading size
-    of 1 became 2.
+    The tensor has gaps that nothing reads. It is flat, or torch.compile would recompile when a
+    leading size of 1 became 2.
     """
 
     bits: int
@@ -198,7 +198,7 @@ class Matrix:
 
 
 class Nothing:
-    """The backward forms each pair again."""
+    """The layout of a route whose backward computes each activation again."""
 
     is_small = True
 
@@ -218,9 +218,9 @@ class Route(Protocol):
     def forward(
         self, x: Tensor, weights: Weights, saved: Tensor | None, /
     ) -> tuple[Tensor, Tensor | None]:
-        """The (n, k) output, and the total if one was requested: the norm, or the (m,) activity.
+        """Fill `saved`, and return the (n, k) output and the total.
 
-        It fills `saved`.
+        The total is the norm, the (m,) activity, or None if the request has neither.
         """
 
     def backward(
@@ -234,28 +234,28 @@ class Route(Protocol):
         rule: UpdateRule,
         /,
     ) -> None:
-        """Of <grad_y, y> + <grad_total, total>: write `grad_x`, and give `rule` the rest."""
+        """Write x's gradient to `grad_x`, and give the weights' gradients to `rule`."""
 
 
 class ActivationRoute(Route, Protocol):
-    """One that also serves dropout and activity."""
+    """A route that also serves dropout and activity."""
 
     def activations(self, saved: Tensor, n: int, m: int) -> Tensor:
-        """Those that the forward used, after its dropout."""
+        """Return the (n, m) activations that the forward used, after its dropout."""
 
 
 class LoopRoute(Route, Protocol):
-    """One that has a native loop."""
+    """A route that has a native training loop."""
 
     def run_stretch(self, weights: Weights, step: Step, stretch: Stretch) -> Tensor:
-        """Returns each step's loss. The step's own loss and norm are not read."""
+        """Return each step's loss. The step's own loss and norm are not read."""
 
 
 class NeuronKernels(Protocol):
-    """Work on each neuron's own weights."""
+    """The kernels that work on each neuron's own weights. They know no output scale."""
 
     def path_norm(self, weights: Weights, order: int) -> Tensor:
-        """The path norm, in float32 or wider."""
+        """Return the path norm, in float32 or wider."""
 
     def path_norm_backward(
         self, weights: Weights, order: int, grad_norm: Tensor, out: Gradients, accumulate: bool
@@ -263,14 +263,14 @@ class NeuronKernels(Protocol):
         """Write grad_norm times the subgradient to `out`, or add it. Skips the output bias."""
 
     def prox_(self, weights: Weights, order: int, step: float) -> None:
-        """The exact proximal step of step * norm, in place."""
+        """Take the exact proximal step of step * norm, in place."""
 
 
 class PairSum(Protocol):
     def __call__(
         self, power: int, lefts: Sequence[Tensor], rights: Sequence[Tensor], values: Tensor, /
     ) -> Tensor:
-        """(relu(L₀R₀ᵀ)ᵖ ⊙ L₁R₁ᵀ ⊙ … ⊙ LₛRₛᵀ) V, in float32 or float64.
+        """Return (relu(L₀R₀ᵀ)ᵖ ⊙ L₁R₁ᵀ ⊙ … ⊙ LₛRₛᵀ) V, in float32 or float64.
 
         Each L has the result's rows, and each R those of V. The power is from 0 to 4, and
         relu(z)⁰ is ReLU's mask. With the sides swapped, each z must have the same bits.
@@ -333,13 +333,18 @@ class Backend:
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    """How a call runs. It prints as one line.
+    """How a call runs, as `plan_for` returns it. It prints as one line.
 
     Attributes:
         backend: "reference" where only PyTorch's own code runs, or else whose kernels do.
         route: "mask", "dense", "sparse", "streamed", "products" or "formula".
-        reason: why.
-        tiling, tiles: a fused route's block sizes, by name and in full.
+        reason: why this route was chosen. For a default, it has the two best estimates of time.
+        tiling: the name of a fused route's block sizes, or None on any other route.
+        tiles: those block sizes in full, or None.
+
+    >>> with use_route("mask"):
+    ...     print(plan_for(TwoLayerReLU(784, 1000), torch.rand(100, 784)))
+    mask route on cpu, default tiles: forced by use_route
     """
 
     backend: str
@@ -351,7 +356,7 @@ class Plan:
     is_forced: bool = field(default=False, repr=False, kw_only=True)  # so nothing may fall back
     # Where the zeros in x could change the route, this gives the plan for one (..., d) input.
     for_input: "Callable[[Tensor], Plan] | None" = field(default=None, repr=False, kw_only=True)
-    # The formula has none of the rest.
+    # The plain PyTorch fallback has none of the rest.
     request: Request | None = field(default=None, repr=False)
     kernels: Route | None = field(default=None, repr=False)
     neurons: NeuronKernels | None = field(default=None, repr=False)

@@ -22,11 +22,11 @@ from pathnet.kernels.contract import (
 from pathnet.kernels.products import chunk_rows
 
 KEPT_ACTIVATIONS = 80 * 2**20
-"""320 MiB in float32."""
+"""The most activations that a forward saves: 320 MiB in float32."""
 
 
 def most_kept_rows(layout: SavedLayout, m: int) -> int | None:
-    """A multiple of 16, so that the rows after them stay aligned."""
+    """Return how many rows of activations to save. A multiple of 16 keeps the rest aligned."""
     return None if layout.is_small else max(KEPT_ACTIVATIONS // m // 16 * 16, 16)
 
 
@@ -38,7 +38,7 @@ def empty_saved(route: Route, most_kept: int | None, x: Tensor, m: int) -> Tenso
 def forward(
     route: Route, most_kept: int | None, x: Tensor, weights: Weights
 ) -> tuple[Tensor, Tensor | None, Tensor]:
-    """The output, the total, and what `backward` needs."""
+    """Return the output, the total, and what `backward` needs."""
     n, m = x.shape[0], weights.hidden_weight.shape[0]
     if most_kept is None or n <= most_kept:
         saved = route.layout.empty(x, n, m)
@@ -57,12 +57,12 @@ def backward(
     saved: Tensor,
     grad_y: Tensor,
     grad_total: Tensor | None,
-    wanted: Sequence[bool],
+    needs_grad: Sequence[bool],
 ) -> list[Tensor | None]:
-    """The gradients of x and of each weight, where `wanted`."""
+    """Return the gradients of x and of each weight, where `needs_grad`."""
     n, m = x.shape[0], weights.hidden_weight.shape[0]
-    grad_x = x.new_empty(x.shape) if wanted[0] else None
-    gradients = empty_gradients(weights, wanted[1:])
+    grad_x = x.new_empty(x.shape) if needs_grad[0] else None
+    gradients = empty_gradients(weights, needs_grad[1:])
     rule = Store(gradients)
     if most_kept is None or n <= most_kept:
         route.backward(x, weights, saved, grad_y, grad_total, grad_x, rule)
@@ -89,9 +89,13 @@ def backward(
 
 
 def norm_backward(
-    neurons: NeuronKernels, weights: Weights, order: int, grad_norm: Tensor, wanted: Sequence[bool]
+    neurons: NeuronKernels,
+    weights: Weights,
+    order: int,
+    grad_norm: Tensor,
+    needs_grad: Sequence[bool],
 ) -> list[Tensor | None]:
-    """The weights' gradients when only the norm was used."""
-    gradients = empty_gradients(weights, [*wanted[:3], False])
+    """Return the weights' gradients when only the norm was used."""
+    gradients = empty_gradients(weights, [*needs_grad[:3], False])
     neurons.path_norm_backward(weights, order, grad_norm, gradients, False)
     return gradients

@@ -45,12 +45,12 @@ def pair_sum(
 
 
 def activity_of(hidden: Tensor) -> Tensor:
-    """Each neuron's activations, summed over the samples."""
+    """Return each neuron's activations, summed over the samples."""
     return hidden.reshape(-1, hidden.shape[-1]).sum(0, dtype=norm_dtype(hidden.dtype))
 
 
 def neuron_norms(weights: Weights, order: int = 1) -> tuple[Tensor, Tensor]:
-    """Each neuron's ‖(b, c)‖ and ‖a‖."""
+    """Return each neuron's ‖(b, c)‖ and ‖a‖."""
     dtype = norm_dtype(weights.hidden_weight.dtype)
     hidden_weight, hidden_bias, output_weight, _ = weights
     if order == 2:  # unlike a square root, `vector_norm` has the subgradient 0 at 0
@@ -111,7 +111,9 @@ class PoweredNeurons(NamedTuple):
         path_norm_backward(weights, order, grad_norm, out, accumulate, self.power)
 
     def prox_(self, weights: Weights, order: int, step: float) -> None:
-        raise ValueError(f"the proximal step is for power 1, not {self.power}")
+        raise ValueError(
+            f"the proximal step is for power 1, not {self.power}; use a subgradient step"
+        )
 
 
 def prox_(weights: Weights, order: int, step: float) -> None:
@@ -149,7 +151,7 @@ def _prox_l1(x: Tensor, y: Tensor, t: float) -> tuple[Tensor, Tensor]:
 
 
 def _thresholds(x: Tensor, y: Tensor, t: float) -> tuple[Tensor, Tensor]:
-    """What the proximal step takes off each size in x and in y.
+    """Return what the proximal step takes off each size in x and in y.
 
     Given V = ‖v‖₁, the best w is soft(y, tV), and the best v is soft(x, θ) with ‖v‖₁ = V. The cost
     is then quadratic in V wherever the numbers p and q of survivors in x and y are constant. Each

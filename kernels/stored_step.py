@@ -117,7 +117,7 @@ def take(
         return _take(weights, gradients, step, only_if_finite)
     rows, biases, *_ = gradients
     if rows is None or biases is None or weights.hidden_bias is None:
-        raise ValueError("a centre needs hidden weights and biases that are trained")
+        raise ValueError("a step with a centre needs a hidden weight and a hidden bias to train")
     with internals.no_autocast():
         rows.addr_(biases, step.centre, alpha=-1)
         before = weights.hidden_weight.clone()
@@ -145,7 +145,14 @@ def _take(
         lr = step.table[index, 0].float() if step.table.is_cuda else settings.lr
         shared = {"lr": lr, "fused": True, "found_inf": found_inf, "maximize": False}
         columns = [list(column) for column in zip(*members, strict=True)]
+        # On a GPU the fused kernels take a float32 rate. A step is proportional to its rate, so a
+        # float64 parameter's step is scaled afterwards by what that rounding lost.
+        is_rounded = step.table.is_cuda and weights.hidden_weight.dtype == torch.float64
+        before = [(w, w.clone()) for w in columns[0]] if is_rounded else []
         (_adam if step.name == "adam" else _sgd)(columns, settings, shared)
+        for weight, old in before:
+            ratio = (step.table[index, 0] / lr).nan_to_num(1.0, 1.0)
+            torch.where(spoiled, old, old.lerp(weight, ratio), out=weight)
 
 
 def _adam(columns: list[list[Any]], settings: Settings, shared: dict[str, Any]) -> None:

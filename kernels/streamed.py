@@ -56,7 +56,7 @@ def folded(
 
 
 def incoming(weights: Weights) -> Tensor:
-    """(B, c), with a row for each neuron."""
+    """Return (B, c), with a row for each neuron."""
     hidden_weight, hidden_bias, _, _ = weights
     if hidden_bias is None:
         return hidden_weight

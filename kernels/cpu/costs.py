@@ -18,46 +18,44 @@ DENSE_OUTPUTS = 128
 """The most that the dense route serves."""
 
 RATES = {
-    "operator": 9_940,
-    "kernel call": 34_900,
-    "kernel backward": 256_000,
-    "kernel step": 139_000,
-    "pair sum call": 146_000,
-    "products call": 24_200,
-    "products backward": 386_000,
-    "formula call": 11_500,
-    "formula backward": 216_000,
-    "stored step": 145_000,
-    "multiply-add": 0.0261,
-    "backward multiply-add": 0.0262,
-    "masked add": 0.014,
-    "output multiply-add": 0.0693,
-    "packed input": 2.49,
-    "pair": 0.454,
-    "neuron": 41.3,
-    "saved activation": 3.07,
-    "weight read": 0.187,
-    "gradient written": 1.52,
-    "weight updated": 7.68,
-    "torch multiply-add": 0.0538,
-    "torch 16-bit multiply-add": 0.0102,
-    "torch vector multiply-add": 0.644,
-    "torch operand": 0.633,
-    "torch result": 1.95,
-    "element": 0.217,
+    "operator": 9_910,
+    "kernel call": 35_700,
+    "kernel backward": 250_000,
+    "kernel step": 137_000,
+    "pair sum call": 147_000,
+    "products call": 24_400,
+    "products backward": 384_000,
+    "formula call": 11_700,
+    "formula backward": 214_000,
+    "stored step": 152_000,
+    "multiply-add": 0.0263,
+    "backward multiply-add": 0.024,
+    "masked add": 0.0115,
+    "output multiply-add": 0.0704,
+    "packed input": 2.54,
+    "pair": 0.392,
+    "neuron": 35.7,
+    "saved activation": 3.0,
+    "weight read": 0.193,
+    "gradient written": 1.56,
+    "weight updated": 7.74,
+    "torch multiply-add": 0.0533,
+    "torch 16-bit multiply-add": 0.0096,
+    "torch vector multiply-add": 0.685,
+    "torch operand": 0.664,
+    "torch result": 1.91,
+    "element": 0.23,
     "copied element": 1.5,
-    "cache miss": 0.078,
+    "cache miss": 0.0873,
 }
 """Nanoseconds for each unit of work on one thread, from an AMD EPYC (Zen 4, AVX-512)."""
 
 KERNEL_MATMULS = ("multiply-add", "backward multiply-add", "masked add", "output multiply-add")
-NARROWER = {"avx512": 1.0, "avx2": 1.2, "portable": 3.0}
-"""How much longer the kernels' arithmetic takes in each build, beside that of PyTorch's matmuls."""
 
 PAGE_FAULT = 0.5
 """Nanoseconds for each element of an array over 32 MiB, which malloc maps afresh each time."""
 
-HOPE = 0.1
+HOPE = 0.15
 """The weight that the sparse route's estimate gives to a call's having few active pairs."""
 
 CACHE = 2**20
@@ -72,14 +70,13 @@ def rates(build: str, features: Mapping[str, Any], system: str) -> dict[str, flo
     found = dict(RATES)
     # MKL reaches half of the peak on AMD's AVX-512 cores. Elsewhere PyTorch's matmuls are near it.
     if not (features.get("sse4a") and features.get("avx512_f")):
-        speed_up = RATES["torch multiply-add"] / RATES["multiply-add"]
-        for kind in ("torch multiply-add", "torch operand", "torch result"):
-            found[kind] /= speed_up
+        found["torch multiply-add"] = RATES["multiply-add"]
     if system == "darwin":  # Accelerate runs on Apple's matrix unit, which the kernels cannot use
         found["torch multiply-add"] /= 4
-    if features.get("architecture") == "x86_64":  # on Arm, both sides have the same vectors
+    # PyTorch has the same vectors as the kernels, unless these were held to the portable build.
+    if build == "portable" and features.get("avx2"):
         for kind in KERNEL_MATMULS:
-            found[kind] *= NARROWER[build]
+            found[kind] *= 3
     if features.get("amx_bf16"):
         found["torch 16-bit multiply-add"] /= 4
     return found
@@ -190,6 +187,7 @@ class _Work:
             fraction = min(1, self.skipping_zeros(d, n) / 0.7) if dense else 1
             self.shared(kind, n * m * padded(d + 1, 16) * fraction, MATMUL_GRAIN)
             self.passes("weight updated" if is_step else "gradient written", m * (d + k))
+        self.shared("pair", n * m)
         if dense:
             self.passes("saved activation", padded(n, 16) * m)
             self.shared("output multiply-add", padded(n, 16) * m * k, MATMUL_GRAIN)

@@ -38,10 +38,21 @@ def _forcing(**parts: str | None) -> Iterator[None]:
 
 @contextmanager
 def use_backend(name: str) -> Iterator[None]:
-    """Run pathnet on one back end, in this thread.
+    """Run pathnet on one back end's kernels, in this thread, even where they are slower.
 
-    `name` is "reference", "cpu", "triton" or "cuda". There is no fallback: a back end that is
-    unavailable, or that cannot serve a tensor's device or dtype, raises RuntimeError.
+    No other back end stands in. A call for which it has no kernels still runs on plain PyTorch:
+    one with many outputs, or in float64 or at a power unless it can stream; one on empty, sparse,
+    nested or subclassed tensors; and one under a transform or a tracer. `plan_for` shows which.
+
+    Args:
+        name: "reference", "cpu", "triton" or "cuda".
+
+    Returns:
+        A context manager.
+
+    Raises:
+        ValueError: if there is no back end of that name.
+        RuntimeError: if it is unavailable here, or cannot serve a call's device or dtype.
 
     >>> with use_backend("reference"):
     ...     y = TwoLayerReLU(4, 8)(torch.rand(2, 4))
@@ -53,12 +64,19 @@ def use_backend(name: str) -> Iterator[None]:
 
 @contextmanager
 def use_route(name: str, tiling: str | None = None) -> Iterator[None]:
-    """Run the layer by one route, in this thread. One that cannot serve raises RuntimeError.
+    """Run the layer by one route, in this thread.
 
     Args:
         name: "mask", "dense", "sparse" or "streamed" for the fused kernels, "products" for
-            PyTorch's products with the norm's kernels, or "formula" for plain autograd.
-        tiling: for a fused route, one of the names that `tune` lists.
+            PyTorch's matmuls with the norm's kernels, or "formula" for plain PyTorch.
+        tiling: for a fused route, one of the names that `tune` lists. None is its default.
+
+    Returns:
+        A context manager.
+
+    Raises:
+        ValueError: if there is no route of that name.
+        RuntimeError: in a call that the route or the tiling cannot serve.
 
     >>> with use_route("products"):
     ...     plan_for(TwoLayerReLU(4, 8), torch.rand(2, 4)).route

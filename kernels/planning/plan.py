@@ -9,17 +9,10 @@ import functools
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from pathnet.kernels import backends, passes, reference
-from pathnet.kernels.contract import (
-    KERNEL_DTYPES,
-    Backend,
-    NeuronKernels,
-    PairSum,
-    Plan,
-    Request,
-    Route,
-)
+from pathnet.kernels.contract import KERNEL_DTYPES, Backend, NeuronKernels, Plan, Request, Route
 from pathnet.kernels.native import Unavailable
 from pathnet.kernels.planning import defaults, first_use, tuned
 from pathnet.kernels.planning.overrides import Choice
@@ -32,12 +25,13 @@ plans: dict[Any, Plan] = {}
 
 
 generation = 0
-"""Rises when plans change, so that whoever holds one makes it again."""
+"""A count of the calls of `forget`. Whoever holds a plan makes it again when this changes."""
 
 
 def forget() -> None:
     global generation
     generation += 1
+    defaults.ranking.cache_clear()
     plans.clear()
 
 
@@ -50,21 +44,27 @@ def remember(key: Any, plan: Plan) -> Plan:
 
 
 def make(request: Request, forced: Choice) -> Plan:
-    """The plan's own request says `looped` only if its route is a `LoopRoute`."""
+    """Return the request's plan, whose own request says `looped` only on a `LoopRoute`."""
     key = request, forced, torch.get_num_threads()
     return plans.get(key) or remember(key, _make(request, forced))
 
 
 def _make(request: Request, forced: Choice) -> Plan:
     backend = backends.select(forced.backend, request.device, request.dtype)
-    route, tiling, reason = _choose(request, forced, backend)
-    if request.looped and not _loops(request, backend, route):
+    route, tiling, reason, is_default = _choose(request, forced, backend)
+    if request.looped and not defaults.has_loop(request, backend, route):
         return make(request._replace(looped=False), forced)
     plan = _build(request, backend, route, tiling, reason, forced)
     if fault := _fault(plan, backend, forced):
         plan = _build(request, backends.load("reference"), "products", None, fault.message, forced)
         return dataclasses.replace(plan, lasting=fault.lasting)
+    if is_default and defaults.depends_on_zeros(request, backend):
+        return dataclasses.replace(plan, for_input=functools.partial(_for_input, request))
     return plan
+
+
+def _for_input(request: Request, x: Tensor) -> Plan:
+    return make(request._replace(density=defaults.density(x)), Choice())
 
 
 def _fault(plan: Plan, backend: Backend, forced: Choice) -> first_use.Fault | None:
@@ -104,40 +104,23 @@ def _variant(plan: Plan, request: Request) -> Plan:
     return found
 
 
-def candidates(request: Request, backend: Backend) -> list[tuple[str, str | None]]:
-    """Each route and tiling that can serve, with every route's default tiling before the others."""
+def candidates(request: Request, backend: Backend) -> list[tuned.Entry]:
+    """List each route and tiling that can serve, with the routes' default tilings first."""
     if _needs_formula(request):
         return [("formula", None)]
-    fused = [
-        [(name, tiling) for tiling in route.tilings(request)]
-        for name, route in backend.routes.items()
-        if route.serves(request)
-    ]
-    plain = [("products", None), *[("formula", None)] * (request.rule == "store")]
-    plain[:0] = [("streamed", None)] * backend.streams(request)
-    return [*(own[0] for own in fused), *plain, *(other for own in fused for other in own[1:])]
-
-
-def distinct_candidates(request: Request, backend: Backend) -> list[tuple[str, str | None]]:
-    """Those that are worth timing. Of two names for the same tiles, it keeps the first.
-
-    Where the sparse route is the default it stays, and only what stands behind it is to be chosen.
-    """
-    stays_sparse = default_entry(request, backend)[0] == "sparse"
-    firsts: dict[tuple[str, Any], tuple[str, str | None]] = {}
-    for route, tiling in candidates(request, backend):
-        if route == "sparse" or not stays_sparse:
-            tiles = tiling and backend.routes[route].tilings(request)[tiling]
-            same = route == "sparse" and not stays_sparse
-            firsts.setdefault((route, same or repr(tiles)), (route, tiling))
-    return list(firsts.values())
-
-
-def default_entry(request: Request, backend: Backend) -> tuple[str, str | None]:
-    route = defaults.route(request, backend)[0] if backend.routes else "formula"
-    if route not in backend.routes:
-        return route, None
-    return route, next(iter(backend.routes[route].tilings(request)))
+    firsts: list[tuned.Entry] = []
+    others: list[tuned.Entry] = []
+    for name, route in backend.routes.items():
+        if route.serves(request):
+            first, *rest = route.tilings(request)
+            firsts.append((name, first))
+            others += [(name, tiling) for tiling in rest]
+    if backend.streams(request):
+        firsts.append(("streamed", None))
+    firsts.append(("products", None))
+    if request.rule == "store":
+        firsts.append(("formula", None))
+    return firsts + others
 
 
 def _needs_formula(request: Request) -> bool:
@@ -147,56 +130,52 @@ def _needs_formula(request: Request) -> bool:
     )
 
 
-def _loops(request: Request, backend: Backend, route: str) -> bool:
-    fused = backend.routes.get(route)
-    return fused is not None and fused.has_loop and request.dtype == torch.float32
-
-
-def _choose(request: Request, forced: Choice, backend: Backend) -> tuple[str, str | None, str]:
-    possible = candidates(request, backend)
+def _choose(
+    request: Request, forced: Choice, backend: Backend
+) -> tuple[str, str | None, str, bool]:
+    """Return the route, its tiling, the reason, and whether the estimates decided."""
     if forced.route is not None:
-        _check_forced(request, forced, backend, [*possible, ("formula", None)])
-        return forced.route, forced.tiling, "forced by use_route"
+        _check_forced(request, forced, backend)
+        return forced.route, forced.tiling, "forced by use_route", False
     if _needs_formula(request):
-        return "formula", None, "no kernels serve this dropout or activity"
+        return "formula", None, "no kernels serve this dropout or activity", False
     if not backend.routes:
         absent = f"no kernels here serve {request.dtype} on {request.device.type}"
-        return "formula", None, "forced by use_backend" if forced.backend else absent
-    fused = defaults.fused_route(request, backend)
-    loops = request.looped and _loops(request, backend, fused)
-    loops = loops and not defaults.matrix_unit_may_win(request)
-    if forced.backend is not None and not loops:
-        return fused, None, "forced by use_backend"
-    # With no call to pay for, the native loop wins at every other shape.
-    route, reason = (fused, "the native loop") if loops else defaults.route(request, backend)
+        return "formula", None, "forced by use_backend" if forced.backend else absent, False
+    if forced.backend is not None:
+        route, reason = defaults.fused_route(request, backend), "forced by use_backend"
+        if route == "products":
+            reason = f"the forced {backend.name} back end has no fused kernels for this call"
+        return route, None, reason, False
+    route, reason = defaults.route(request, backend)
     found = None if request.needs_activations else tuned.look_up(request)
     if found and route == "sparse":  # what was measured holds only for calls with many pairs
         found = "sparse", found[1] or found[0]
-    if found and found in possible and (found[0] == route or not loops):
-        return *found, "the fastest that `tune` measured on this hardware"
-    return route, None, reason
+    # `tune` times single steps, so it cannot overrule the native loop, which pays for no call.
+    loops = request.looped and defaults.has_loop(request, backend, route)
+    if found and found in candidates(request, backend) and (found[0] == route or not loops):
+        return *found, "the fastest that `tune` measured on this hardware", False
+    return route, defaults.tiling(request, backend, route), reason, True
 
 
-def _check_forced(
-    request: Request, forced: Choice, backend: Backend, possible: list[tuple[str, str | None]]
-) -> None:
-    if not any(route == forced.route and forced.tiling in (None, t) for route, t in possible):
-        extra = " with activity" if request.activity else " with dropout" * bool(request.dropout)
-        extra += f" at power {request.power}" * (request.power > 1)
-        names = ", ".join(f"{r} ({t})" if t else r for r, t in dict.fromkeys(possible))
-        raise Unavailable(
-            f"the {backend.name} back end cannot serve {request.k} outputs of {request.dtype}"
-            f"{extra} by the route {forced.route} ({forced.tiling or 'any tiling'}); it has {names}"
-        )
+def _check_forced(request: Request, forced: Choice, backend: Backend) -> None:
+    possible = dict.fromkeys([*candidates(request, backend), ("formula", None)])
+    if any(route == forced.route and forced.tiling in (None, t) for route, t in possible):
+        return
+    call = f"{request.k} outputs of {request.dtype}"
+    if request.needs_activations:
+        call += " with activity" if request.activity else " with dropout"
+    if request.power > 1:
+        call += f" at power {request.power}"
+    names = ", ".join(f"{route} ({tiling})" if tiling else route for route, tiling in possible)
+    raise Unavailable(
+        f"the {backend.name} back end cannot serve {call} by the route {forced.route} "
+        f"({forced.tiling or 'any tiling'}); give use_route one of {names}"
+    )
 
 
 def _build(
-    request: Request,
-    backend: Backend,
-    route: str,
-    tiling: str | None,
-    reason: str,
-    forced: Choice,
+    request: Request, backend: Backend, route: str, tiling: str | None, reason: str, forced: Choice
 ) -> Plan:
     if route == "formula":
         if request.rule == "store":
@@ -207,7 +186,10 @@ def _build(
     kernels: Route
     pair_sum = None
     if route == "streamed" or (route == "dense" and defaults.streams_derivatives(request, backend)):
-        pair_sum = _pair_sum(backend, first_use.applies(backend, request.device, forced))
+        assert backend.streaming is not None
+        pair_sum = backend.streaming.pair_sum
+        if first_use.applies(backend, request.device, forced):
+            pair_sum = first_use.CheckedPairSum(pair_sum)
     if pair_sum and route == "streamed":
         kernels = StreamedRoute(pair_sum, neurons, request)
     elif route == "products":
@@ -227,12 +209,6 @@ def _build(
     return Plan(name, route, reason, tiling, tiles, True, *parts, is_forced=forced != Choice())
 
 
-def _pair_sum(backend: Backend, checked: bool) -> PairSum:
-    assert backend.streaming is not None
-    kernel = backend.streaming.pair_sum
-    return first_use.CheckedPairSum(kernel) if checked else kernel
-
-
 @functools.cache
 def _neurons(
     backend: Backend, device: torch.device, dtype: torch.dtype, power: int = 1
@@ -249,7 +225,7 @@ def _neurons(
 def for_norm(
     device: torch.device, dtype: torch.dtype, forced: Choice, power: int = 1
 ) -> NeuronKernels:
-    """The kernels for the norm alone, of weights on this device and of this dtype."""
+    """Return the kernels for the norm alone, of weights on this device and of this dtype."""
     name = "reference" if forced.route == "formula" else forced.backend
     return _neurons(backends.select(name, device, dtype), device, dtype, power)
 

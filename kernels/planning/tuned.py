@@ -1,8 +1,7 @@
-"""The choices that `tune` has measured: the user's own, and tables that ship with the package.
+"""The choices that `tune` has measured, and their cache on disk.
 
 Format 1 is JSON: {"format": 1, "machines": {device: {versions: {shape class: [route, tiling]}}}}.
-The user's entries hold for the versions that they were measured with. A shipped table, which is
-such a file in `tables/`, holds for any. Whatever cannot be read counts as absent.
+An entry holds for the versions that it was measured with. What cannot be read counts as absent.
 """
 
 import functools
@@ -18,13 +17,12 @@ from pathnet.kernels import backends, native
 from pathnet.kernels.contract import Request
 
 FORMAT = 1
-SHIPPED = Path(__file__).with_name("tables")
 
 Entry = tuple[str, str | None]
 Key = tuple[str, str, str]
 
 entries_of_this_process: dict[Key, Entry] = {}
-"""They hold even if the cache cannot be written."""
+"""These hold even if the cache cannot be written."""
 
 
 def cache_folder() -> Path:
@@ -44,7 +42,7 @@ def hardware(device: torch.device) -> str:
 
 
 def key(request: Request) -> Key:
-    """The device, the versions and the shape class, in which each size spans a factor of two."""
+    """Return the device, the versions and the shape class, whose sizes span a factor of two."""
     device = hardware(request.device)
     versions = f"torch {torch.__version__}, kernels {native.ABI_VERSION}"
     if request.device.type == "cuda":
@@ -59,11 +57,14 @@ def key(request: Request) -> Key:
         *(f"{name}<={1 << (size - 1).bit_length()}" for name, size in sizes),
         f"{'tf32' if tf32 else request.dtype} on {request.weight_dtypes[0]}",
         "inference" if not request.training else "training" if request.rule == "store" else "step",
-        *[f"power {request.power}"] * (request.power > 1),
-        *["with norm"] * bool(request.order),
-        *["with input gradient"] * request.wanted[0],
-        *["ragged"] * bool(request.d % 16),
     ]
+    traits = {
+        f"power {request.power}": request.power > 1,
+        "with norm": request.order > 0,
+        "with input gradient": request.wanted[0],
+        "ragged": request.d % 16 != 0,
+    }
+    parts += [trait for trait, applies in traits.items() if applies]
     return device, versions, ", ".join(parts).replace("torch.", "")
 
 
@@ -90,20 +91,13 @@ def encode(entries: dict[Key, Entry]) -> bytes:
     return json.dumps({"format": FORMAT, "machines": machines}, indent=1, sort_keys=True).encode()
 
 
-@functools.cache
-def _stored(file: Path) -> dict[Key, Entry]:
-    """Read once, so that no other process can change this one's plans under way."""
-    shipped = {
-        (device, "", shape): entry
-        for table in sorted(SHIPPED.glob("*.json"))
-        for (device, _, shape), entry in read(table).items()
-    }
-    return shipped | read(file)
+_stored = functools.cache(read)
+"""A file is read once, so that no other process can change this one's plans under way."""
 
 
 def look_up(request: Request) -> Entry | None:
     stored = _stored(path())
     if request.n is None or not (stored or entries_of_this_process):
         return None
-    device, _, shape = own = key(request)
-    return entries_of_this_process.get(own) or stored.get(own) or stored.get((device, "", shape))
+    own = key(request)
+    return entries_of_this_process.get(own) or stored.get(own)

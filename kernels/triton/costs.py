@@ -31,7 +31,7 @@ GPUS = {
 """By compute capability. Any other GPU counts as the nearest one below it."""
 
 CUBLAS, BANDWIDTH = 0.72, 0.9
-"""The fractions of the peaks that PyTorch's matmuls, and any pass over memory, are taken to reach."""
+"""The fractions of the peaks that PyTorch's matmuls and passes over memory are taken to reach."""
 
 # The host's seconds. Python's part is about what the same code takes on CPU tensors.
 OPERATOR = 12e-6  # one of PyTorch's, with its launch
@@ -39,6 +39,7 @@ LAUNCH = 8e-6  # one of a plan's own
 CALL = 15e-6  # of any route but the plain PyTorch fallback
 ENGINE = 150e-6  # autograd's, for one backward
 FUNCTION = 40e-6  # an `autograd.Function`'s, for its forward and backward
+STORING = 100e-6  # the Python around the matmuls, in a backward that stores its gradients
 STORED_STEP = 20 * OPERATOR
 
 PAIR_OPERATIONS = 30
@@ -61,6 +62,8 @@ def seconds(route: str, request: Request) -> float:
         own = _streamed(request, gpu) if route == "streamed" else _matmuls(request, gpu, route)
         rest = _norm_and_step(request, gpu, has_kernels=route != "formula")
         host, device = own.host + rest.host, own.device + rest.device
+        if request.training and route != "formula":
+            host += STORING
     if route != "formula":
         host += CALL
     if request.training and request.rule == "store":
@@ -139,7 +142,7 @@ def _norm_and_step(request: Request, gpu: Gpu, has_kernels: bool) -> _Time:
     """Return the time of the passes over the weights, in a route that stores its gradients."""
     host, passes = 0.0, 0
     if request.order and has_kernels and request.power == 1 and request.dtype in KERNEL_DTYPES:
-        host, passes = (2 * (CALL + 2 * LAUNCH), 4) if request.training else (CALL + 2 * LAUNCH, 1)
+        host, passes = (2 * (CALL + 2 * LAUNCH), 5) if request.training else (CALL + 2 * LAUNCH, 1)
     elif request.order:
         host, passes = (22 * OPERATOR, 11) if request.training else (9 * OPERATOR, 3)
     if request.rule != "store":

@@ -96,8 +96,8 @@ class Problem:
         leaves = [t.requires_grad_(needs_grad) for t, needs_grad in pairs if t is not None]
         leaves = [leaf for leaf in leaves if leaf.requires_grad]
         if mode == "step":
-            # With so small a rate the weights stay, and the first moments are the gradients.
-            optimizer = FusedAdam(layer, lr=1e-20, penalty=0.01, betas=(0.0, 0.999), graph=graph)
+            # At this rate the weights stay, and the first moments are the gradients.
+            optimizer = FusedAdam(layer, lr=0.0, penalty=0.01, betas=(0.0, 0.999), graph=graph)
             optimizer._warns_of_ranks = False
             return lambda: [
                 optimizer.train_step(x, grad_y),

@@ -14,7 +14,7 @@ from pathnet.dispatch import checks, planning
 from pathnet.io.files import write_atomically
 from pathnet.kernels import backends
 from pathnet.kernels.contract import Backend, Request
-from pathnet.kernels.planning import plan, tuned
+from pathnet.kernels.planning import defaults, plan, tuned
 from pathnet.kernels.planning.overrides import Choice, forced, use_route
 from pathnet.layer import TwoLayerReLU
 from pathnet.tuning import timing
@@ -127,7 +127,7 @@ def tune(
     with torch.inference_mode(False):
         problem = Problem(layer, x)
         request = problem.request("inference")
-        if plan.default_entry(request, _backend(request))[0] == "sparse":
+        if _default(request)[0] == "sparse":
             problem.activate_half()  # the candidates differ only in calls with many active pairs
         possible = [
             mode for mode in modes if mode != "step" or layer.hidden_weight.element_size() > 2
@@ -142,6 +142,33 @@ def tune(
 
 def _backend(request: Request) -> Backend:
     return backends.select(None, request.device, request.dtype)
+
+
+def _default(request: Request) -> tuned.Entry:
+    backend = _backend(request)
+    route = defaults.route(request, backend)[0] if backend.routes else "formula"
+    if route not in backend.routes:
+        return route, None
+    first = next(iter(backend.routes[route].tilings(request)))
+    return route, defaults.tiling(request, backend, route) or first
+
+
+def distinct_candidates(request: Request) -> list[tuned.Entry]:
+    """List the routes and tilings that are worth timing. Equal tiles count once.
+
+    Where the sparse route is the default it stays, and only what stands behind it is chosen.
+    Elsewhere its first tiling stands for all.
+    """
+    backend, stays_sparse = _backend(request), _default(request)[0] == "sparse"
+    firsts: dict[tuple[str, str | None], tuned.Entry] = {}
+    for route, tiling in plan.candidates(request, backend):
+        if stays_sparse and route != "sparse":
+            continue
+        tiles = None
+        if tiling and (stays_sparse or route != "sparse"):
+            tiles = repr(backend.routes[route].tilings(request)[tiling])
+        firsts.setdefault((route, tiles), (route, tiling))
+    return list(firsts.values())
 
 
 def _on_route(entry: tuned.Entry, work: timing.Work) -> timing.Work:
@@ -170,10 +197,9 @@ def _tune_mode(
 ) -> list[Trial]:
     """Leave `spare` seconds on the clock for later modes. A race takes about `lap` seconds."""
     request = problem.request(mode)
-    backend, device = _backend(request), request.device
-    default = plan.default_entry(request, backend)
+    default, device = _default(request), request.device
     holders = {default, tuned.look_up(request)}  # which only a measurement may replace
-    entries = sorted(plan.distinct_candidates(request, backend), key=lambda e: e not in holders)
+    entries = sorted(distinct_candidates(request), key=lambda e: e not in holders)
     is_right = problem.checker(mode)
 
     verdicts = dict.fromkeys(entries, "no time left")

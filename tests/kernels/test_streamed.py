@@ -12,8 +12,8 @@ from pathnet.kernels.planning import plan
 from pathnet.kernels.planning.overrides import Choice
 from tests.kernels.test_pair_sum import operands
 from tests.oracle import assert_equal, fused, problem, run
-from tests.pathnet.test_plan import request
 from tests.pathnet.test_powers import assert_matches_eager, eager
+from tests.routes import ZEN_4, planning_for, request
 
 F32, F64 = DTYPES = torch.float32, torch.float64
 
@@ -67,27 +67,23 @@ def test_it_runs_in_a_compiled_graph():
 @pytest.mark.parametrize(
     ("options", "route"),
     [
-        ({}, "streamed"),
-        ({"rule": "adam"}, "mask"),
+        ({"wanted": (True,) * 5}, "streamed"),
         ({"d": 100}, "mask"),
-        ({"d": 5}, "streamed"),
-        ({"d": 5, "n": 2048}, "mask"),
-        ({"n": 2048}, "streamed"),
-        ({"m": 256}, "mask"),
+        ({"d": 10, "n": 2048}, "mask"),
         ({"m": 256, "k": 3}, "streamed"),
         ({"power": 2, "rule": "adam"}, "streamed"),
         ({"power": 2, "n": None}, "streamed"),
-        ({"power": 2, "d": 784}, "formula"),
         ({"power": 2, "d": 784, "n": 1000}, "products"),
         ({"power": 2, "n": 4, "m": 20}, "formula"),
-        ({"power": 2, "dtype": torch.bfloat16}, "formula"),
+        ({"power": 2, "dtype": torch.bfloat16}, "products"),
         ({"dtype": F64, "weight_dtypes": (F64,) * 4}, "streamed"),
-        ({"dtype": F64, "weight_dtypes": (F64,) * 4, "d": 784}, "formula"),
+        ({"dtype": F64, "weight_dtypes": (F64,) * 4, "d": 784, "n": 100, "order": 0}, "formula"),
     ],
 )
 def test_the_default(options, route):
     asked = request(**{"n": 100_000, "d": 2, "m": 10_000, "k": 1} | options)
-    assert plan.make(asked, Choice()).route == route
+    with planning_for(ZEN_4):
+        assert plan.make(asked, Choice()).route == route
 
 
 def test_it_is_refused_where_it_cannot_serve():

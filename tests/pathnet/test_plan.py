@@ -7,10 +7,10 @@ import torch
 
 import pathnet
 from pathnet import TwoLayerReLU
-from pathnet.kernels.contract import Request
 from pathnet.kernels.cpu.backend import CpuKernels
-from pathnet.kernels.planning import defaults, plan, tuned
+from pathnet.kernels.planning import plan, tuned
 from pathnet.kernels.planning.overrides import Choice
+from tests.routes import ZEN_4, planning_for, request
 
 
 @pytest.mark.parametrize("with_norm", [False, True])
@@ -43,36 +43,12 @@ def test_a_route_can_be_forced_and_is_refused_where_it_cannot_serve():
         pass
 
 
-@pytest.mark.parametrize(
-    ("card", "n", "options", "route"),
-    [
-        ((8, 9), 8192, {}, "products"),
-        ((8, 6), None, {}, "products"),
-        ((12, 0), 8192, {}, "products"),
-        ((8, 9), 100, {}, "mask"),
-        ((8, 9), 8192, {"tf32": True}, "mask"),
-        ((8, 9), 8192, {"dtype": torch.bfloat16}, "mask"),
-        ((9, 0), 8192, {}, "mask"),
-    ],
-)
-def test_the_default_follows_the_cards_rates(card, n, options, route):
-    request = Request(torch.device("cuda", 0), torch.float32, (), n, 784, 10_000, 1, 1, (True,) * 5)
-    with mock.patch.object(torch.cuda, "get_device_capability", return_value=card):
-        assert defaults.route(request._replace(**options), CpuKernels().backend())[0] == route
-
-
 @pytest.mark.parametrize("asked", [{"activity": True}, {"dropout": 0.5}])
 @pytest.mark.parametrize(("route", "k"), [("mask", 1), ("dense", 3)])
 def test_a_route_without_dropout_or_activity_is_refused(route, k, asked):
     weights, x = TwoLayerReLU(3, 4, k).weights, torch.randn(5, 3)
     with pathnet.use_route(route), pytest.raises(RuntimeError, match=f"with {next(iter(asked))}"):
         pathnet.functional.evaluate(x, weights, 0, **asked)
-
-
-def request(**options):
-    dtypes, wanted = (torch.float32,) * 4, (False, *[True] * 4)
-    usual = Request(torch.device("cpu"), torch.float32, dtypes, 512, 512, 2048, 64, 1, wanted)
-    return usual._replace(**options)
 
 
 @pytest.mark.parametrize(
@@ -86,8 +62,9 @@ def request(**options):
     ],
 )
 def test_tuning_chooses_only_what_stands_behind_the_sparse_route(options, measured, expected):
-    tuned.entries_of_this_process[tuned.key(request(**options))] = measured
-    found = plan.make(request(**options), Choice())
+    with planning_for(ZEN_4):
+        tuned.entries_of_this_process[tuned.key(request(**options))] = measured
+        found = plan.make(request(**options), Choice())
     assert (found.route, found.tiling, found.tiles.behind) == expected
 
 
@@ -107,10 +84,17 @@ def test_tuning_chooses_only_what_stands_behind_the_sparse_route(options, measur
 )
 def test_the_native_loop_is_planned(options, forced, measured, expected):
     asked = request(rule="adam", looped=True, **options)
-    if measured:
-        tuned.entries_of_this_process[tuned.key(asked)] = measured
-    found = plan.make(asked, forced)
+    with planning_for(ZEN_4):
+        if measured:
+            tuned.entries_of_this_process[tuned.key(asked)] = measured
+        found = plan.make(asked, forced)
     assert (found.route, found.tiling, found.request.looped) == expected
+
+
+def test_a_forced_back_end_says_when_it_has_no_kernels_for_a_call():
+    with pathnet.use_backend("cpu"):
+        found = pathnet.plan_for(TwoLayerReLU(300, 4).double(), torch.ones(2, 300).double())
+    assert (found.backend, "has no fused kernels" in found.reason) == ("reference", True)
 
 
 def test_the_profiler_names_each_kernel_call():

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import copy
+import functools
 import importlib.metadata
 import json
 import os
@@ -25,6 +26,7 @@ from pathnet.kernels.cpu.backend import CpuRoute
 from pathnet.kernels.planning import plan, tuned
 from pathnet.kernels.planning.overrides import forced
 from pathnet.tuning import problem, timing, tuner
+from tests.conftest import ROOT
 from tests.oracle import assert_equal
 from tests.routes import prefer
 
@@ -128,14 +130,69 @@ def test_a_cache_that_cannot_be_written_serves_this_process(tmp_path, monkeypatc
     assert "tune" in pathnet.plan_for(layer, x).reason
 
 
-def test_a_shipped_table_holds_for_any_versions(tmp_path, monkeypatch):
+def brief_race(race, contenders, device, budget, *rest, **options):
+    return race(contenders, device, 0, *rest, **options)
+
+
+@pytest.mark.simulated
+def test_a_gpu_step_is_timed_as_a_replayed_graph(monkeypatch):
+    from tests import simulated_gpu as sim
+
+    timed, seconds = [], timing.seconds
+
+    def counted(work, device, calls=1):
+        with sim.counting() as counts:
+            result = seconds(work, device, calls)
+        timed.append((counts.captures, counts.replays - calls))
+        return result
+
+    monkeypatch.setattr(timing, "seconds", counted)
+    monkeypatch.setattr(timing, "race", functools.partial(brief_race, timing.race))
+    layer, x = TwoLayerReLU(16, 32, device="cuda"), torch.randn(8, 16, device="cuda")
+    trials = pathnet.tune(layer, x, modes=["step"], seconds=100, progress=False).trials
+    assert {trial.verdict for trial in trials} == {"kept", "slower"}
+    assert {trial.route for trial in trials} == {"mask", "dense", "products"}
+    assert set(timed) == {(0, 0)}
+    assert "tune" in pathnet.plan_for(layer, x, step=True).reason
+
+
+def test_the_output_scale_is_tuned_with_and_shares_the_choice():
+    layer, x = TwoLayerReLU(8, 20, 3, output_scale=0.05), torch.randn(5, 8)
+    assert "wrong" not in {trial.verdict for trial in tune(layer, x, "penalised", "step")}
+    assert "tune" in pathnet.plan_for(TwoLayerReLU(8, 20, 3), x, return_path_norm=True).reason
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"modes": "step"}, ValueError, "modes is 'step'"),
+        ({"modes": 3}, ValueError, "modes is 3"),
+        ({"modes": [["step"]]}, ValueError, "modes is"),
+        ({"seconds": "1"}, TypeError, "seconds"),
+        ({"x": torch.full((2, 3), torch.nan)}, ValueError, "x holds inf or NaN"),
+        ({"layer": torch.nn.Linear(3, 4)}, TypeError, "layer is a Linear"),
+    ],
+)
+def test_bad_arguments_are_named(options, error, message):
+    with pytest.raises(error, match=message):
+        pathnet.tune(**{"layer": TwoLayerReLU(3, 4), "x": torch.ones(2, 3)} | options)
+
+
+def test_a_released_cache_of_format_1_still_decides():
+    """Its entries are filed under this machine and these versions, and read as they were."""
     layer, x = TwoLayerReLU(8, 20), torch.randn(5, 8)
-    tune(layer, x)
-    (tmp_path / "card.json").write_text(tuned.path().read_text().replace("torch ", "torch 0"))
-    tuned.path().unlink()
-    monkeypatch.setattr(tuned, "SHIPPED", tmp_path)
+    device, versions, _ = tuned.key(problem.Problem(layer, x).request("inference"))
+    content = json.loads((ROOT / "tests/fixtures/tuned-1.json").read_text())
+    ((shapes,),) = (builds.values() for builds in content["machines"].values())
+    tuned.path().write_text(json.dumps(content | {"machines": {device: {versions: shapes}}}))
     reopened()
-    assert "tune" in pathnet.plan_for(layer, x).reason
+    for asked, route in [
+        ({}, "formula"),
+        ({"return_path_norm": True}, "mask"),
+        ({"step": True}, "mask"),
+    ]:
+        found = pathnet.plan_for(layer, x, **asked)
+        assert (found.route, "`tune`" in found.reason) == (route, True)
 
 
 def test_the_command(capsys):
@@ -172,7 +229,7 @@ def test_tunes_at_the_same_time_keep_each_others_choices(monkeypatch):
             both_writing.wait(0.3)
 
     monkeypatch.setattr(os, "fsync", slow_disk)
-    entries = {("a card", "any versions", shape): ("mask", "default") for shape in "ab"}
+    entries = {("a GPU", "any versions", shape): ("mask", "default") for shape in "ab"}
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(tuner._keep, entries, entries.values()))
     assert tuned.read(tuned.path()) == entries
@@ -229,10 +286,10 @@ def test_a_hasty_tuning_does_not_undo_a_thorough_one(simulated):
 
 
 @pytest.mark.parametrize(("triton", "version"), [(None, "unknown"), ("3.8.0", "3.8.0")])
-def test_a_cards_key_needs_no_distribution_named_triton(monkeypatch, triton, version):
+def test_a_gpus_key_needs_no_distribution_named_triton(monkeypatch, triton, version):
     monkeypatch.delattr(importlib.metadata, "version")
     monkeypatch.setitem(sys.modules, "triton", triton and types.SimpleNamespace(__version__=triton))
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "a card")
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "a GPU")
     dtypes, wanted = (torch.float32,) * 4, (False,) * 5
     request = Request(torch.device("cuda", 0), torch.float32, dtypes, 100, 784, 9, 1, 0, wanted)
     tuned.entries_of_this_process[tuned.key(request)] = "mask", "default"
