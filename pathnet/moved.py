@@ -48,6 +48,7 @@ OLD_NAMES = {
 
 
 def new_name(name: str) -> str | None:
+    """Return a moved module's present name, or None if it has not moved."""
     for old, new in OLD_NAMES.items():
         if f"{name}.".startswith(f"pathnet.{old}."):
             return name.replace(f"pathnet.{old}", f"pathnet.{new}", 1)
@@ -58,7 +59,7 @@ class Finder:
     """Answers the import of an old name with the module that has the new one."""
 
     def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
-        moved = name.startswith("pathnet.") and new_name(name)
+        moved = new_name(name) if name.startswith("pathnet.") else None
         return ModuleSpec(name, self, loader_state=moved) if moved else None  # type: ignore[arg-type]
 
     def create_module(self, spec: ModuleSpec) -> None:
@@ -70,7 +71,7 @@ class Finder:
 
 
 def submodules(package: str) -> Callable[[str], ModuleType]:
-    """A package's `__getattr__`, which loads its modules on first use, by an old name or a new."""
+    """Return a package's `__getattr__`, which loads its modules by their old or new names."""
 
     def load(name: str) -> ModuleType:
         if name.startswith("_") or not importlib.util.find_spec(f"{package}.{name}"):
@@ -81,4 +82,5 @@ def submodules(package: str) -> Callable[[str], ModuleType]:
 
 
 def register() -> None:
+    """Make the old names importable."""
     sys.meta_path.insert(0, Finder())

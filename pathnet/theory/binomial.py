@@ -10,7 +10,7 @@ SLACK = 1e-9
 
 
 def error_bound(errors: int, n: int, delta: float, bits: int = 0) -> float:
-    """The rate U with P(Binomial(n, U) ≤ errors) = δ 2⁻ᵇⁱᵗˢ, rounded up."""
+    """Return the rate U with P(Binomial(n, U) ≤ errors) = δ 2⁻ᵇⁱᵗˢ, rounded up."""
     counts = torch.arange(errors + 1, dtype=torch.float64, device="cpu")
     ways = math.lgamma(n + 1) - (counts + 1).lgamma() - (n - counts + 1).lgamma()
     level = math.log(delta) - bits * math.log(2)
@@ -23,7 +23,7 @@ def error_bound(errors: int, n: int, delta: float, bits: int = 0) -> float:
 
 
 def mean_bound(mean: float, n: int, delta: float) -> float:
-    """For losses in [0, 1]: the U above `mean` with n kl(mean, U) = ln(1/δ), rounded up."""
+    """Return the U ≥ mean with n kl(mean, U) = ln(1/δ), rounded up, for losses in [0, 1]."""
 
     def is_refuted(rate: float) -> bool:
         sides = (mean, rate), (1 - mean, 1 - rate)
@@ -33,6 +33,7 @@ def mean_bound(mean: float, n: int, delta: float) -> float:
 
 
 def _least_refuted(is_refuted: Callable[[float], bool], low: float) -> float:
+    """Find by bisection the smallest rate from `low` to 1 that the data refute."""
     high = 1.0
     while high - low > SLACK / 10:
         middle = (low + high) / 2

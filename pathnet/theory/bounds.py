@@ -2,20 +2,36 @@
 
 import math
 
-from pathnet.dispatch.checks import check_count, check_nonnegative, check_positive
+from pathnet.dispatch.checks import check_count, check_nonnegative, check_number, check_positive
 
 _ZETA_2 = math.pi**2 / 6  # the union over ℓ spends δ / (ζ(2) ℓ²) on each
 
 
 def check_delta(delta: float) -> None:
+    """Raise unless `delta` is a probability strictly between 0 and 1."""
+    check_number("delta", delta)
     if not 0 < delta < 1:
-        raise ValueError(f"delta is {delta}; expected a probability strictly between 0 and 1")
+        raise ValueError(f"delta is {delta}; it must be a probability strictly between 0 and 1")
 
 
 def rademacher_bound(norm: float, n: int, in_features: int, input_bound: float = 1.0) -> float:
-    """A bound on the Rademacher complexity of all networks with at most this path norm.
+    """Bound the Rademacher complexity of all networks with at most this path norm.
 
-    It is norm · max(r, 1) · √(2 ln(4(d + 1)) / n), for n inputs with each |xⱼ| ≤ r.
+    Args:
+        norm: The largest ℓ₁ path norm in the class.
+        n: The number of samples.
+        in_features: d, the size of each input.
+        input_bound: r, the largest absolute value of an entry of an input.
+
+    Returns:
+        norm · max(r, 1) · √(2 ln(4(d + 1)) / n).
+
+    Raises:
+        ValueError: If an argument is out of range.
+        TypeError: If an argument is not a number.
+
+    >>> round(rademacher_bound(10.0, 60_000, 784), 3)
+    0.164
     """
     check_nonnegative("norm", norm)
     check_count("n", n)
@@ -25,12 +41,28 @@ def rademacher_bound(norm: float, n: int, in_features: int, input_bound: float =
 
 
 def confidence_term(level: int, n: int, delta: float, sides: int) -> float:
-    """McDiarmid's deviation for losses in [0, 1], at the ℓ-th step of the union bound."""
+    """Return McDiarmid's deviation for losses in [0, 1], at step `level` of the union bound."""
     return math.sqrt((math.log(sides * _ZETA_2 / delta) + 2 * math.log(level)) / (2 * n))
 
 
 def truncation_level(n: int, sigma: float = 0.0, tau0: float = 0.0) -> float:
-    """Bₙ = 2 + max(τ₀, σ ln n), for noise with P(|ξ| > t) ≤ c₀ exp(−t²/σ) from t = τ₀ on."""
+    """Return the paper's truncation Bₙ, for noise ξ with P(|ξ| > t) ≤ c₀ exp(−t²/σ) at t ≥ τ₀.
+
+    Args:
+        n: The number of samples.
+        sigma: σ, in the targets' squared units. It is 0 for bounded noise.
+        tau0: τ₀, in the targets' units.
+
+    Returns:
+        2 + max(τ₀, σ ln n).
+
+    Raises:
+        ValueError: If an argument is out of range.
+        TypeError: If an argument is not a number.
+
+    >>> truncation_level(1000, tau0=0.5)
+    2.5
+    """
     check_count("n", n)
     check_nonnegative("sigma", sigma)
     check_nonnegative("tau0", tau0)
@@ -40,7 +72,27 @@ def truncation_level(n: int, sigma: float = 0.0, tau0: float = 0.0) -> float:
 def paper_gap(
     norm: float, n: int, in_features: int, truncation: float = 2.0, delta: float = 0.05
 ) -> float:
-    """The right side of the paper's equation 5, as printed. For comparison, not for certifying."""
+    """Return the right side of the paper's equation 5, as printed.
+
+    Use it for comparison, and `certify_regressor` for a bound that is proved.
+
+    Args:
+        norm: P, the network's ℓ₁ path norm.
+        n: The number of samples.
+        in_features: d, the size of each input.
+        truncation: B. The squared loss is cut off at B².
+        delta: δ, the probability that the bound fails.
+
+    Returns:
+        4B(P + 1) √(2 ln(2d) / n) + B² √(2 ln(2c(1 + P)² / δ) / n), with c = π²/6.
+
+    Raises:
+        ValueError: If an argument is out of range.
+        TypeError: If an argument is not a number.
+
+    >>> round(paper_gap(10.0, 60_000, 784), 2)
+    1.45
+    """
     check_nonnegative("norm", norm)
     check_count("n", n)
     check_count("in_features", in_features)

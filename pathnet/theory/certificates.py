@@ -26,19 +26,33 @@ def certify_classifier(
     input_bound: float = 1.0,
     delta: float = 0.05,
 ) -> Certificate:
-    """Bound the probability that `layer(x) > threshold` gives the wrong class. A tie is an error.
+    """Bound a classifier's error rate on new data, from its path norm and its training data.
+
+    The layer predicts the positive class where `layer(x) > threshold`. A tie counts as an error.
 
     Args:
-        x: (n, in_features), with no entry beyond ±input_bound. A memory map is read by chunks.
-        y: (n,) or (n, 1) labels, 0/1 or ±1.
-        threshold: by default, midway between the two labels.
+        layer: A layer with one output, in float32 or float64.
+        x: The inputs, (n, in_features), as a tensor, array, memory map or data frame.
+        y: The labels, (n,) or (n, 1), as 0/1 or ±1.
+        threshold: The output that divides the classes. The default is midway between the labels.
+        input_bound: No entry of any possible input may lie beyond ±input_bound.
+        delta: The probability, over the draw of the data, that the bound fails.
+
+    Returns:
+        A `Certificate`, whose `bound` is on the error rate.
+
+    Raises:
+        ValueError: If the layer has several outputs, a power above 1 or a hook that changes a call,
+            or if the data or a setting are out of range, misshapen or not finite.
+        TypeError: If the layer is in 16 bits, or has its own `forward`.
 
     >>> x, y, _, _ = data.load("digits")
     >>> certify_classifier(TwoLayerReLU(64, 100), x, y).vacuous
     True
     """
     bounds.check_delta(delta)
-    weights, labels = one_output_weights(layer, "certify_classifier", x), targets.as_targets(y, x)
+    weights, labels = exact.weights(layer, "certify_classifier", x), targets.as_targets(y, x)
+    check_one_output(layer, "certify_classifier")
     exact.check_provable(layer, "certify_classifier")
     threshold, classes = targets.threshold_for(labels, threshold), targets.as_classes(labels, 1)
     n, norm = len(labels), _norm(weights, threshold)
@@ -50,7 +64,7 @@ def certify_classifier(
     for rows, output in exact.outputs(weights, x, input_bound, len(levels)):
         errors += targets.count_errors(output - threshold, classes[rows])
         margins = (output[:, 0] - threshold) * torch.where(labels[rows] > 0, 1, -1)
-        margins = margins / norm if norm else 0 * margins
+        margins = margins / norm if norm else torch.zeros_like(margins)
         ramps += (1 - levels[:, None] * margins).clamp(0, 1).sum(1)
 
     baseline = targets.largest_class_error(classes)
@@ -83,9 +97,25 @@ def certify_regressor(
     input_bound: float = 1.0,
     delta: float = 0.05,
 ) -> Certificate:
-    """Bound E min((layer(x) − y)², truncation²), by the paper's Theorem 4. It is not the plain MSE.
+    """Bound a regressor's truncated squared error on new data, by the paper's Theorem 4.
 
-    x is (n, in_features), with no entry beyond ±input_bound, and y is (n,) or (n, 1).
+    The bound is on the mean of min((layer(x) − y)², truncation²), and not on the plain MSE.
+
+    Args:
+        layer: A layer with one output, in float32 or float64.
+        x: The inputs, (n, in_features), as a tensor, array, memory map or data frame.
+        y: The targets, (n,) or (n, 1).
+        truncation: The largest error that counts in full, in the targets' units.
+        input_bound: No entry of any possible input may lie beyond ±input_bound.
+        delta: The probability, over the draw of the data, that the bound fails.
+
+    Returns:
+        A `Certificate`.
+
+    Raises:
+        ValueError: If the layer has several outputs, a power above 1 or a hook that changes a call,
+            or if the data or a setting are out of range, misshapen or not finite.
+        TypeError: If the layer is in 16 bits, or has its own `forward`.
 
     >>> x, y, _, _ = data.load("digits")
     >>> certify_regressor(TwoLayerReLU(64, 100), x, y).trivial
@@ -93,7 +123,8 @@ def certify_regressor(
     """
     bounds.check_delta(delta)
     checks.check_positive("input_bound", input_bound)
-    weights = one_output_weights(layer, "certify_regressor", x)
+    weights = exact.weights(layer, "certify_regressor", x)
+    check_one_output(layer, "certify_regressor")
     exact.check_provable(layer, "certify_regressor")
     outputs = exact.outputs(weights, x, input_bound)
     empirical, plain, guess = targets.squared_errors(outputs, targets.as_targets(y, x), truncation)
@@ -117,19 +148,42 @@ def certify_regressor(
 
 
 def truncated_risk(layer: TwoLayerReLU, x: Any, y: Any, truncation: float = 2.0) -> float:
-    """The mean of min((layer(x) − y)², truncation²), in float64."""
-    outputs = exact.outputs(one_output_weights(layer, "truncated_risk", x), x, power=layer.power)
+    """Compute the mean of min((layer(x) − y)², truncation²), in float64.
+
+    Args:
+        layer: A layer with one output.
+        x: The inputs, (n, in_features), as a tensor, array, memory map or data frame.
+        y: The targets, (n,) or (n, 1).
+        truncation: The largest error that counts in full, in the targets' units.
+
+    Returns:
+        The mean, from 0 to truncation².
+
+    Raises:
+        ValueError: If the layer has several outputs or a hook that changes a call, or if the data
+            are misshapen or not finite.
+        TypeError: If the layer has its own `forward`.
+
+    >>> truncated_risk(TwoLayerReLU(3, 10), torch.rand(5, 3), torch.full((5,), 100.0))
+    4.0
+    """
+    weights = exact.weights(layer, "truncated_risk", x)
+    check_one_output(layer, "truncated_risk")
+    outputs = exact.outputs(weights, x, power=layer.power)
     return targets.squared_errors(outputs, targets.as_targets(y, x), truncation)[0]
 
 
-def one_output_weights(layer: TwoLayerReLU, user: str, x: Any) -> Weights:
-    weights = exact.weights(layer, user, x)
+def check_one_output(layer: TwoLayerReLU, user: str) -> None:
+    """Raise ValueError for the function named `user`, unless the layer has one output."""
     if layer.out_features != 1:
-        raise ValueError(f"the bounds are for one output, and the layer has {layer.out_features}")
-    return weights
+        raise ValueError(
+            f"{user} is for one output, and the layer has {layer.out_features}; "
+            "for several classes, use certify_held_out"
+        )
 
 
 def _norm(weights: Weights, threshold: float) -> float:
+    """Return the path norm, with the output bias less the threshold as one more neuron."""
     bias = 0.0 if weights.output_bias is None else float(weights.output_bias)
     norm = float(reference.path_norm(weights)) + abs(bias - threshold)
     checks.check_nonnegative("the path norm", norm)

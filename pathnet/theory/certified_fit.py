@@ -30,11 +30,11 @@ from pathnet.theory.certificates import certify_classifier
 from pathnet.training.data.batches import generator_for
 from pathnet.training.fit import FitResult
 from pathnet.training.history import History
-from pathnet.training.settings import REVIEW_STEPS
 
 BATCH = 512
 LR = 0.03
 MOST_LEVELS = 8
+RECORD_EVERY = 50
 
 
 def fit_for_certificate(
@@ -48,15 +48,28 @@ def fit_for_certificate(
     steps: int = 8000,
     progress: bool = True,
 ) -> FitResult:
-    """Train a classifier for the smallest bound from `certify_classifier`, not for accuracy.
+    """Train a classifier for the smallest bound from `certify_classifier`, and not for accuracy.
 
-    A short run at each of up to 8 levels finds the best, and one of `steps` steps follows there.
-    The bound holds for all networks at once, so this search costs it nothing. Ctrl-C ends it, and
-    returns the best of the runs that have finished.
+    Short runs compare up to 8 levels ℓ of the bound, and a full run follows at the best. The bound
+    holds for all networks at once, so this search does not weaken it. Ctrl-C returns the best of
+    the runs that have finished.
 
     Args:
-        x: (n, in_features), within ±input_bound. It certifies best when it fills [−1, 1].
-        y: (n,) or (n, 1) labels, 0/1 or ±1. The layer's threshold lies midway between them.
+        x: The inputs, (n, in_features). The bound is smallest when they fill [−1, 1].
+        y: The labels, (n,) or (n, 1), as 0/1 or ±1. The layer's threshold lies midway between them.
+        input_bound: No entry of any possible input may lie beyond ±input_bound.
+        delta: The probability, over the draw of the data, that the bound fails.
+        seed: Makes the run repeatable. The default draws one from PyTorch's global generator.
+        width: The number of neurons.
+        steps: The steps of the full run. Each short run takes a quarter as many.
+        progress: Whether to show a progress bar.
+
+    Returns:
+        A `FitResult` with the best layer, and the history of its run.
+
+    Raises:
+        ValueError: If the data or a setting are out of range, misshapen or not finite.
+        TypeError: If the data are not numbers, or a setting has the wrong type.
 
     >>> x = 2 * torch.rand(5000, 2) - 1
     >>> layer = fit_for_certificate(x, x[:, 0] > 0, steps=100, seed=0).layer
@@ -72,12 +85,13 @@ def fit_for_certificate(
     inputs, labels = as_finite_tensor("x", x, like), as_finite_tensor("y", y, like)
     if inputs.dim() != 2 or labels.shape not in ((len(inputs),), (len(inputs), 1)):
         raise ValueError(
-            f"x is {tuple(inputs.shape)} and y {tuple(labels.shape)}; expected (n, d) and (n,)"
+            f"x has shape {tuple(inputs.shape)} and y {tuple(labels.shape)}; "
+            "expected (n, in_features) and (n,)"
         )
     rho = bounds.rademacher_bound(1, len(inputs), inputs.shape[1], input_bound)
     exact.check_bounded(inputs, input_bound)
     threshold, signs = (negative_label(labels) + 1) / 2, labels.flatten().gt(0) * 2.0 - 1
-    seed = int(torch.randint(2**31, (), device="cpu")) if seed is None else seed
+    seed = checks.seed_of(seed)
 
     # Past the last level, the complexity term alone is worse than a coin.
     levels = sorted(
@@ -85,19 +99,11 @@ def fit_for_certificate(
     )
     short = math.ceil(steps / 4)
     bar = tqdm(total=short * len(levels) + steps, unit="step", disable=not progress)
-    with bar, internals.no_autocast():  # its casts of the weights would go stale
+    with bar, internals.no_autocast():  # autocast's cached weights would go stale
 
         def attempt(level: int, steps: int) -> tuple[float, int, FitResult]:
-            result = _train(
-                inputs,
-                signs,
-                threshold,
-                level,
-                width,
-                steps,
-                generator_for(seed, level),
-                bar.update,
-            )
+            generator = generator_for(seed, level)
+            result = _train(inputs, signs, threshold, level, width, steps, generator, bar.update)
             certificate = certify_classifier(
                 result.layer, x, y, input_bound=input_bound, delta=delta
             )
@@ -128,12 +134,10 @@ def _train(
     generator: torch.Generator,
     on_step: Callable[[], object],
 ) -> FitResult:
+    """Train one network for the bound at this level. `signs` holds the labels as ±1."""
     (n, d), history = x.shape, History()
-    roots = (
-        (0.1 * torch.randn(2, width, d + 1, generator=generator, device="cpu"))
-        .to(x)
-        .requires_grad_()
-    )
+    roots = 0.1 * torch.randn(2, width, d + 1, generator=generator, device="cpu")
+    roots = roots.to(x).requires_grad_()
     outputs = torch.randn(1, width, generator=generator, device="cpu").to(x).requires_grad_()
     optimizer = torch.optim.Adam([roots, outputs], LR, fused=True)
 
@@ -156,7 +160,7 @@ def _train(
         loss.backward()
         optimizer.step()
         on_step()
-        if (step + 1) % REVIEW_STEPS == 0 or step + 1 == steps:
+        if (step + 1) % RECORD_EVERY == 0 or step + 1 == steps:
             history.add(step + 1, loss.item(), level, width)
 
     with torch.no_grad():  # at norm ℓ, the margin is the output itself

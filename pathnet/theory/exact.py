@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from pathnet import functional, hooks
-from pathnet.dispatch.checks import as_finite_tensor, as_numbers, check_power_one
+from pathnet.dispatch import checks
+from pathnet.dispatch.checks import as_finite_tensor, as_numbers
 from pathnet.kernels import reference
 from pathnet.kernels.contract import Weights
 from pathnet.layer import TwoLayerReLU
@@ -18,34 +19,57 @@ FLOAT64 = torch.empty(0, dtype=torch.float64, device="cpu")
 
 
 def weights(layer: TwoLayerReLU, user: str, x: Any = None) -> Weights:
-    """Those of the function that the layer computes. With no x, forward hooks are refused."""
+    """Return `layer.function_weights` in float64. Without x, forward hooks are refused.
+
+    `user` is the public function's name, for error messages.
+    """
+    return scaled(stored_weights(layer, user, x), layer.output_scale)
+
+
+def stored_weights(layer: TwoLayerReLU, user: str, x: Any = None) -> Weights:
+    """Return the stored weights that a call on x would use, in float64."""
 
     def batches() -> Iterator[Tensor]:
         if x is not None:
             yield from (chunk for _, chunk in chunks(x, layer.in_features, layer.width, FLOAT64))
 
-    return widened(hooks.weights_that_run(layer, user, batches()))
+    return widened(hooks.weights_that_run(layer, user, batches(), stored=True))
+
+
+def scaled(stored: Weights, output_scale: float) -> Weights:
+    """Return float64 weights with the output scale multiplied in.
+
+    In the layer's own dtype that would round, and a bound would hold for another network.
+    """
+    wide = widened(stored)
+    output_weight = reference.scaled(wide.output_weight, checks.output_scale_of(output_scale))
+    return wide._replace(output_weight=output_weight)
 
 
 def widened(found: Weights) -> Weights:
-    """They stay on a CUDA device, and leave any other for the CPU: MPS has no float64."""
+    """Return finite weights in float64, on their GPU or else on the CPU, as MPS has no float64."""
     like = FLOAT64.to(found.hidden_weight.device) if found.hidden_weight.is_cuda else FLOAT64
     named = found._asdict().items()
     return Weights._make(w if w is None else as_finite_tensor(name, w, like) for name, w in named)
 
 
-def columns(x: Any) -> int:
+def in_features(x: Any) -> int:
+    """Return the number of columns of a tensor, array or data frame."""
     shape = (x if isinstance(x, Tensor) else as_numbers("x", x)).shape
     if len(shape) != 2:
         raise ValueError(f"x has shape {tuple(shape)}; expected (n, in_features)")
     return int(shape[1])
 
 
-def chunks(x: Any, d: int, beside: int, like: Tensor) -> Iterator[tuple[slice, Tensor]]:
+def chunks(x: Any, d: int, extra_columns: int, like: Tensor) -> Iterator[tuple[slice, Tensor]]:
+    """Yield (rows, x[rows]) as finite tensors with the dtype and device of `like`.
+
+    A chunk is small enough that it and `extra_columns` more values per row fit CHUNK_ELEMENTS.
+    """
     x = x if isinstance(x, Tensor) else as_numbers("x", x)
     if x.shape[1:] != (d,):
         raise ValueError(f"x has shape {tuple(x.shape)}; expected (n, {d})")
-    count = max(1, CHUNK_ELEMENTS // (d + beside))
+    count = max(1, CHUNK_ELEMENTS // (d + extra_columns))
     for first in range(0, len(x), count):
         rows = slice(first, first + count)
         yield rows, as_finite_tensor("x", x[rows], like, first_row=first)
@@ -54,7 +78,7 @@ def chunks(x: Any, d: int, beside: int, like: Tensor) -> Iterator[tuple[slice, T
 def outputs(
     weights: Weights, x: Any, input_bound: float = math.inf, extra_columns: int = 0, power: int = 1
 ) -> Iterator[tuple[slice, Tensor]]:
-    """The outputs on the CPU, by chunks of rows that leave room for `extra_columns` beside them."""
+    """Yield (rows, outputs) in float64 on the CPU, by the `chunks` of x."""
     (m, d), k = weights.hidden_weight.shape, len(weights.output_weight)
     for rows, chunk in chunks(x, d, m + k + extra_columns, weights.hidden_weight):
         check_bounded(chunk, input_bound, rows.start)
@@ -63,29 +87,34 @@ def outputs(
 
 
 def outputs_both_ways(
-    layer: TwoLayerReLU, weights: Weights, x: Any
+    layer: TwoLayerReLU, stored: Weights, x: Any
 ) -> Iterator[tuple[slice, Tensor]]:
-    """(2, rows, k): the outputs in float64, and as the layer rounds them and its inputs."""
-    own = weights.map(lambda weight: weight.to(layer.hidden_weight))
+    """Yield (rows, outputs) for the layer's `stored_weights`, with outputs of shape (2, rows, k).
+
+    The first are in float64, and the second as the layer computes them in its own dtype.
+    """
+    own = stored.map(lambda weight: weight.to(layer.hidden_weight))
     x = x if isinstance(x, Tensor) else as_numbers("x", x)
-    for rows, output in outputs(weights, x, power=layer.power):
+    for rows, output in outputs(scaled(stored, layer.output_scale), x, power=layer.power):
         chunk = as_finite_tensor("x", x[rows], own.hidden_weight, first_row=rows.start)
-        rounded = functional.evaluate(chunk, own, 0, power=layer.power)[0]
+        rounded = functional.evaluate(chunk, own, 0, 0.0, False, layer.power, layer.output_scale)[0]
         rounded = as_finite_tensor("the output", rounded, FLOAT64, first_row=rows.start)
         yield rows, torch.stack([output, rounded])
 
 
 def check_provable(layer: TwoLayerReLU, user: str) -> None:
-    """For a proof from the weights."""
-    check_power_one(layer.power, user, "its proof needs ReLU's bounded slope")
+    """Raise unless a bound that is proved from the weights applies to this layer."""
+    checks.check_power_one(layer.power, user, "its proof needs ReLU's bounded slope")
     if layer.hidden_weight.element_size() < 4:
         raise TypeError(
-            f"{user} speaks of exact arithmetic, which a layer in {layer.hidden_weight.dtype} is "
-            "far from; certify and run layer.float(), or use certify_held_out"
+            f"{user} assumes exact arithmetic, and a layer in {layer.hidden_weight.dtype} is far "
+            "from that; certify and run `layer.float()`, or use certify_held_out"
         )
 
 
 def check_bounded(x: Tensor, input_bound: float, first_row: int = 0) -> None:
+    """Raise ValueError if an entry of this chunk of x lies beyond ±input_bound."""
+    checks.check_number("input_bound", input_bound)
     beyond = ~(x.abs() <= input_bound)
     if beyond.any():
         row, column = beyond.nonzero()[0].tolist()

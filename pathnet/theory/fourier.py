@@ -6,18 +6,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pathnet.dispatch.checks import as_finite_tensor, check_count
+from pathnet.dispatch.checks import as_finite_tensor, check_count, check_generator
 from pathnet.layer import TwoLayerReLU
 from pathnet.theory.exact import FLOAT64
 
 
 class FourierTarget:
-    """f(x) = Σⱼ Aⱼ cos(ωⱼ·x + φⱼ) on [−1, 1]ᵈ.
+    """A target function f(x) = Σⱼ Aⱼ cos(ωⱼ·x + φⱼ) on [−1, 1]ᵈ, with a known spectral norm.
+
+    Calling it maps (..., d) inputs to (..., 1) values, the shape of a layer's output.
 
     Args:
-        frequencies: (J, d).
-        amplitudes: (J,).
-        phases: (J,).
+        frequencies: The vectors ωⱼ, (J, d).
+        amplitudes: The amplitudes Aⱼ, (J,).
+        phases: The phases φⱼ in radians, (J,).
+
+    Raises:
+        ValueError: If the shapes do not match, or a value is not finite.
+        TypeError: If an argument does not hold numbers.
 
     >>> target = FourierTarget([[1.0, -2.0]], [0.5], [0.3])
     >>> target.spectral_norm
@@ -25,18 +31,23 @@ class FourierTarget:
     """
 
     def __init__(self, frequencies: Any, amplitudes: Any, phases: Any) -> None:
+        self.frequencies = as_finite_tensor("frequencies", frequencies, FLOAT64)
         given = torch.as_tensor(frequencies)
         self._like = given.new_empty(0, dtype=torch.result_type(given, 1.0))
-        self.frequencies = as_finite_tensor("frequencies", frequencies, FLOAT64)
         self.amplitudes = as_finite_tensor("amplitudes", amplitudes, FLOAT64)
         self.phases = as_finite_tensor("phases", phases, FLOAT64)
         shapes = [tuple(t.shape) for t in (self.frequencies, self.amplitudes, self.phases)]
         if len(shapes[0]) != 2 or 0 in shapes[0] or shapes[1:] != [shapes[0][:1]] * 2:
-            raise ValueError(f"the shapes are {shapes}; expected (J, d), (J,) and (J,)")
+            raise ValueError(
+                f"the shapes are {shapes}; frequencies, amplitudes and phases must be "
+                "(J, d), (J,) and (J,), with J and d at least 1"
+            )
 
     def __call__(self, x: Tensor) -> Tensor:
         """Map (..., d) to (..., 1), the shape of a layer's output."""
         d = self.frequencies.shape[1]
+        if not isinstance(x, Tensor):
+            raise TypeError(f"x is a {type(x).__name__}; expected a tensor of shape (..., {d})")
         if x.shape[-1:] != (d,):
             raise ValueError(f"x has shape {tuple(x.shape)}; expected (..., {d})")
         x = x.to(torch.result_type(x, 1.0))
@@ -51,13 +62,28 @@ class FourierTarget:
         return float(self.amplitudes.abs() @ self.frequencies.abs().sum(1).square())
 
     def to_network(self, width: int, generator: torch.Generator | None = None) -> TwoLayerReLU:
-        """`width` sampled neurons, and then three for the affine part f(0) + x·∇f(0).
+        """Sample a network that approximates the target, as in the paper's Theorem 2.
 
-        The expected squared error is at most 4γ²/width at each x in the cube. The sampled neurons'
-        path norm is at most 4γ, and the others add 2‖∇f(0)‖₁ + |f(0)|. The layer has the
-        frequencies' dtype and device.
+        With γ the `spectral_norm`, the expected squared error is at most 4γ²/width at each x in the
+        cube. The sampled neurons have a path norm of at most 4γ. Three more neurons make the affine
+        part f(0) + x·∇f(0), and add 2‖∇f(0)‖₁ + |f(0)| to the norm.
+
+        Args:
+            width: The number of neurons to sample.
+            generator: A random generator on the CPU. The default is PyTorch's global one.
+
+        Returns:
+            A layer of `width` + 3 neurons, with the dtype and device of `frequencies`.
+
+        Raises:
+            ValueError: If `width` is not a positive integer.
+            TypeError: If `generator` is not a `torch.Generator`.
+
+        >>> FourierTarget([[1.0, -2.0]], [0.5], [0.3]).to_network(100).width
+        103
         """
         check_count("width", width)
+        check_generator(generator)
         rows, biases, outputs = self._sample(width, generator)
         value = self.amplitudes @ self.phases.cos()
         gradient = -(self.amplitudes * self.phases.sin()) @ self.frequencies
@@ -90,12 +116,12 @@ class FourierTarget:
 
 
 def _area(angle: Tensor) -> Tensor:
-    """∫ |cos| from 0 to the angle. Each half turn adds 2."""
+    """Return ∫ |cos| from 0 to the angle. Each half turn adds 2."""
     half_turns = (angle / math.pi).round()
     return 2 * half_turns + (angle - math.pi * half_turns).sin()
 
 
 def _angle(area: Tensor) -> Tensor:
-    """The inverse of `_area`."""
+    """Return the inverse of `_area`."""
     half_turns = (area / 2).round()
     return math.pi * half_turns + (area - 2 * half_turns).clamp(-1, 1).asin()

@@ -9,18 +9,26 @@ class Certificate:
     """A bound on the risk, as the sum of three terms. It prints as a table.
 
     Attributes:
-        risk: what is bounded.
-        empirical: the mean of `loss` on the data.
-        complexity: the price of the path norm, or of a code's bits. Held-out rows have none.
-        confidence: the price of 1 − δ.
-        trivial: the risk that no network can exceed.
-        norm: the path norm, with the output bias and the threshold as one more neuron.
-        level: the whole number ℓ at which the bound was taken. Only a path norm's bound has these.
-        baseline: for a classifier, the error on the data of always answering the largest class.
-        loss: the name of the loss that stands in for the risk on the data.
-        plain: the error rate on the data, or the mean squared error with no truncation.
-        constant_risk: for a regressor, the risk on the data of always answering the mean.
-        bits: the length of a short code.
+        risk: The name of what is bounded.
+        empirical: The first term: the mean of `loss` on the data.
+        complexity: The second: the cost of the path norm, or of a code's bits. Held-out data add 0.
+        confidence: The third: the cost of holding with probability 1 − δ.
+        trivial: The risk that no network can exceed.
+        norm: The path norm, with the output bias and the threshold as one more neuron, or None if
+            the bound does not use it.
+        level: The integer ℓ at which a path norm's bound was taken, or None.
+        n: The number of samples.
+        delta: δ, the probability that the bound fails.
+        baseline: For a classifier, the error on the data of always predicting the largest class.
+        loss: The name of the loss that stands in for the risk on the data.
+        plain: The error rate on the data, or the mean squared error without truncation.
+        constant_risk: For a regressor, the risk on the data of always predicting the mean.
+        bits: The length of a short code, or None.
+
+    >>> x = torch.rand(1000, 3)
+    >>> found = certify_held_out(TwoLayerReLU(3, 10), x, x[:, 0] > 0.5)
+    >>> found.n, found.bound >= found.empirical
+    (1000, True)
     """
 
     risk: str
@@ -40,32 +48,35 @@ class Certificate:
 
     @property
     def bound(self) -> float:
+        """The bound on the risk: the sum of the three terms."""
         return self.empirical + self.complexity + self.confidence
 
     @property
     def vacuous(self) -> bool:
+        """Whether the bound says nothing, since it is not below `trivial`."""
         return self.bound >= self.trivial
 
     @property
     def beats_baseline(self) -> bool | None:
+        """Whether the bound is below `baseline`, or None for a regressor."""
         return None if self.baseline is None else self.bound < self.baseline
 
     @property
     def beats_a_guess(self) -> bool:
-        """Whether the bound is under the risk, on the data, of a constant answer."""
+        """Whether the bound is below the risk, on the data, of a constant prediction."""
         limits = self.trivial, self.baseline, self.constant_risk
         return all(limit is None or self.bound < limit for limit in limits)
 
     def __str__(self) -> str:
-        source, price = "held-out rows", ""
+        source, cost = "held-out rows", ""
         if self.bits is not None:
-            source, price = "its code's length", f"{self.bits} bits"
+            source, cost = "its code's length", f"{self.bits} bits"
         elif self.norm is not None:
-            source, price = "its path norm", f"path norm {self.norm:.4g}, ℓ = {self.level}"
+            source, cost = "its path norm", f"path norm {self.norm:.4g}, ℓ = {self.level}"
         plain = "" if self.plain is None else f"; the plain error is {self.plain:.4f}"
         rows = {
             "empirical": f"{self.empirical:.4f}  ({self.loss}{plain})",
-            "complexity": price and f"{self.complexity:.4f}  ({price})",
+            "complexity": f"{self.complexity:.4f}  ({cost})" if cost else None,
             "confidence": f"{self.confidence:.4f}  (n = {self.n})",
             "bound": f"{rounded_up(self.bound):.4f}",
             "vacuous": f"{'yes' if self.vacuous else 'no'}  (trivial from {self.trivial:g} up)",
@@ -81,5 +92,5 @@ class Certificate:
 
 
 def rounded_up(bound: float) -> float:
-    """To four decimals, so that what is printed still holds."""
+    """Round up to four decimals, so that the printed bound still holds."""
     return math.ceil(bound * 1e4) / 1e4

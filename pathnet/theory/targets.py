@@ -1,4 +1,4 @@
-"""Checked targets and labels, and what a network's outputs lose against them."""
+"""Checked targets and labels, and a network's errors against them."""
 
 import math
 from collections.abc import Iterable
@@ -13,6 +13,7 @@ from pathnet.theory import exact
 
 
 def as_targets(y: Any, x: Any) -> Tensor:
+    """Return y as finite float64 of shape (n,), with one value for each row of x."""
     targets = checks.as_finite_tensor("y", y, exact.FLOAT64)
     if len(x) == 0 or targets.shape not in ((len(x),), (len(x), 1)):
         raise ValueError(
@@ -22,9 +23,9 @@ def as_targets(y: Any, x: Any) -> Tensor:
 
 
 def as_classes(labels: Tensor, outputs: int) -> Tensor:
-    """Class indices. One output stands for two classes, whose labels are 0/1 or ±1."""
+    """Return class indices. One output stands for two classes, whose labels are 0/1 or ±1."""
     if outputs == 1:
-        negative_label(labels)
+        negative_label(labels)  # raises for any other labels
         return (labels > 0).long()
     wrong = (labels != labels.round()) | (labels < 0) | (labels >= outputs)
     if wrong.any():
@@ -35,38 +36,40 @@ def as_classes(labels: Tensor, outputs: int) -> Tensor:
 
 
 def threshold_for(labels: Tensor, threshold: float | None) -> float:
-    """By default it lies midway between the two labels."""
+    """Check a threshold. In place of None, return the value midway between the two labels."""
     midway = (negative_label(labels) + 1) / 2
-    if threshold is not None and not math.isfinite(threshold):
-        raise ValueError(f"threshold is {threshold}; expected a finite number")
-    return midway if threshold is None else float(threshold)
+    if threshold is None:
+        return midway
+    checks.check_number("threshold", threshold)
+    if not math.isfinite(threshold):
+        raise ValueError(f"threshold is {threshold}; it must be a finite number")
+    return float(threshold)
 
 
 def largest_class_error(classes: Tensor) -> float:
+    """Return the error rate of always predicting the largest class."""
     return 1 - int(classes.bincount().max()) / len(classes)
 
 
-def count_errors(output: Tensor, classes: Tensor, doubt: Tensor | float = 0.0) -> int:
-    """The rows that are wrong or tied, or would be if each output moved by its `doubt`.
-
-    One output decides by its sign.
-    """
-    return len(output) - int(are_right(output, classes, doubt).sum())
+def count_errors(output: Tensor, classes: Tensor, rounding: Tensor | float = 0.0) -> int:
+    """Count the rows that are wrong or tied, or would be if each output moved by `rounding`."""
+    return len(output) - int(are_right(output, classes, rounding).sum())
 
 
-def are_right(output: Tensor, classes: Tensor, doubt: Tensor | float = 0.0) -> Tensor:
+def are_right(output: Tensor, classes: Tensor, rounding: Tensor | float = 0.0) -> Tensor:
+    """Return whether each row is right by more than `rounding`. One output decides by its sign."""
     if output.shape[1] == 1:
-        return (output * (2 * classes[:, None] - 1) > doubt)[:, 0]
-    own = (output - doubt).gather(1, classes[:, None])[:, 0]
-    return own > (output + doubt).scatter(1, classes[:, None], -math.inf).amax(1)
+        return (output * (2 * classes[:, None] - 1) > rounding)[:, 0]
+    own = (output - rounding).gather(1, classes[:, None])[:, 0]
+    return own > (output + rounding).scatter(1, classes[:, None], -math.inf).amax(1)
 
 
 def squared_errors(
     outputs: Iterable[tuple[slice, Tensor]], targets: Tensor, truncation: float
 ) -> tuple[float, float, float]:
-    """The truncated mean, the plain mean, and the truncated mean of answering the targets' mean.
+    """Return the truncated MSE, the plain MSE, and the truncated MSE of the targets' mean.
 
-    Of outputs that are stacked in several forms, each row counts with its worst.
+    Where the outputs are stacked in several precisions, each row counts with its worst.
     """
     checks.check_positive("truncation", truncation)
     gaps = (torch.atleast_2d(output[..., 0] - targets[rows]) for rows, output in outputs)

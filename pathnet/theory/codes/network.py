@@ -1,4 +1,4 @@
-"""A network of whole numbers, and its code. docs/certificates.md has the format."""
+"""A network of integers, and its code. docs/certificates.md has the format."""
 
 import itertools
 import math
@@ -9,12 +9,12 @@ from torch import Tensor
 
 from pathnet.dispatch import checks
 from pathnet.layer import TwoLayerReLU
-from pathnet.theory.codes.bits import MOST_PLACES, Reader, Writer, require
+from pathnet.theory.codes.bits import MOST_POSITIONS, Reader, Writer, require
 
 VERSION = 1
 MOST_INPUTS, MOST_SIDE, MOST_NEURONS, MOST_OUTPUTS = 2**16, 1024, 256, 256
 MOST_EXPONENT = 64
-MOST_BIAS = 2**24  # float32 holds every whole number up to here
+MOST_BIAS = 2**24  # float32 holds every integer up to here
 GAP_ORDERS = 16
 BLOBS = ((1, 1), (3, 2), (5, 2), (9, 4))
 """The length and the stride of a binomial filter. The first is the identity."""
@@ -38,18 +38,20 @@ class Dictionary(NamedTuple):
 
     @property
     def size(self) -> int:
+        """The number of columns."""
         if not self.blob:
             return math.prod(self.shape)
         return self.shape[0] * math.prod(len(each) for each in self._filters())
 
     def columns_of(self, x: Tensor) -> Tensor:
+        """Map (n, in_features) inputs to their (n, size) columns."""
         if not self.blob:
             return x
         down, across = (each.to(x) for each in self._filters())
         return (down @ (x.reshape(-1, *self.shape) @ across.T)).flatten(1)
 
     def weights_of(self, coefficients: Tensor) -> Tensor:
-        """The transpose of `columns_of`."""
+        """Map (m, size) weights on the columns to (m, in_features) weights on the inputs."""
         if not self.blob:
             return coefficients
         down, across = self._filters()
@@ -68,7 +70,7 @@ class Network(NamedTuple):
     shift: int
 
     def layer(self) -> TwoLayerReLU:
-        """Each sum is exact in float64, so every machine rounds it to the same float32."""
+        """Return the layer. Each sum is exact in float64, so all machines get the same float32."""
         scaled = self.hidden.double() * 2.0 ** self.exponents.double()
         biases = (self.biases.double() * 2.0**self.shift).float()
         hidden_bias, output_bias = (part.clone() for part in biases.split(self.outputs.shape[::-1]))
@@ -77,12 +79,12 @@ class Network(NamedTuple):
 
 
 def write(network: Network) -> Writer:
-    """The neurons go in the order of their biases, which saves the bits of any other order."""
+    """Encode a network. The neurons are sorted by bias, which saves the bits of their order."""
     (blob, (channels, height, breadth)), hidden, exponents, outputs, biases, shift = network
     (k, m), out = outputs.shape, Writer(channels * height * breadth)
-    rising = biases[:m].argsort(stable=True)
-    hidden, outputs = hidden[rising], outputs[:, rising]
-    biases = torch.cat([biases[rising], biases[m:]])
+    by_bias = biases[:m].argsort(stable=True)
+    hidden, outputs = hidden[by_bias], outputs[:, by_bias]
+    biases = torch.cat([biases[by_bias], biases[m:]])
     out.natural(VERSION - 1)
     out.choice(blob, len(BLOBS))
     if blob:
@@ -113,34 +115,40 @@ def write(network: Network) -> Writer:
 
 
 def check_inputs(in_features: int) -> None:
+    """Raise ValueError unless a code can have this many inputs."""
     checks.check_count("in_features", in_features)
     if in_features > MOST_INPUTS:
-        raise ValueError(f"a short code takes at most {MOST_INPUTS} inputs, not {in_features}")
+        raise ValueError(
+            f"in_features is {in_features}, and a short code takes at most {MOST_INPUTS} inputs; "
+            "use fewer columns"
+        )
 
 
 def read(code: bytes, in_features: int) -> tuple[Network, int]:
-    """The network, and the number of bits that describe it."""
+    """Return the network, and the number of bits that describe it."""
     check_inputs(in_features)
     source = Reader(code, in_features)
     if (version := source.natural(2**16) + 1) != VERSION:
-        raise ValueError(f"the code has format {version}, and this pathnet reads format {VERSION}")
+        raise ValueError(
+            f"the code has format {version}, and this pathnet reads format {VERSION}; upgrade it"
+        )
     dictionary = _read_dictionary(source, in_features)
     m, k = source.natural(MOST_NEURONS - 1) + 1, source.natural(MOST_OUTPUTS - 1) + 1
-    outputs = _whole(source.signs([1] * m) if k == 1 else source.sparse(k * m))
+    outputs = _integers(source.signs([1] * m) if k == 1 else source.sparse(k * m))
 
     size = dictionary.size
     used = source.subset(source.choice(size + 1), size)
     hidden, exponents = outputs.new_zeros(m, size), outputs.new_zeros(size)
     if not dictionary.blob:
-        exponents[used] = _whole(source.naturals(len(used)))
+        exponents[used] = _integers(source.naturals(len(used)))
         require(exponents.max() <= MOST_EXPONENT, "an exponent is out of range")
-    require(m * len(used) <= MOST_PLACES, "it has too many places")
-    hidden[:, used] = _whole(source.sparse(m * len(used))).view(m, len(used))
+    require(m * len(used) <= MOST_POSITIONS, "it has too many positions")
+    hidden[:, used] = _integers(source.sparse(m * len(used))).view(m, len(used))
 
     shift, least, *last = source.signed(2 + k, MOST_BIAS)
     order = source.choice(GAP_ORDERS)
     gaps = [source.natural(2 * MOST_BIAS, order) for _ in range(m - 1)]
-    biases = _whole([*itertools.accumulate([least, *gaps]), *last])
+    biases = _integers([*itertools.accumulate([least, *gaps]), *last])
     require(biases.max() <= MOST_BIAS and abs(shift) <= MOST_EXPONENT, "a bias is too large")
     network = Network(dictionary, hidden, exponents, outputs.view(k, m), biases, shift)
     return network, source.finish()
@@ -156,14 +164,24 @@ def _read_dictionary(source: Reader, d: int) -> Dictionary:
     return Dictionary(blob, shape)
 
 
-def _whole(values: list[int]) -> Tensor:
+def _integers(values: list[int]) -> Tensor:
     return torch.tensor(values, dtype=torch.int64, device="cpu")
 
 
 def decode(code: bytes, in_features: int) -> TwoLayerReLU:
-    """The float32 layer that a short code describes, on the CPU.
+    """Turn a short code into the layer that it describes.
 
-    With one output it decides by `layer(x) > 0`, and with several by the largest.
+    Args:
+        code: The bytes of a short code, from `fit_short_code`.
+        in_features: The size of each input. It must be the size that the code was made for.
+
+    Returns:
+        A float32 layer on the CPU. With one output it predicts by `layer(x) > 0`, and with several
+        by the largest.
+
+    Raises:
+        ValueError: If the code is damaged, of a later format, or for another number of inputs.
+        TypeError: If `code` is not bytes.
 
     >>> x = torch.rand(300, 4)
     >>> decode(fit_short_code(x, x[:, 0] > 0.5, steps=20, seed=0).code, 4).out_features

@@ -3,7 +3,7 @@
 import itertools
 import math
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -28,7 +28,18 @@ SHORT_RUN = 1000
 
 @dataclass(frozen=True)
 class ShortCode:
-    """A code, the layer that it decodes to, and its certificate on the training data."""
+    """The result of `fit_short_code`.
+
+    Attributes:
+        layer: The layer that the code decodes to.
+        code: The code. Write these bytes to a file to keep the network.
+        certificate: The bound on the layer's error rate, from the training data.
+        interrupted: Whether Ctrl-C ended the search early.
+
+    >>> x = torch.rand(300, 4)
+    >>> fit_short_code(x, x[:, 0] > 0.5, steps=20, seed=0).code[:4]
+    b'PNSC'
+    """
 
     layer: TwoLayerReLU
     code: bytes
@@ -37,7 +48,7 @@ class ShortCode:
 
 
 class _View(NamedTuple):
-    """The data as training sees them. All that this takes from the data ends up in the code."""
+    """The data as training sees them. Whatever this takes from the data is paid for in the code."""
 
     dictionary: Dictionary
     kept: Tensor
@@ -71,31 +82,32 @@ def _view(x: Tensor, dictionary: Dictionary, rescales: bool) -> _View:
 def _networks(
     view: _View, classes: Tensor, weights: Sequence[Tensor]
 ) -> Iterator[tuple[int, Network]]:
-    """The trained weights with their biases on each of several grids, and the errors of each."""
+    """Yield (errors, network) for the trained weights, with the biases on several grids."""
     hidden, hidden_bias, outputs, output_bias = weights
     live = hidden.any(1) & outputs.any(0)
-    live[0] |= ~live.any()
+    if not live.any():
+        live[0] = True
     output_bias = output_bias + outputs[:, ~live] @ hidden_bias[~live].relu()
     hidden, outputs = hidden[live], outputs[:, live]
-    offsets = torch.cat([hidden.double() @ view.mean, 0 * output_bias])
+    offsets = torch.cat([hidden.double() @ view.mean, torch.zeros_like(output_bias)])
     biases, sums = torch.cat([hidden_bias[live], output_bias]) - offsets, hidden @ view.columns.T
     full = hidden.new_zeros(len(hidden), len(view.exponents)).index_copy_(1, view.kept, hidden)
-    exponents = view.exponents.cpu() * full.any(0).cpu()
+    exponents = view.exponents.cpu().where(full.any(0).cpu(), 0)
     for fineness in range(7):
-        whole = (biases * 2**fineness).round()
-        errors = _polish_(whole, 2.0**-fineness, offsets, sums, outputs, classes)
-        parts = full.long().cpu(), exponents, outputs.long().cpu(), whole.long().cpu()
+        on_grid = (biases * 2**fineness).round()
+        errors = _polish_(on_grid, 2.0**-fineness, offsets, sums, outputs, classes)
+        parts = full.long().cpu(), exponents, outputs.long().cpu(), on_grid.long().cpu()
         yield errors, Network(view.dictionary, *parts, view.unit - fineness)
 
 
 def _polish_(
-    whole: Tensor, step: float, offsets: Tensor, sums: Tensor, outputs: Tensor, classes: Tensor
+    on_grid: Tensor, step: float, offsets: Tensor, sums: Tensor, outputs: Tensor, classes: Tensor
 ) -> int:
-    """Move each bias along its grid while that removes errors. It returns those that are left."""
-    m, biases = len(sums), (whole * step + offsets).float()
+    """Move each bias along its grid where that removes errors, and return how many are left."""
+    m, biases = len(sums), (on_grid * step + offsets).float()
     scores = outputs @ (sums + biases[:m, None]).relu_() + biases[m:, None]
     errors = targets.count_errors(scores.T, classes)
-    for index, move in itertools.product(range(len(whole)), (1, -1)):
+    for index, move in itertools.product(range(len(on_grid)), (1, -1)):
         moved = scores.clone()
         if index < m:
             before = sums[index] + biases[index]
@@ -104,7 +116,7 @@ def _polish_(
             moved[index - m] += move * step
         if (fewer := targets.count_errors(moved.T, classes)) < errors:
             errors, scores = fewer, moved
-            whole[index] += move
+            on_grid[index] += move
             biases[index] += move * step
     return errors
 
@@ -125,7 +137,7 @@ class _Search:
 
     def attempt(self, view: _View, recipe: Recipe, steps: int) -> float:
         coarser = max(1, len(view.kept) / 100) ** 0.25  # more columns to a neuron, fewer bits each
-        recipe = recipe._replace(gain=recipe.gain * coarser / view.spread)
+        recipe = recipe._replace(logit_scale=recipe.logit_scale * coarser / view.spread)
         generator = generator_for(self.seed, steps)
         weights = training.train(
             view.columns, self.classes, self.outputs, recipe, steps, generator, self.on_steps
@@ -144,24 +156,34 @@ class _Search:
         scores = [least, *(self.attempt(view, recipe, short) for recipe in recipes[1:])]
         self.attempt(view, recipes[scores.index(min(scores))], steps)
         if not self.best[1]:
-            raise ValueError("no network that was found for these data fits a short code's limits")
+            raise ValueError(
+                "no network that was found for these data fits a short code's limits; "
+                "use fewer columns or classes, or use certify_held_out"
+            )
 
 
 def _recipes(outputs: int) -> list[Recipe]:
-    """The first suits much data. Fewer rows pay for fewer neurons, on a coarser grid."""
-    gain, widest = 0.8 if outputs == 1 else 0.45, min(network.MOST_NEURONS, max(24, 4 * outputs))
+    """Return the recipes to try. The first suits much data, and the others less."""
+    logit_scale, widest = (
+        0.8 if outputs == 1 else 0.45,
+        min(network.MOST_NEURONS, max(24, 4 * outputs)),
+    )
     widths = widest, min(widest, max(8, 2 * outputs)), max(2, outputs)
     return [
         Recipe(*each)
-        for each in itertools.product(widths, (gain, 1.5 * gain, 3 * gain), (0.9, 0.3))
+        for each in itertools.product(
+            widths, (logit_scale, 1.5 * logit_scale, 3 * logit_scale), (0.9, 0.3)
+        )
     ]
 
 
 def _maps(d: int, image_shape: Sequence[int] | None) -> list[tuple[Dictionary, bool]]:
-    """The dictionaries to try, and whether to bring the columns to one scale."""
+    """Return the dictionaries to try, each with whether to bring its columns to one scale."""
     identity = Dictionary(0, (1, 1, d))
     if image_shape is None:
         return [(identity, False), (identity, True)]
+    if not isinstance(image_shape, Iterable):
+        raise TypeError(f"image_shape is {image_shape!r}; pass a tuple, such as (28, 28)")
     for side in image_shape:
         checks.check_count("a side of image_shape", side)
     if len(image_shape) not in (2, 3) or math.prod(image_shape) != d:
@@ -171,9 +193,13 @@ def _maps(d: int, image_shape: Sequence[int] | None) -> list[tuple[Dictionary, b
         )
     channels, height, breadth = map(int, (1, *image_shape)[-3:])
     if max(height, breadth) > network.MOST_SIDE:
-        raise ValueError(f"image_shape has a side of over {network.MOST_SIDE}")
+        raise ValueError(
+            f"image_shape is {tuple(image_shape)}, and a side may be at most {network.MOST_SIDE}; "
+            "shrink the images, or leave out image_shape"
+        )
     blobs = [Dictionary(blob, (channels, height, breadth)) for blob in range(1, len(network.BLOBS))]
-    return [(each, False) for each in [identity] * (d <= 256) + blobs]
+    dictionaries = [identity, *blobs] if d <= 256 else blobs
+    return [(each, False) for each in dictionaries]
 
 
 def fit_short_code(
@@ -187,16 +213,27 @@ def fit_short_code(
     steps: int | None = None,
     progress: bool = True,
 ) -> ShortCode:
-    """Train a sparse classifier of whole-number weights, for the least bound from `certify_code`.
+    """Train a sparse classifier with integer weights, for the smallest bound from `certify_code`.
 
     Ctrl-C ends the search, and returns the best code so far with `interrupted=True`.
 
     Args:
-        x: (n, in_features), not scaled by anything that was taken from the data.
-        y: (n,) labels: 0/1 or ±1 for two classes, and class indices for more.
-        input_bound: any entry beyond it is refused. It may be `math.inf`.
+        x: The inputs, (n, in_features). Do not scale them by anything taken from the data.
+        y: The labels, (n,): 0/1 or ±1 for two classes, and class indices for more.
+        input_bound: An entry of x beyond ±input_bound is refused. It may be `math.inf`.
         image_shape: (height, width) or (channels, height, width), if the rows are images.
-        steps: of the last run. The default is n, within 3,000 to 60,000.
+        delta: The probability, over the draw of the data, that the bound fails.
+        seed: Makes the run repeatable. The default draws one from PyTorch's global generator.
+        steps: The steps of the last and longest run. The default is n, kept within 3,000 to 60,000.
+        progress: Whether to show a progress bar.
+
+    Returns:
+        A `ShortCode`, with the code, its layer and its certificate.
+
+    Raises:
+        ValueError: If the data or a setting are out of range, misshapen or not finite, or if the
+            problem is past the format's limits.
+        TypeError: If the data are not numbers, or a setting has the wrong type.
 
     >>> x = torch.rand(2000, 4)
     >>> fit_short_code(x, x[:, 0] > 0.5, steps=40, seed=0).certificate.beats_a_guess
@@ -205,7 +242,7 @@ def fit_short_code(
     from tqdm.auto import tqdm
 
     bounds.check_delta(delta)
-    d, labels = exact.columns(x), targets.as_targets(y, x)
+    d, labels = exact.in_features(x), targets.as_targets(y, x)
     network.check_inputs(d)
     like = torch.empty(0, dtype=torch.float32, device=x.device if isinstance(x, Tensor) else "cpu")
     for rows, chunk in exact.chunks(x, d, 0, exact.FLOAT64):
@@ -218,7 +255,7 @@ def fit_short_code(
     classes = targets.as_classes(labels, outputs).to(like.device)
     steps = min(60_000, max(3000, len(labels))) if steps is None else steps
     checks.check_count("steps", steps)
-    seed = int(torch.randint(2**31, (), device="cpu")) if seed is None else seed
+    seed = checks.seed_of(seed)
 
     maps, recipes = _maps(d, image_shape), _recipes(outputs)
     short = max(min(steps, SHORT_RUN), steps // 24)
