@@ -5,6 +5,7 @@ inspects a user's module reads that module's own tables of hooks and parameters 
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import torch
@@ -103,6 +104,14 @@ def uncompiled(module: nn.Module) -> tuple[nn.Module, bool]:
     if hasattr(module, "_orig_mod"):
         return module.get_submodule("_orig_mod"), True
     return module, getattr(module, "_compiled_call_impl", None) is not None
+
+
+def release_capture_pool(pool: tuple[int, int]) -> None:
+    """Stop allocating from the pool of a failed graph capture, on the current GPU, and free it."""
+    device = torch.cuda.current_device()
+    with suppress(RuntimeError):  # torch 2.14 has done both already, and 2.11 has not
+        torch._C._cuda_endAllocateToPool(device, pool)
+        torch._C._cuda_releasePool(device, pool)
 
 
 def step_is_watched(optimizer: torch.optim.Optimizer) -> bool:

@@ -3,10 +3,12 @@
 import functools
 import itertools
 import math
+import random
 from unittest import mock
 
 import pytest
 import torch
+from torch._dynamo.utils import counters
 from torch.autograd import grad
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -38,14 +40,20 @@ def as_if_large(monkeypatch):
 
 
 def three_orders(function, tensors, **options):
-    """Each order's gradients are paired with whole numbers, and differentiated in turn."""
+    """Each order's gradients are paired with integers, and differentiated in turn."""
     leaves = [t if t is None else t.detach().requires_grad_() for t in tensors]
     present, draws = [t for t in leaves if t is not None], torch.Generator().manual_seed(1)
     y, norm = function(*leaves, **options)
     results, found = [y * y, norm], []
     for order in range(3):
-        seeds = [torch.randint(-1, 2, r.shape, generator=draws).to(r) for r in results]
-        total = sum((r * seed).sum() for r, seed in zip(results, seeds, strict=True)) + norm
+        grad_outputs = [torch.randint(-1, 2, r.shape, generator=draws).to(r) for r in results]
+        total = (
+            sum(
+                (r * grad_output).sum()
+                for r, grad_output in zip(results, grad_outputs, strict=True)
+            )
+            + norm
+        )
         results = grad(total, present, create_graph=order < 2, materialize_grads=True)
         found += [r.detach() for r in results]
     return found
@@ -73,6 +81,12 @@ def test_three_orders(route, k, power, biases, monkeypatch):
                 assert_three_orders(tensors, power=power, norm=norm)
 
 
+@each_way
+def test_three_orders_with_an_output_scale(route, k, power):
+    with pathnet.use_route(route):
+        assert_three_orders(problem(37, 5, 53, k)[0], power=power, output_scale=0.3)
+
+
 def test_three_orders_from_few_active_pairs():
     tensors, _ = problem(37, 5, 53, 3)
     tensors[2] -= 3
@@ -80,17 +94,17 @@ def test_three_orders_from_few_active_pairs():
         assert "sparse_forward" in calls(assert_three_orders, tensors)
 
 
-def slope(u, x):
+def input_gradient(u, x):
     return grad(u.sum(), x, create_graph=True)[0]
 
 
 def ritz(function, x, *weights):
-    return slope(function(x, *weights)[0], x).square().sum()
+    return input_gradient(function(x, *weights)[0], x).square().sum()
 
 
 def laplacian(function, x, *weights):
-    first = slope(function(x, *weights)[0], x)
-    return (sum(slope(first[:, i], x)[:, i] for i in range(x.shape[1])) + 1).square().sum()
+    first = input_gradient(function(x, *weights)[0], x)
+    return (sum(input_gradient(first[:, i], x)[:, i] for i in range(x.shape[1])) + 1).square().sum()
 
 
 def gradient_norm(function, x, *weights):
@@ -147,10 +161,15 @@ def test_batched_gradients_checkpoints_and_strides(route, k, power):
             return function(x * weights[0][0], *weights, power=power)[0].square()
 
         hessian = torch.autograd.functional.hessian(lambda x: u(x).sum(), x, vectorize=True)
-        first, recomputed = slope(u(x), x), slope(checkpoint(u, x, use_reentrant=False), x)
-        seeds = torch.arange(30.0).view(3, 2, 5).permute(1, 2, 0)
-        mapped = torch.vmap(lambda seed: grad(first, weights, seed, retain_graph=True))(seeds)
-        return hessian, *mapped, *grad(recomputed, weights, torch._neg_view(seeds[0]))
+        first, recomputed = (
+            input_gradient(u(x), x),
+            input_gradient(checkpoint(u, x, use_reentrant=False), x),
+        )
+        grad_outputs = torch.arange(30.0).view(3, 2, 5).permute(1, 2, 0)
+        mapped = torch.vmap(
+            lambda grad_output: grad(first, weights, grad_output, retain_graph=True)
+        )(grad_outputs)
+        return hessian, *mapped, *grad(recomputed, weights, torch._neg_view(grad_outputs[0]))
 
     with pathnet.use_route(route):
         for ours, theirs in zip(results(fused), results(eager), strict=True):
@@ -184,10 +203,10 @@ def test_the_dense_route_streams_its_derivatives_or_recomputes(monkeypatch):
 
 @pytest.mark.parametrize("route", ["dense", "sparse", "products"])
 def test_a_hessian_product_multiplies_by_x_as_often_as_eager(route):
-    """The forward's product aside, since a fused route runs its own."""
+    """The forward's matmul aside, since a fused route runs its own."""
     x, *weights = leaves_of(9, 5, 20, 3)
 
-    def products(function):
+    def matmuls(function):
         loss = function(x.detach(), *weights)[0].square().sum()
         with torch.profiler.profile(record_shapes=True) as profiler:
             grad(grad(loss, weights, create_graph=True), weights, weights)
@@ -196,7 +215,7 @@ def test_a_hessian_product_multiplies_by_x_as_often_as_eager(route):
         return len(wide), [e.name for e in profiler.events()].count("pathnet::layer_backward")
 
     with pathnet.use_route(route):
-        assert products(fused) == products(eager) == (3, 0)
+        assert matmuls(fused) == matmuls(eager) == (3, 0)
 
 
 def test_a_saved_tensor_hook_sees_nothing_but_the_activations_at_full_size():
@@ -249,7 +268,7 @@ def test_a_gradient_that_a_pass_does_not_need_is_not_computed(graph):
         y = fused(*leaves, power=3)[0].sum()
     take = functools.partial(grad, retain_graph=True, create_graph=graph)
     assert [len(calls(take, y, inputs)) for inputs in (x, weights, leaves)] == [1, 1, 2]
-    energy = slope(y, x).square().sum()
+    energy = input_gradient(y, x).square().sum()
     assert [len(calls(take, energy, inputs)) for inputs in (x, weights[2], leaves[:4])] == [1, 1, 3]
 
 
@@ -269,3 +288,92 @@ def test_a_weight_that_changes_before_the_second_pass_is_refused():
         weights[0].detach().add_(1)
         with pytest.raises(RuntimeError, match="inplace"):
             energy.backward()
+
+
+def flatten_and_edit(function, tensors, draws):
+    """Takes three orders of gradients, each of a random few of the last, and edits them in place.
+
+    The result's gradient is a leaf too, as in a Jacobian-vector product by two backward passes.
+    """
+    y, norm = function(*tensors)
+    grad_y = torch.ones_like(y).requires_grad_()
+    leaves, found = [*tensors, grad_y], []
+    results = draws.choice([[y * grad_y], [y * y], [norm], [y * grad_y, norm]])
+    for order in range(3):
+        total = sum(draws.choice([torch.sum, lambda r: r.square().sum()])(r) for r in results)
+        total = total + (0 * grad_y).sum()  # keeps a graph where all else has vanished
+        chosen = draws.sample(leaves, draws.randint(1, len(leaves)))
+        create_graph = order < 2 and draws.random() < 0.8
+        gradients = grad(total, chosen, create_graph=create_graph, materialize_grads=True)
+        for index, gradient in enumerate(gradients):
+            if not gradient._is_zerotensor() and not (gradient.is_leaf and gradient.requires_grad):
+                gradient.view(-1)
+                gradient.mul_(0.5).add_(index)
+        found += [gradient.detach().clone() for gradient in gradients]
+        if not create_graph:
+            return found
+        results = draws.sample(gradients, draws.randint(1, len(gradients)))
+
+
+@pytest.mark.parametrize(("route", "k", "power"), [*WAYS, ("formula", 3, 1)])
+def test_gradients_of_every_order_can_be_flattened_and_edited(route, k, power):
+    for trial in range(25):
+        d, options = 1 + trial % 3, {"power": power, "norm": ["l1", "l2"][trial % 2]}
+        leaves = leaves_of(9, d, 20, k, seed=trial)
+        with pathnet.use_route(route):
+            ours, theirs = (
+                flatten_and_edit(functools.partial(f, **options), leaves, random.Random(trial))
+                for f in (fused, eager_with_own_gradients)
+            )
+        size = max(float(t.abs().max()) for t in theirs)
+        assert_close(ours, theirs, rtol=0, atol=1e-4 * size + 1e-6)
+
+
+def eager_with_own_gradients(*tensors, **options):
+    """`eager` joins W and c for the norm, so that their gradients are slices of one array."""
+    views = [t.view_as(t) for t in tensors]
+    for view in views:
+        view.register_hook(
+            lambda g: None if g is None else g.clone(memory_format=torch.contiguous_format)
+        )
+    return eager(*views, **options)
+
+
+def norm_and_ritz(function, x, *weights):
+    return function(x, *weights)[1] + ritz(function, x, *weights)
+
+
+COMPILED = [(*WAYS[0], norm_and_ritz), (*WAYS[1], gradient_norm), ("streamed", 1, 2, laplacian)]
+COMPILED += [
+    pytest.param(*way, loss, marks=pytest.mark.full)
+    for way in [*WAYS[:5], ("streamed", 1, 1), ("streamed", 3, 3)]
+    for loss in (norm_and_ritz, laplacian, gradient_norm)
+    if (*way, loss) not in COMPILED
+]
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(("route", "k", "power", "loss"), COMPILED)
+def test_compiled_autograd(route, k, power, loss):
+    torch.compiler.reset()
+    leaves = leaves_of(9, 2, 20, k)
+    with pathnet.use_route(route):
+        ours, theirs = (loss(functools.partial(f, power=power), *leaves) for f in (fused, eager))
+    expected = grad(theirs, leaves, materialize_grads=True)
+    captures = counters["compiled_autograd"]["captures"]
+    with torch._dynamo.config.patch(compiled_autograd=True):
+        torch.compile(lambda total: total.backward(), backend="eager")(ours)
+    assert counters["compiled_autograd"]["captures"] > captures
+    found = [torch.zeros_like(leaf) if leaf.grad is None else leaf.grad for leaf in leaves]
+    assert_close(found, expected, rtol=0, atol=1e-5 * max(g.abs().max() for g in expected))
+
+
+@pytest.mark.parametrize(("route", "k", "power"), [*WAYS[:6], ("streamed", 3, 2)])
+def test_autocast_around_the_backward_alone_changes_nothing(route, k, power):
+    leaves = leaves_of(9, 2, 20, k)
+    with pathnet.use_route(route):
+        y = fused(*leaves, power=power)[0].sum()
+    for create_graph in (False, True):
+        take = functools.partial(grad, y, leaves, retain_graph=True, create_graph=create_graph)
+        assert_close(torch.autocast("cpu", torch.bfloat16)(take)(), take(), rtol=0, atol=0)

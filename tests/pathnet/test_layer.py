@@ -3,17 +3,34 @@
 import copy
 import math
 import pickle
+import random
+import re
+import warnings
+from unittest import mock
 
 import pytest
 import safetensors.torch
 import torch
+import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils import prune
+from torch.testing import assert_close
 
 import pathnet
 from pathnet import TwoLayerReLU
-from pathnet.dispatch import checks
+from pathnet.dispatch import checks, inspection, planning
 from pathnet.kernels import products
-from tests.oracle import assert_equal, eager, fused, integer_problem, layer_of, problem, run
+from pathnet.kernels.planning import plan
+from tests.oracle import (
+    assert_equal,
+    eager,
+    fused,
+    integer_problem,
+    layer_of,
+    problem,
+    run,
+    tf32_allowed,
+)
 from tests.routes import prefer
 
 
@@ -187,7 +204,208 @@ def test_bad_arguments_are_named(index, value, error, message):
         fused(*tensors)
 
 
-@pytest.mark.parametrize("options", [{"width": 0}, {"width": 2.5}, {"init_scale": -1.0}])
-def test_bad_sizes_are_named(options):
-    with pytest.raises(ValueError, match=next(iter(options))):
-        TwoLayerReLU(**{"in_features": 3, "width": 4, **options})
+@pytest.mark.parametrize(
+    ("name", "value", "error"),
+    [
+        ("width", 0, ValueError),
+        ("width", 2.5, ValueError),
+        ("init_scale", -1.0, ValueError),
+        ("init_scale", "big", TypeError),
+        ("bias_scale", None, TypeError),
+        ("generator", 42, TypeError),
+        ("norm", 2, ValueError),
+    ],
+)
+def test_bad_settings_are_named(name, value, error):
+    with pytest.raises(error, match=f"{name} is {value!r}"):
+        TwoLayerReLU(**{"in_features": 3, "width": 4, name: value})
+
+
+def test_a_warm_call_is_planned_as_a_first_one(monkeypatch):
+    """A random walk changes one thing about the call at a time."""
+    prefer(monkeypatch, "mask", "dense", "products")
+    choices = {
+        "batch": [(5,), (6,), (2, 3), (), (0,)],
+        "d": [3, 4],
+        "k": [1, 2],
+        "bias": [True, False],
+        "dtype": [torch.float32, torch.float64],
+        "x_dtype": [None, torch.bfloat16],
+        "frozen": [None, "x", "hidden_weight", "output_weight"],
+        "norm": [None, "l1", "l2"],
+        "power": [1, 2, True, 5],
+        "output_scale": [1.0, 1, 0.5, -1.0],
+        "grad": [True, False],
+        "autocast": [False, True],
+        "tf32": [False, True],
+        "backend": ["cpu", "reference"],
+    }
+
+    def outcome(call):
+        layer = TwoLayerReLU(call["d"], 4, call["k"], bias=call["bias"], dtype=call["dtype"])
+        layer.norm, layer.power = call["norm"] or "l1", call["power"]
+        layer.output_scale = call["output_scale"]
+        x = torch.ones(*call["batch"], call["d"], dtype=call["x_dtype"] or call["dtype"])
+        for name, tensor in [("x", x), *layer.named_parameters()]:
+            tensor.requires_grad_(name != call["frozen"])
+        with (
+            torch.set_grad_enabled(call["grad"]),
+            torch.autocast("cpu", enabled=call["autocast"]),
+            tf32_allowed(call["tf32"]),
+            pathnet.use_backend(call["backend"]),
+        ):
+            order = checks.order_of(layer.norm) if call["norm"] else 0
+            settings = order, 0.0, False, layer.power, layer.output_scale
+            try:
+                found = planning.eager_plan(x, layer.weights, *settings)
+            except (TypeError, ValueError) as error:
+                return str(error)
+        return str(found), found.request
+
+    draws, calls = random.Random(0), []
+    usual = {name: values[0] for name, values in choices.items()}
+    for _ in range(12):
+        call = usual | {name: draws.choice(choices[name]) for name in draws.sample([*choices], 2)}
+        calls += [call | {name: value} for name in choices for value in choices[name]]
+    warm = [outcome(call) for call in calls]
+    for call, found in zip(calls, warm, strict=True):
+        plan.forget()
+        planning._checked_calls.clear()
+        assert outcome(call) == found, call
+
+
+def test_a_new_batch_size_repeats_no_check_and_a_known_one_no_planning():
+    layer = TwoLayerReLU(3, 4)
+    with pathnet.use_route("mask"):
+        layer(torch.ones(1, 3))
+        with mock.patch.object(checks, "check_call", side_effect=AssertionError):
+            for n in range(2, 6):
+                x = torch.randn(n, 3)
+                assert_close(layer(x), layer.to_sequential()(x))
+            with mock.patch.object(plan, "make", side_effect=AssertionError):
+                layer(torch.ones(2, 2, 3)).sum().backward()
+
+
+def suggested_code(message):
+    return re.search("`(.+?)`", str(message))[1]
+
+
+def follow(advice, **names):
+    """Run the code that an error or a warning suggests."""
+    return eval(suggested_code(advice), {"torch": torch, "TwoLayerReLU": TwoLayerReLU, **names})
+
+
+@pytest.mark.parametrize("name", ["hidden_weight", "hidden_bias", "output_weight", "output_bias"])
+@pytest.mark.parametrize("make", [lambda w: w / 50, lambda w: w[...], torch.clone, None])
+def test_from_weights_warns_where_it_cuts_the_graph(name, make):
+    weights = TwoLayerReLU(3, 4, output_bias=True).weights._asdict()
+    weights[name] = make(weights[name]) if make else weights[name].detach().requires_grad_()
+    with pytest.warns(UserWarning, match=f"{name} requires a gradient") as said:
+        layer = TwoLayerReLU.from_weights(**weights)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        quiet = TwoLayerReLU.from_weights(**weights | {name: follow(said[0].message, **weights)})
+    x = torch.randn(5, 3)
+    assert_equal(quiet(x, True), layer(x, True))
+    assert_close(fused(x, **weights), layer(x, True))
+
+
+def test_the_advice_for_a_scaled_sequential_keeps_the_function_and_its_norm():
+    layer, x = TwoLayerReLU(3, 9, 2, output_bias=True, output_scale=0.3), torch.randn(5, 3)
+    nn.init.normal_(layer.output_bias)
+    with pytest.raises(ValueError, match=r"output_scale is 0\.3") as error:
+        layer.to_sequential()
+    sequential = follow(error.value, layer=layer)
+    assert_close((sequential(x), pathnet.total_path_norm(sequential)), layer(x, True))
+
+
+def test_the_advice_for_a_stale_weight_gives_the_norm_of_the_call():
+    layer, x = TwoLayerReLU(3, 9), torch.randn(5, 3)
+    expected, source = layer(x, True), layer._parameters.pop("output_weight")
+    layer.output_weight = 0 * source
+    layer.register_forward_pre_hook(lambda own, _: setattr(own, "output_weight", 1 * source))
+    with pytest.raises(TypeError, match="stale") as error:
+        layer.path_norm()
+    assert_close(follow(error.value, layer=layer, x=x), expected)
+
+
+def test_a_traced_layer_refuses_the_norms_flag_and_its_advice_works():
+    layer, x = TwoLayerReLU(3, 9, norm="l2", output_scale=0.3), torch.randn(2, 3)
+    traced = torch.fx.symbolic_trace(layer)
+    assert_close([traced(x), traced(x, False)], [layer(x)] * 2)
+    with pytest.raises(AssertionError, match="return_path_norm is True") as error:
+        traced(x, True)
+    assert_close(follow(error.value, layer=layer)(x, True), layer(x, True))
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda layer, x: layer(x),
+        lambda layer, x: layer(x, return_path_norm=True)[1],
+        lambda layer, x: x + layer.path_norm(),
+        lambda layer, x: x + layer(torch.ones(3)),
+        lambda layer, x: fused(x, *layer.weights, power=2)[1],
+    ],
+)
+def test_a_traced_model_holds_no_stale_constant(use):
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = TwoLayerReLU(3, 9, bias_scale=1.0, power=2, output_scale=0.3)
+
+        def forward(self, x):
+            return use(self.layer, x)
+
+    model, x = Model(), torch.randn(2, 3)
+    traced = torch.fx.symbolic_trace(model)
+    model.layer.reset_parameters()
+    outputs, parameters = (traced(x), model(x)), list(model.parameters())
+    assert_close(*outputs)
+    assert_close(*(torch.autograd.grad(y.sum(), parameters) for y in outputs))
+
+
+class Doubling(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        return 2 * result if function is F.linear else result
+
+
+@pytest.mark.parametrize(
+    "patch",
+    [
+        lambda: mock.patch.object(nn.Linear, "forward", lambda own, x: x @ own.weight.T),
+        lambda: mock.patch.object(nn.ReLU, "forward", nn.GELU.forward),
+        lambda: mock.patch.object(F, "relu", F.gelu),
+        lambda: mock.patch.object(F, "linear", mock.Mock(wraps=F.linear)),
+        lambda: mock.patch.object(torch, "relu", torch.tanh),
+        Doubling,
+    ],
+)
+def test_from_sequential_refuses_patched_pytorch(patch):
+    sequential = block()
+    with patch(), pytest.raises(ValueError, match="a patch of PyTorch"):
+        TwoLayerReLU.from_sequential(sequential)
+    with torch.device("cpu"):
+        assert TwoLayerReLU.from_sequential(sequential).width == 33
+
+
+@pytest.mark.parametrize("hooks", [True, False])
+@pytest.mark.parametrize("weight", ["plain", "masked", "parametrized"])
+def test_a_copy_keeps_the_users_attributes_and_leaves_the_layer_alone(weight, hooks):
+    layer, x = TwoLayerReLU(3, 9), torch.randn(5, 3)
+    if weight == "masked":
+        prune.l1_unstructured(layer, "hidden_weight", 0.5)
+    elif weight == "parametrized":
+        nn.utils.parametrizations.weight_norm(layer, "hidden_weight")
+    own = {"my_hooks": [1], "use_hooks": False, "_hooks_by_name": {"a": 1}, "seen_hooks": {2}}
+    vars(layer).update(copy.deepcopy(own))
+    layer.register_buffer("mean", torch.ones(3))
+    layer.forward = layer.forward  # as undoing a patch leaves it
+    before = layer(x)
+
+    twin = inspection.with_weights(layer, layer.weights.map(lambda w: 2 * w.detach()), hooks)
+    for module in (layer, twin):
+        assert {name: getattr(module, name) for name in own} == own
+    assert list(twin.state_dict()) == ["hidden_weight", "hidden_bias", "output_weight", "mean"]
+    assert_close([layer(x), twin(x)], [before, 4 * before])

@@ -5,6 +5,7 @@ import importlib
 import pydoc
 import subprocess
 import sys
+import zipfile
 
 import pytest
 
@@ -91,6 +92,37 @@ def test_help_and_type_checkers_see_every_name():
     assert all(names[name] is getattr(pathnet, name) for name in pathnet.__all__)
     text = pydoc.plain(pydoc.render_doc(pathnet))
     assert [n for n in pathnet.__all__ if f" {n}(" not in text] == ["data", "functional"]
+
+
+@pytest.mark.slow
+def test_an_editor_completes_each_name_and_shows_its_signature(tmp_path, monkeypatch):
+    jedi = pytest.importorskip("jedi")
+    monkeypatch.setattr(jedi.settings, "cache_directory", str(tmp_path))
+    options = {"project": jedi.Project(ROOT), "environment": jedi.InterpreterEnvironment()}
+    offered = jedi.Script("import pathnet\npathnet.", **options).complete()
+    assert {completion.name for completion in offered} >= set(pathnet.__all__)
+    for name, argument in [("TwoLayerReLU", "width"), ("fit", "penalty"), ("fuse", "model")]:
+        signature, *_ = jedi.Script(f"import pathnet\npathnet.{name}(", **options).get_signatures()
+        assert argument in [parameter.name for parameter in signature.params]
+
+
+@pytest.mark.slow
+def test_the_package_imports_from_a_zip_of_its_python_files(tmp_path):
+    """It has no entries for folders, no stub and no native library."""
+    with zipfile.ZipFile(tmp_path / "code.zip", "w") as archive:
+        for file in FILES:
+            path = file.relative_to(ROOT)
+            if path.parts[:2] != ("pathnet", "kernels"):
+                archive.write(file, path if path.parts[0] == "pathnet" else "pathnet" / path)
+    script = """
+import sys; sys.path.insert(0, "code.zip")
+import torch, pathnet
+from pathnet import *
+assert "code.zip" in pathnet.__file__ and "code.zip" in pathnet.kernels.reference.__file__
+layer, x = TwoLayerReLU(100, 2000), torch.rand(100, 100)
+torch.testing.assert_close(layer(x, return_path_norm=True)[0], layer.to_sequential()(x))
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
 
 
 @pytest.mark.parametrize(

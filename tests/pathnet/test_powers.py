@@ -21,8 +21,18 @@ from tests.oracle import assert_as_accurate, problem, run, to
 POWERS = (2, 3, 4)
 
 
-def eager(x, hidden_weight, hidden_bias, output_weight, output_bias=None, norm="l1", power=1):
+def eager(
+    x,
+    hidden_weight,
+    hidden_bias,
+    output_weight,
+    output_bias=None,
+    norm="l1",
+    power=1,
+    output_scale=1,
+):
     """As a user would write it."""
+    output_weight = output_weight if output_scale == 1 else output_scale * output_weight
     hidden = F.linear(x, hidden_weight, hidden_bias).relu() ** power
     rows = [hidden_weight, *([] if hidden_bias is None else [hidden_bias[:, None]])]
     order = {"l1": 1, "l2": 2}[norm]
@@ -46,7 +56,7 @@ def powered(power=3, k=1, **options):
     return TwoLayerReLU(4, 30, k, bias_scale=0.5, power=power, **options)
 
 
-def by_formula(layer, x):
+def by_eager(layer, x):
     return eager(x, *layer.weights, norm=layer.norm, power=layer.power)
 
 
@@ -101,14 +111,16 @@ def test_the_norm_ignores_a_rescaling_that_keeps_the_function():
     layer, x, scale = powered(dtype=torch.float64), torch.rand(9, 4).double(), torch.rand(30) + 0.5
     b, c, a, _ = layer.weights
     other = b * scale[:, None], c * scale, a / scale.double() ** 3
-    assert_close(TwoLayerReLU.from_weights(*other, power=3)(x, True), layer(x, True))
+    assert_close(
+        TwoLayerReLU.from_weights(*map(torch.detach, other), power=3)(x, True), layer(x, True)
+    )
 
 
 def test_a_pickle_keeps_the_power_and_needs_a_release_that_knows_it(monkeypatch):
     layer, x = powered(), torch.rand(5, 4)
     stored, plain = pickle.dumps(layer), pickle.dumps(powered(1))
     for twin in (pickle.loads(stored), copy.deepcopy(layer), copy.copy(layer)):
-        assert_close(twin(x, True), by_formula(layer, x))
+        assert_close(twin(x, True), by_eager(layer, x))
         assert repr(twin).endswith("power=3)")
     monkeypatch.delattr(checks, "power_of")
     assert pickle.loads(plain).power == 1
@@ -135,10 +147,10 @@ def test_compile_sees_each_power(route, used):
 
 def test_export_tracing_and_torch_func():
     layer, x = powered(k=2), torch.rand(5, 4)
-    expected = by_formula(layer, x)[0]
+    expected = by_eager(layer, x)[0]
     assert_close(torch.export.export(layer, (x,)).module()(x), expected)
     assert_close(torch.fx.symbolic_trace(layer)(x), expected)
-    functions = layer, lambda row: by_formula(layer, row)[0]
+    functions = layer, lambda row: by_eager(layer, row)[0]
     assert_close(*(torch.func.vmap(torch.func.hessian(f))(x) for f in functions))
 
 
@@ -170,16 +182,16 @@ LABELS = (X[:, 0] > 0).float()
 
 
 def same_function(layer, other, **tolerance):
-    assert_close(other(X), by_formula(layer, X)[0], **tolerance)
+    assert_close(other(X), by_eager(layer, X)[0], **tolerance)
 
 
 def one_step(train):
     """`train` takes one step of SGD with the rate 0.01 and the penalty 0.1, and gives the layer."""
 
     def check(layer):
-        y, norm = by_formula(layer, X)
-        slopes = torch.autograd.grad(F.mse_loss(y[:, 0], LABELS) + 0.1 * norm, layer.weights[:3])
-        expected = [w - 0.01 * g for w, g in zip(layer.weights, slopes, strict=False)]
+        y, norm = by_eager(layer, X)
+        gradients = torch.autograd.grad(F.mse_loss(y[:, 0], LABELS) + 0.1 * norm, layer.weights[:3])
+        expected = [w - 0.01 * g for w, g in zip(layer.weights, gradients, strict=False)]
         trained = train(layer)
         assert trained.power == 3
         assert_close(trained.weights[:3], expected)
@@ -203,16 +215,16 @@ def by_sgd(layer):
 
 
 def adam(layer):
-    expected = F.mse_loss(by_formula(layer, X)[0][:, 0], LABELS)
+    expected = F.mse_loss(by_eager(layer, X)[0][:, 0], LABELS)
     assert_close(pathnet.FusedAdam(layer).train_step(X, LABELS), expected)
 
 
 def errors(layer):
-    return ((by_formula(layer, X)[0][:, 0] > 0.5) != LABELS).double().mean().item()
+    return ((by_eager(layer, X)[0][:, 0] > 0.5) != LABELS).double().mean().item()
 
 
 def risk(layer):
-    return (by_formula(layer, X)[0][:, 0] - LABELS).square().clamp(max=4).mean().item()
+    return (by_eager(layer, X)[0][:, 0] - LABELS).square().clamp(max=4).mean().item()
 
 
 def near(found, expected):
@@ -261,7 +273,7 @@ def plotted(layer):
 def in_a_model(function):
     def check(layer):
         model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 4), layer)
-        expected = by_formula(layer, model[:3](X))[0]
+        expected = by_eager(layer, model[:3](X))[0]
         changed = function(model)
         assert_close((changed if isinstance(changed, nn.Module) else model)(X), expected)
 
@@ -277,13 +289,13 @@ def planned(layer):
 
 def with_activity(layer):
     hidden = F.linear(X, *layer.weights[:2]).relu() ** 3
-    assert_close(layer.with_activity(X), (by_formula(layer, X)[0], hidden.sum(0)))
+    assert_close(layer.with_activity(X), (by_eager(layer, X)[0], hidden.sum(0)))
 
 
 HONOURED = {
     "FusedAdam": adam,
     "FusedSGD": one_step(by_sgd),
-    "TwoLayerReLU.forward": lambda layer: assert_close(layer(X, True), by_formula(layer, X)),
+    "TwoLayerReLU.forward": lambda layer: assert_close(layer(X, True), by_eager(layer, X)),
     "TwoLayerReLU.path_norm": lambda layer: near(layer.path_norm().item(), masses(layer).sum()),
     "TwoLayerReLU.with_activity": with_activity,
     "backend_for": planned,
@@ -326,13 +338,14 @@ REFUSED = {
     "prox_": lambda layer: pathnet.prox_(layer, 0.1),
     "prune_on_data": lambda layer: pathnet.prune_on_data(layer, [X]),
 }
-BESIDE_THE_POINT = {
+NOT_READERS = {
     # They hold a layer, or draw or describe its weights.
     *("FitResult", "ShortCode", "TwoLayerReLU.reset_parameters", "TwoLayerReLU.extra_repr"),
 }
 
 
-def test_each_name_that_takes_a_layer_is_listed():
+def names_that_take_a_layer(setting):
+    """Functions that take the weights one by one must have the setting as an argument."""
     names = {name: getattr(pathnet, name) for name in pathnet.__all__}
     for module in ("data", "functional"):
         owner = names.pop(module)
@@ -341,12 +354,16 @@ def test_each_name_that_takes_a_layer_is_listed():
     for name, function in names.items():
         parameters = inspect.signature(function).parameters.keys() if callable(function) else set()
         if "hidden_weight" in parameters:
-            assert "power" in parameters, name
+            assert setting in parameters, name
         if parameters & {"layer", "model"}:
             takers.add(name)
     own = vars(TwoLayerReLU).items()
     takers |= {f"TwoLayerReLU.{n}" for n, f in own if inspect.isfunction(f) and n[0] != "_"}
-    assert takers == {*HONOURED, *REFUSED, *BESIDE_THE_POINT}
+    return takers - NOT_READERS
+
+
+def test_each_name_that_takes_a_layer_is_listed():
+    assert names_that_take_a_layer("power") == {*HONOURED, *REFUSED}
 
 
 @pytest.mark.parametrize("name", [*HONOURED, *REFUSED])

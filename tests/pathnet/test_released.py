@@ -5,8 +5,6 @@ import torch
 from torch.testing import assert_close
 
 import pathnet
-from pathnet.dispatch import planning
-from pathnet.kernels.planning import tuned
 from tests.pathnet.test_fit import FIXTURES
 
 
@@ -59,18 +57,9 @@ def test_what_0_2_dev0_pickled():
     assert str(stored["tuning"]).count("kept") == 1
 
 
-def test_a_tuning_cache_of_format_1_still_decides(tmp_path, monkeypatch):
-    """As a shipped table of this machine, so that the versions do not count."""
-    layer, x = pathnet.TwoLayerReLU(8, 20), torch.randn(5, 8)
-    device = tuned.key(planning.request_for(x, layer.weights, 0, [False] * 5))[0]
-    entries = tuned.read(FIXTURES / "tuned-1.json")
-    table = tuned.encode({(device, *key[1:]): entry for key, entry in entries.items()})
-    (tmp_path / "table.json").write_bytes(table)
-    monkeypatch.setattr(tuned, "SHIPPED", tmp_path)
-    for asked, route in [
-        ({}, "formula"),
-        ({"return_path_norm": True}, "mask"),
-        ({"step": True}, "mask"),
-    ]:
-        found = pathnet.plan_for(layer, x, **asked)
-        assert (found.route, "`tune`" in found.reason) == (route, True)
+@pytest.mark.parametrize(("release", "scale"), [("0.3", 1.0), ("0.4", 1 / 6)])
+def test_pickled_layers(release, scale):
+    stored = torch.load(FIXTURES / f"layers_{release}.pt", weights_only=False)
+    for layer, outputs in zip(stored["layers"], stored["outputs"], strict=True):
+        assert layer.output_scale == scale
+        assert_close(layer(stored["x"], return_path_norm=True), outputs)

@@ -103,7 +103,10 @@ def contiguous_gradient(gradient: Tensor | None) -> Tensor | None:
     """Return the gradient with memory of its own in row-major order, copying it only if needed."""
     if gradient is None or gradient.layout != torch.strided:
         return gradient
-    return gradient.contiguous()
+    is_slice = gradient._base is not None and gradient._base.numel() != gradient.numel()
+    if is_slice or not gradient.is_contiguous():
+        return gradient.clone(memory_format=torch.contiguous_format)
+    return gradient
 
 
 def added(first: Sequence[Tensor | None], second: Sequence[Tensor | None]) -> list[Tensor | None]:

@@ -108,7 +108,6 @@ class _Linked(torch.autograd.Function):
         return known.detach()
 
     @staticmethod
-    @engine.backward
     def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
         return None, grad
 

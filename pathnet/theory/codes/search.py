@@ -164,17 +164,11 @@ class _Search:
 
 def _recipes(outputs: int) -> list[Recipe]:
     """Return the recipes to try. The first suits much data, and the others less."""
-    logit_scale, widest = (
-        0.8 if outputs == 1 else 0.45,
-        min(network.MOST_NEURONS, max(24, 4 * outputs)),
-    )
+    scale = 0.8 if outputs == 1 else 0.45
+    widest = min(network.MOST_NEURONS, max(24, 4 * outputs))
     widths = widest, min(widest, max(8, 2 * outputs)), max(2, outputs)
-    return [
-        Recipe(*each)
-        for each in itertools.product(
-            widths, (logit_scale, 1.5 * logit_scale, 3 * logit_scale), (0.9, 0.3)
-        )
-    ]
+    settings = itertools.product(widths, (scale, 1.5 * scale, 3 * scale), (0.9, 0.3))
+    return [Recipe(*each) for each in settings]
 
 
 def _maps(d: int, image_shape: Sequence[int] | None) -> list[tuple[Dictionary, bool]]:

@@ -38,7 +38,7 @@ def train(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Train integer weights and real biases, on centred columns of similar spread.
 
-    The loss is 2 (1 − √p) for the true class's probability p, so hopeless rows penalties little. The
+    The loss is 2 (1 − √p) for the true class's probability p, so hopeless rows pull little. The
     penalty is a concave path norm, which stands in for the code's length. Late in the run, weights
     near an integer are frozen there, and the free ones make up for them.
     """
