@@ -4,13 +4,16 @@ from pathnet.kernels.planning import first_use
 from tests.simulated_gpu import cuda_kernels, operators, runtime, triton_kernels, twins
 from tests.simulated_gpu.machine import GPUS
 
+WITHOUT_RESULTS = b"spin_kernel", b"uniform_and_transform"
+"""That of `torch.cuda._sleep`, and the draw with which operators.py advances a generator."""
+
 
 def _launch(call):
     if call.name is None:
         triton_kernels.launch(call)
     elif name := cuda_kernels.name_of(call):
         cuda_kernels.launch(call, name)
-    elif b"spin_kernel" not in call.name:  # `torch.cuda._sleep`, which only takes time
+    elif not any(name in call.name for name in WITHOUT_RESULTS):
         raise runtime.Fault(f"unknown call: nothing computes the kernel {call.name.decode()}")
 
 

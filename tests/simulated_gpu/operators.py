@@ -43,6 +43,10 @@ class Operator:
     def written_names(self):
         return [n for n, p in self.parameters.items() if p.alias_info and p.alias_info.is_write]
 
+    @functools.cached_property
+    def draws(self):
+        return torch.Tag.nondeterministic_seeded in self.operator.tags
+
     def __call__(self, *positional, **keywords):
         with tensors.unobserved():
             return self._launch(dict(zip(self.parameters, positional, strict=False)) | keywords)
@@ -54,6 +58,9 @@ class Operator:
         self._check(device, given, inputs, written)
         if self._waits(given):
             torch.cuda.current_stream(device).synchronize()
+        if self.draws:  # so that PyTorch applies its rules for generators in graphs
+            draw = own_kernel(aten.uniform_.default)
+            draw(torch.empty(1, device=device), generator=given.get("generator"))
         stream = tensors.current_stream(device.index)
         runtime.announce(f"aten::{self.name}", device.index, stream)
 
@@ -102,6 +109,9 @@ class Operator:
             raise NotImplementedError(f'"{self.name}_cuda" not implemented for {inputs[0].dtype}')
         if self.name == "linalg_lstsq" and given.get("driver") not in (None, "gels"):
             raise RuntimeError("torch.linalg.lstsq: `driver` other than `gels` is not supported")
+        is_fused_step = self.name.startswith("_fused_") and torch.is_tensor(given.get("lr"))
+        if is_fused_step and given["lr"].is_cuda and given["lr"].dtype != torch.float32:
+            raise RuntimeError(f"expected scalar type Float but found {given['lr'].dtype}")
         if (generator := given.get("generator")) and generator.device.type != "cuda":
             raise RuntimeError("Expected a 'cuda' device type for generator but found 'cpu'")
 
@@ -121,7 +131,7 @@ class Operator:
             return self._call(tensors.mapped(torch.ones_like, arguments))
 
     def _compute(self, arguments, device):
-        if torch.Tag.nondeterministic_seeded not in self.operator.tags:
+        if not self.draws:
             return self._call(arguments)
         generator = arguments.get("generator") or torch.cuda.default_generators[device.index]
         offset = generator.get_offset()
@@ -133,7 +143,7 @@ class Operator:
         own = {name: self._for_cpu(name, arguments) for name in arguments}
         if "generator" in self.parameters:
             own["generator"] = torch.Generator().manual_seed(seed)
-        elif torch.Tag.nondeterministic_seeded in self.operator.tags:
+        elif self.draws:
             with torch.random.fork_rng(devices=[]):
                 torch.default_generator.manual_seed(seed)
                 return arguments, self.operator(**own)
@@ -164,8 +174,9 @@ def _device_of(inputs, given):
     return torch.device("cuda", torch.cuda.current_device()) if device.index is None else device
 
 
-def _own_kernel(operator):
-    """PyTorch's CUDA implementation, which stays callable after it has been replaced."""
+@functools.cache
+def own_kernel(operator):
+    """PyTorch's CUDA implementation, if first asked for before `install` has replaced it."""
     keys = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
     return functools.partial(torch.library.get_kernel(operator, "CUDA").call_boxed, keys)
 
@@ -186,7 +197,7 @@ def _poisoning(allocate):
 
 def _copies():
     """Between two devices PyTorch's own code runs, and calls cudaMemcpyAsync."""
-    between, within = _own_kernel(aten.copy_.default), Operator("copy_", "")
+    between, within = own_kernel(aten.copy_.default), Operator("copy_", "")
     each_within = Operator("_foreach_copy_", "")
 
     def copy_(to, source, non_blocking=False):
@@ -209,14 +220,15 @@ def _copies():
 def install():
     """Returns the registrations, which last as long as that object."""
     kernels = {}
+    own_kernel(aten.uniform_.default)
     for full_name in torch._C._dispatch_get_all_op_names():
         name, _, overload = full_name.removeprefix("aten::").partition(".")
         replaced = full_name.startswith("aten::") and name not in UNCHANGED
         if replaced and torch._C._dispatch_has_kernel_for_dispatch_key(full_name, "CUDA"):
             kernels[full_name] = Operator(name, overload)
     kernels |= _copies()
-    kernels["aten::empty.memory_format"] = _poisoning(_own_kernel(aten.empty.memory_format))
-    kernels["aten::empty_strided"] = _poisoning(_own_kernel(aten.empty_strided.default))
+    kernels["aten::empty.memory_format"] = _poisoning(own_kernel(aten.empty.memory_format))
+    kernels["aten::empty_strided"] = _poisoning(own_kernel(aten.empty_strided.default))
     registrations = torch.library.Library("aten", "IMPL")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that a kernel is replaced

@@ -67,22 +67,18 @@ def leaves(value):
     return [t for each in value for t in leaves(each)] if isinstance(value, list | tuple) else []
 
 
-def mapped(function, value):
+def mapped(function, value, done=None):
     """The same nesting, with `function` applied once to each distinct tensor."""
-    done = {}
-
-    def visit(value):
-        if isinstance(value, torch.Tensor):
-            if id(value) not in done:
-                done[id(value)] = function(value)
-            return done[id(value)]
-        if isinstance(value, dict):
-            return {key: visit(each) for key, each in value.items()}
-        if hasattr(value, "_make"):
-            return value._make(map(visit, value))
-        return type(value)(map(visit, value)) if isinstance(value, list | tuple) else value
-
-    return visit(value)
+    done = {} if done is None else done
+    if isinstance(value, torch.Tensor):
+        if id(value) not in done:
+            done[id(value)] = function(value)
+        return done[id(value)]
+    if isinstance(value, dict):
+        return {key: mapped(function, each, done) for key, each in value.items()}
+    if not isinstance(value, list | tuple):
+        return value
+    return getattr(value, "_make", type(value))([mapped(function, each, done) for each in value])
 
 
 def current_stream(device):
