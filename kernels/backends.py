@@ -20,18 +20,18 @@ SERVED_DTYPES = (*KERNEL_DTYPES, torch.float64)
 
 
 def interpreting() -> bool:
-    """Whether Triton runs its kernels on CPU tensors, in its interpreter."""
+    """Return whether Triton runs its kernels on CPU tensors, in its interpreter."""
     return os.environ.get("TRITON_INTERPRET") == "1"
 
 
 def triton_version() -> str:
-    """Of the Triton that the back end has loaded. Its distribution goes by several names."""
+    """Return the loaded Triton's version. Its distribution goes by several names."""
     return getattr(sys.modules.get("triton"), "__version__", "unknown")
 
 
-def _require_nvidia_card(hint: str) -> None:
+def _require_nvidia_gpu(hint: str) -> None:
     if torch.version.hip:
-        raise Unavailable("this is PyTorch for ROCm, and the kernels are for NVIDIA's cards only")
+        raise Unavailable("this is PyTorch for ROCm, and the kernels are for NVIDIA GPUs only")
     if not torch.cuda.is_available():
         raise Unavailable(f"there is no CUDA device ({hint})")
 
@@ -46,7 +46,7 @@ def _load_cpu() -> Backend:
 
 def _load_triton() -> Backend:
     if not interpreting():
-        _require_nvidia_card("TRITON_INTERPRET=1 runs the kernels on a CPU")
+        _require_nvidia_gpu("TRITON_INTERPRET=1 runs the kernels on a CPU")
     if importlib.util.find_spec("triton") is None:
         raise Unavailable("Triton is not installed")
     try:
@@ -61,7 +61,7 @@ def _load_triton() -> Backend:
 
 def _load_cuda() -> Backend:
     kernels = CudaKernels()
-    _require_nvidia_card("the library is built")
+    _require_nvidia_gpu("the library is built")
     kernels.probe()
     return dataclasses.replace(load("triton"), name="cuda", neurons=kernels)
 
@@ -77,7 +77,7 @@ DEFAULTS = {"cpu": "cpu", "cuda": "triton"}
 
 @functools.cache
 def try_load(name: str) -> Backend | str:
-    """The back end, or why it is unavailable."""
+    """Return the back end, or the reason why it is unavailable."""
     try:
         return LOADERS[name]()
     except Unavailable as error:
@@ -85,7 +85,7 @@ def try_load(name: str) -> Backend | str:
 
 
 def load(name: str) -> Backend:
-    """The named back end. Raises Unavailable, with the reason, if it cannot run here."""
+    """Return the named back end, or raise Unavailable with the reason why it cannot run here."""
     if name not in LOADERS:
         raise ValueError(f"unknown back end {name!r}; choose from {', '.join(LOADERS)}")
     backend = try_load(name)
@@ -95,7 +95,7 @@ def load(name: str) -> Backend:
 
 
 def device_type(name: str) -> str:
-    """Where a back end's kernels run. The reference has none, and runs anywhere."""
+    """Return where a back end's kernels run. The reference has none, and runs anywhere."""
     return "cuda" if name == "cuda" or (name == "triton" and not interpreting()) else "cpu"
 
 
@@ -105,7 +105,7 @@ def warn_once(message: str) -> None:
 
 
 def why_unavailable(name: str, device: torch.device) -> str | None:
-    """Why this back end cannot run on a device of its kind."""
+    """Return why this back end cannot run on a device of its type, or None if it can."""
     if isinstance(backend := try_load(name), str):
         return backend
     if device.type == "cuda" and (found := torch.cuda.get_device_capability(device)) < (8, 0):
@@ -120,7 +120,7 @@ def _serving(name: str, device: torch.device, dtype: torch.dtype) -> Backend:
     if device.type != device_type(name) or dtype not in SERVED_DTYPES:
         raise Unavailable(
             f"the {name} back end serves floating-point tensors on "
-            f"{device_type(name)}, not {dtype} on {device}"
+            f"{device_type(name)}, not {dtype} on {device}; move them, or choose another back end"
         )
     if reason := why_unavailable(name, device):
         raise Unavailable(f"the {name} back end is unavailable: {reason}")
@@ -129,7 +129,7 @@ def _serving(name: str, device: torch.device, dtype: torch.dtype) -> Backend:
 
 @functools.cache
 def select(name: str | None, device: torch.device, dtype: torch.dtype) -> Backend:
-    """The named back end, or with no name the default for this device and dtype."""
+    """Return the named back end or, with no name, the default for this device and dtype."""
     if name is not None:
         return _serving(name, device, dtype)
     if dtype in SERVED_DTYPES and device.type in DEFAULTS:

@@ -38,12 +38,13 @@ def clear_of_kink_(x: Tensor, weights: Weights, dtype: torch.dtype) -> None:
 
 
 def error(found: Tensor, exact: Tensor) -> float:
-    """The relative error in the Euclidean norm. NaN if either holds any."""
+    """Return the relative error in the Euclidean norm, or NaN if either tensor holds NaN."""
     distance = (found.detach().to(exact) - exact.detach()).norm()
     return float(distance / exact.detach().norm()) if distance else 0.0
 
 
 def worst_error(found: Sequence[Tensor], exact: Sequence[Tensor]) -> float:
+    """Return the largest `error` of any pair, or NaN if any is NaN."""
     errors = [error(*pair) for pair in zip(found, exact, strict=True)]
     return float(torch.tensor(errors, device="cpu").max())
 
@@ -51,9 +52,9 @@ def worst_error(found: Sequence[Tensor], exact: Sequence[Tensor]) -> float:
 def agrees(
     found: Sequence[Tensor], eager: Sequence[Tensor], exact: Sequence[Tensor], dtype: torch.dtype
 ) -> bool:
-    """Whether each error is within 3 times eager PyTorch's, plus a few units of `dtype`.
+    """Return whether each error is within 3 times eager PyTorch's, plus a few units of `dtype`.
 
-    In float64 eager PyTorch is the measure, so the units must hold its own error too.
+    In float64 eager PyTorch is also the reference, so the units must cover its own error too.
     """
     units = {torch.float64: 256, torch.float32: 16}.get(dtype, 2) * torch.finfo(dtype).eps
     return all(

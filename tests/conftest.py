@@ -21,6 +21,8 @@ from tests.builds import LANES
 ROOT = Path(__file__).parents[1]
 INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
 SIMULATED = bool(simulated_gpu.GPUS)
+FULL_IF_SIMULATED = [pytest.mark.full] if SIMULATED else []
+"""For a test that is quick on a real GPU, and takes the simulated one too long for CI."""
 
 hypothesis.settings.register_profile("pathnet", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("pathnet")
@@ -42,13 +44,9 @@ PLACES = (
         pytest.param(Place("reference", "cpu"), id="reference"),
         pytest.param(Place("cpu", "cpu"), id="cpu"),
         pytest.param(Place("triton", "cuda"), id="triton", marks=pytest.mark.gpu),
-        pytest.param(Place("cuda", "cuda"), id="cuda", marks=pytest.mark.gpu),
+        pytest.param(Place("cuda", "cuda"), id="cuda", marks=[pytest.mark.gpu, *FULL_IF_SIMULATED]),
     ]
 )
-
-
-def pytest_configure(config):
-    config.addinivalue_line("markers", "simulated: counts or plants faults on the simulated GPU")
 
 
 def pytest_report_header():

@@ -18,6 +18,8 @@ TOLERANCE = 16
 
 
 class Case(NamedTuple):
+    """A problem with n samples, d inputs, m neurons and k outputs."""
+
     dtype: torch.dtype
     n: int
     d: int
@@ -26,22 +28,29 @@ class Case(NamedTuple):
     density: float = 1.0
     tf32: bool = False
     power: int = 1
+    output_scale: float = 1.0
 
     def __str__(self) -> str:
         sizes = f"n={self.n:<4} d={self.d:<4} m={self.m:<4} k={self.k:<2}"
-        remark = "TF32" if self.tf32 else "sparse" if self.density < 1 else ""
-        remark = f"p={self.power}" if self.power > 1 else remark
+        remarks = {
+            "TF32": self.tf32,
+            "sparse": self.density < 1,
+            f"p={self.power}": self.power > 1,
+            "scaled": self.output_scale != 1,
+        }
+        remark = " ".join(text for text, holds in remarks.items() if holds)
         return f"{self.dtype!s:<15} {sizes} {remark:<6}"
 
     @property
     def last_place(self) -> float:
-        """In float64 the measure has an error of its own."""
+        """The unit of error. It is wider in float64, where the reference is no more accurate."""
         own = torch.finfo(torch.float16 if self.tf32 else self.dtype).eps
         return 16 * own if self.dtype == torch.float64 else own
 
 
 SMALL = [Case(dtype, 67, 83, 301, k) for dtype in backends.KERNEL_DTYPES for k in (1, 10)]
 SMALL += [Case(torch.float32, 67, 3, 131, 2, power=2), Case(torch.float64, 67, 2, 131, 1, power=3)]
+SMALL += [Case(torch.float32, 67, 83, 301, k, output_scale=0.3) for k in (1, 10)]
 TF32 = [Case(torch.float32, 67, 80, 304, k, tf32=True) for k in (1, 10)]
 MANY_BLOCKS = [
     Case(torch.float32, *shape, k, density)
@@ -55,9 +64,9 @@ MANY_BLOCKS = [
 
 
 def _results(layer: pathnet.TwoLayerReLU, x: Tensor, grad_y: Tensor) -> list[Tensor]:
-    """What each operation gives: forward, backward, the norm alone and Adam's step.
+    """Return the results of the forward, the backward, the norm alone and a step of Adam.
 
-    At power 1 there is also prox, and at another a second derivative.
+    At power 1 they include the proximal step, and at other powers a second derivative.
     """
     x, parameters = x.clone().requires_grad_(), list(layer.parameters())
     y, norm = layer(x, return_path_norm=True)
@@ -66,8 +75,8 @@ def _results(layer: pathnet.TwoLayerReLU, x: Tensor, grad_y: Tensor) -> list[Ten
     if layer.power == 1:
         results += pathnet.prox_(copy.deepcopy(layer), 0.01).parameters()
     else:
-        (slope,) = torch.autograd.grad(layer(x), x, grad_y, create_graph=True)
-        results += torch.autograd.grad(slope.square().sum(), [x, *parameters[:3]])
+        (grad_x,) = torch.autograd.grad(layer(x), x, grad_y, create_graph=True)
+        results += torch.autograd.grad(grad_x.square().sum(), [x, *parameters[:3]])
     if x.element_size() > 2:
         optimizer = pathnet.FusedAdam(layer, lr=0.1, penalty=0.01, eps=1.0)
         optimizer.train_step(x.detach(), grad_y)
@@ -76,15 +85,17 @@ def _results(layer: pathnet.TwoLayerReLU, x: Tensor, grad_y: Tensor) -> list[Ten
 
 
 def error_of(name: str, case: Case) -> float:
-    """The largest relative error, which is NaN if any is."""
-    generator, (dtype, n, d, m, k, density, tf32, power) = torch.Generator().manual_seed(0), case
+    """Return the named back end's largest relative error, which is NaN if any error is."""
+    generator, (dtype, n, d, m, k, density, tf32, *_) = torch.Generator().manual_seed(0), case
 
     def draw(*shape: int, scale: float = 1.0) -> Tensor:
         return (scale * torch.randn(shape, generator=generator)).to(dtype)
 
     # Whole inputs, weights in eighths and biases in between keep clear of ReLU's kink.
     hidden = draw(m, d).round() / 8, draw(m).round() / 8 + 1 / 16
-    layer = pathnet.TwoLayerReLU.from_weights(*hidden, draw(k, m, scale=0.1), draw(k), power=power)
+    layer = pathnet.TwoLayerReLU.from_weights(
+        *hidden, draw(k, m, scale=0.1), draw(k), power=case.power, output_scale=case.output_scale
+    )
     x = draw(n, d).round() * (torch.rand(n, d, generator=generator) < density)
     grad_y = draw(n, k) + 1
     with pathnet.use_backend("reference"):
@@ -104,8 +115,42 @@ def _describe(name: str) -> str:
         return "plain PyTorch"
     if name == "cpu":
         return f"{best_instruction_set()} build, {torch.get_num_threads()} threads"
-    on_card = backends.device_type(name) == "cuda"
-    return hardware(torch.device("cuda")) if on_card else "in the interpreter"
+    on_gpu = backends.device_type(name) == "cuda"
+    return hardware(torch.device("cuda")) if on_gpu else "in the interpreter"
+
+
+def _cases(name: str) -> list[Case]:
+    if name == "reference":
+        return SMALL
+    if name != "triton":
+        return SMALL + MANY_BLOCKS
+    return SMALL + TF32 if backends.interpreting() else SMALL + TF32 + MANY_BLOCKS
+
+
+def _passes(name: str, case: Case) -> bool:
+    """Run one case, and print its line."""
+    try:
+        error = error_of(name, case)
+    except Unavailable as fault:
+        print(f"{'':<10} {case} FAILED: {fault}", flush=True)
+        return False
+    is_right = error <= TOLERANCE * case.last_place
+    print(f"{'':<10} {case} error {error:.1e}  {'ok' if is_right else 'MISMATCH'}", flush=True)
+    return is_right
+
+
+def _gpu_summary(passed: dict[str, bool]) -> str:
+    """Say what this check has shown about the GPU, since lines of "ok" may all be the CPU's."""
+    on_gpu = [name for name in passed if backends.device_type(name) == "cuda"]
+    if on_gpu:
+        verdict = "passed" if all(passed[name] for name in on_gpu) else "FAILED"
+        return f"The GPU kernels {verdict} on {hardware(torch.device('cuda'))}."
+    if backends.interpreting() or not torch.cuda.is_available():
+        return "Nothing ran on a GPU: every result above is from the CPU."
+    return (
+        f"Nothing ran on the GPU ({hardware(torch.device('cuda'))}): every result above is from "
+        "the CPU. On this GPU pathnet uses plain PyTorch, and not its own kernels."
+    )
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -117,22 +162,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     print(f"torch {torch.__version__} on {hardware(torch.device('cpu'))}")
-    failed = False
+    passed = {}
     for name in backends.LOADERS:
         if reason := backends.why_unavailable(name, torch.device(backends.device_type(name))):
             print(f"{name:<10} unavailable: {reason}")
-            failed |= name in options.require
-            continue
-        print(f"{name:<10} available: {_describe(name)}")
-        has_blocks = name != "reference" and not (name == "triton" and backends.interpreting())
-        for case in SMALL + TF32 * (name == "triton") + MANY_BLOCKS * has_blocks:
-            try:
-                error = error_of(name, case)
-            except Unavailable as fault:
-                print(f"{'':<10} {case} FAILED: {fault}")
-                failed = True
-                continue
-            right = error <= TOLERANCE * case.last_place
-            print(f"{'':<10} {case} error {error:.1e}  {'ok' if right else 'MISMATCH'}", flush=True)
-            failed |= not right
-    return int(failed)
+        else:
+            print(f"{name:<10} available: {_describe(name)}")
+            verdicts = [_passes(name, case) for case in _cases(name)]
+            passed[name] = all(verdicts)
+    print(f"\n{_gpu_summary(passed)}")
+    return 0 if all(passed.values()) and set(options.require) <= set(passed) else 1

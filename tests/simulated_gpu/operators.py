@@ -141,6 +141,8 @@ class Operator:
     def _call(self, arguments, seed=0):
         """Returns the arguments, and the CPU operator's result for them."""
         own = {name: self._for_cpu(name, arguments) for name in arguments}
+        if self.name in MATMULS and tensors.leaves(own)[0].element_size() == 2:
+            return arguments, self._multiply_in_float32(own)
         if "generator" in self.parameters:
             own["generator"] = torch.Generator().manual_seed(seed)
         elif self.draws:
@@ -148,6 +150,17 @@ class Operator:
                 torch.default_generator.manual_seed(seed)
                 return arguments, self.operator(**own)
         return arguments, self.operator(**own)
+
+    def _multiply_in_float32(self, own):
+        """cuBLAS sums in float32 too, and the CPU's 16-bit matmuls are very slow."""
+        dtype, *others = {tensor.dtype for tensor in tensors.leaves(own)}
+        if others:
+            return self.operator(**own)  # which refuses mixed dtypes
+        result = self.operator(**tensors.mapped(torch.Tensor.float, own))
+        if not self.written_names:
+            return result.to(dtype)
+        out = own[self.written_names[0]]
+        return (out.resize_(result.shape) if _is_empty(out) else out).copy_(result)
 
     def _for_cpu(self, name, arguments):
         value = arguments[name]
