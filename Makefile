@@ -7,13 +7,15 @@ RESULTS := "$${OUT:-results}"
 LIBRARY := kernels/libpathnet_portable.so
 NATIVE := $(shell find csrc tests benchmarks -name "*.h" -o -name "*.cpp" -o -name "*.cu")
 PER_BACKEND := tests/kernels/test_layer.py tests/kernels/test_steps.py
-INTERPRETED := $(addprefix tests/kernels/test_,triton.py triton_streamed.py first_use.py planted_terms.py)
+INTERPRETED := $(addprefix tests/kernels/test_,triton.py triton_streamed.py planted_terms.py)
 
-.PHONY: train setup test test-compiled test-interpreted lint test-full test-sanitized
-.PHONY: test-old-torch test-old-triton test-platforms emulate benchmark gpu-check
+.PHONY: train setup test test-compiled test-simulated test-interpreted lint test-full
+.PHONY: test-sanitized test-old-torch test-old-triton test-platforms emulate benchmark gpu-check
 
+# The paper's run from all 10,000 neurons. A mode in ARGS takes the place of this one.
+MODE = $(if $(filter --no-shrink,$(ARGS)),,--drop-only)
 train: setup
-	$(BIN)/pathnet train $(ARGS)
+	$(BIN)/pathnet train $(MODE) $(ARGS)
 
 setup: $(VENV)/installed $(LIBRARY)
 
@@ -25,13 +27,19 @@ $(VENV)/installed: pyproject.toml setup.py
 $(LIBRARY): $(shell find csrc -name "*.h" -o -name "*.c*" -o -name "*.py") | $(VENV)/installed
 	$(BIN)/python csrc/build.py
 
-# Triton's interpreter needs a process of its own. SLOW=1 adds the slow tests, as CI does.
-PYTEST = OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2 --dist worksteal
+# The simulated GPU and Triton's interpreter each need a process of their own.
+# SLOW=1 adds the slow tests, as CI does.
+IN_PARALLEL := -q -n 2 --dist worksteal
+PYTEST = OMP_WAIT_POLICY=passive $(BIN)/pytest $(IN_PARALLEL)
+SIMULATED = OMP_WAIT_POLICY=passive $(BIN)/python -m tests.simulated_gpu -m pytest $(IN_PARALLEL)
 MARKS = not full$(if $(SLOW),, and not slow)
-test: test-compiled test-interpreted
+test: test-compiled test-simulated test-interpreted
 
 test-compiled: setup
 	$(PYTEST) -m '$(MARKS)'
+
+test-simulated: setup
+	$(SIMULATED) -m '(gpu or simulated) and $(MARKS)'
 
 test-interpreted: setup
 	TRITON_INTERPRET=1 $(PYTEST) -m '$(MARKS)' $(PER_BACKEND) $(INTERPRETED)
@@ -42,10 +50,14 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
 
+REHEARSED := check step headline train tests tune layer
 test-full: SLOW = 1
 test-full: test test-sanitized test-old-torch test-old-triton test-platforms
 	$(PYTEST) -m full
+	$(SIMULATED) -m '(gpu or simulated) and full'
 	TRITON_INTERPRET=1 $(PYTEST) -m full $(INTERPRETED)
+	$(MAKE) emulate
+	$(MAKE) gpu-check DEVICE=cpu PYTHON=$(BIN)/python OUT=build/rehearsal STAGES='$(REHEARSED)'
 
 SANITIZE := -O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all
 test-sanitized: setup
@@ -75,15 +87,16 @@ TARGETS ?= all
 test-platforms: setup
 	$(BIN)/python -m tests.platforms.run $(TARGETS)
 
-# Trains through the code compiled for an H100, on the emulator in tests/.
+# Trains on the simulated GPU, through the code that is compiled for an H100.
 emulate: setup
-	$(BIN)/python -m tests.emulator.main_job
+	$(BIN)/python -m tests.simulated_gpu --emulate -m tests.emulator.main_job
 
 benchmark: setup
 	for name in layer step outputs sweep derivatives; do \
 		$(BIN)/python -m benchmarks.$$name --out $(RESULTS) || exit; done
 
-# Installs nothing and needs no network. STAGES="tests tune" picks stages, and DEVICE=cpu rehearses.
+# Installs nothing and needs no network. STAGES="tests tune" picks stages.
+# DEVICE=cpu rehearses on the simulated GPU.
 DEVICE ?= cuda
 gpu-check:
 	$(PYTHON) -m benchmarks.gpu_check --device $(DEVICE) --out=$(RESULTS) --only $(STAGES)

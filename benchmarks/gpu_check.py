@@ -5,8 +5,8 @@ folder, a summary and an archive, and brings them up to date after each stage. A
 with the stages that have not passed on this source. A fresh machine has no record of those, so name
 the stages there: the summary ends with the command.
 
-With --device cpu it is a rehearsal: Triton runs in the interpreter, the benchmarks are small, and
-there is no sanitizer.
+With --device cpu it is a rehearsal on the simulated GPU, at small sizes and without the sanitizer
+or torch.compile. Its timings mean nothing.
 """
 
 import argparse
@@ -32,6 +32,7 @@ from pathnet.io import tables
 from pathnet.io.files import write_atomically
 from pathnet.kernels import backends
 from pathnet.kernels.planning.tuned import hardware
+from tests import simulated_gpu
 
 ROOT = Path(__file__).resolve().parents[1]
 SECONDS = 560
@@ -49,31 +50,33 @@ class Stage(NamedTuple):
     at_once: bool = False  # for commands that time nothing
 
 
+def is_rehearsal(device: str) -> bool:
+    return device == "cpu" or bool(simulated_gpu.GPUS)
+
+
 def stages(device: str, work: Path) -> dict[str, Stage]:
-    python, rehearsal = [sys.executable, "-m"], device == "cpu"
-    triton = ["env", "TRITON_INTERPRET=1"] * rehearsal
-    check = [*triton, *python, "pathnet", "check", "--require", "triton"]
-    pytest = ["env", "OMP_NUM_THREADS=1", *triton, *python, "pytest", "-q"]
+    rehearsal, python = is_rehearsal(device), [sys.executable, "-m"]
+    if rehearsal:  # the simulated GPU cannot run Inductor's kernels
+        python = ["env", "TORCHDYNAMO_DISABLE=1", *python, "tests.simulated_gpu", "-m"]
+    check = [*python, "pathnet", "check", "--require", "triton", "cuda"]
+    all_tests = ["env", "OMP_NUM_THREADS=1", *python, "pytest", "-q", "-m", "gpu and not full"]
+    all_tests += ["-n", str(min(os.cpu_count() or 1, 12))]
+    main_tests = [*all_tests, "tests/kernels/test_gpu.py"]
+    train = [*python, "pathnet", "train", "--device", "cuda", "--drop-only"]
     if rehearsal:
-        pytest += ["tests/kernels/test_steps.py", "-k", "match"]
-        main_tests, all_tests = [*pytest, "--collect-only"], pytest
-    else:
-        check += ["cuda"]
-        pytest += ["-m", "gpu and not full", "-n", str(min(os.cpu_count() or 1, 12))]
-        main_tests, all_tests = [*pytest, "tests/kernels/test_gpu.py"], pytest
-    train = [*python, "pathnet", "train", "--device", device]
-    train += ["--width", "200", "--steps", "200"] * rehearsal
+        all_tests += ["tests/kernels/test_steps.py", "-k", "match"]
+        train += ["--width", "200", "--steps", "200"]
     # Without PyTorch's caching allocator, an access past a tensor's end is past an allocation's.
     memcheck = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", "compute-sanitizer"]
     memcheck += ["--error-exitcode=1", *check]
 
     def benchmark(name: str, stage: str, *flags: str) -> list[str]:
-        options = ["--device", device, "--out", str(work / stage), *["--quick"] * rehearsal]
-        return [*python, f"benchmarks.{name}", *options, *flags]
+        options = ["--device", "cuda", "--out", str(work / stage), *flags]
+        return [*python, f"benchmarks.{name}", *options, *(["--quick"] if rehearsal else [])]
 
-    tune = [*python, "pathnet", "tune", "--device", device, "--modes", "penalised", "--seconds"]
+    tune = [*python, "pathnet", "tune", "--device", "cuda", "--modes", "penalised", "--seconds"]
     tune += ["1", "--width", "64", "--in-features", "16"] if rehearsal else ["10"]
-    batches, dtypes = ["100"] + ["8192"] * (not rehearsal), ["float32", "bfloat16"]
+    batches, dtypes = ["100"] if rehearsal else ["100", "8192"], ["float32", "bfloat16"]
     tunes = [[*tune, "--batch", batch, "--dtype", dtype] for batch in batches for dtype in dtypes]
     return {
         "build": Stage([[sys.executable, "csrc/build.py"]], 60, first=True),
@@ -101,8 +104,10 @@ def source_checksum() -> str:
 def describe(device: torch.device) -> str:
     """All that a verdict holds for."""
     backends.try_load("triton")
+    rehearsal = "A REHEARSAL on the simulated GPU, whose timings mean nothing"
+    machine = rehearsal if is_rehearsal(device.type) else hardware(device)
     return (
-        f"{hardware(device)}; torch {torch.__version__}, Triton {backends.triton_version()}, "
+        f"{machine}; torch {torch.__version__}, Triton {backends.triton_version()}, "
         f"Python {platform.python_version()}; source {source_checksum()}"
     )
 

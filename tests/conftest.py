@@ -3,6 +3,7 @@ import gc
 import os
 import signal
 from collections import Counter
+from contextlib import nullcontext
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
@@ -73,6 +74,13 @@ def no_fault_on_the_simulated_gpu():
     # It fills fresh memory with NaN itself, and PyTorch's fills would count as launches.
     torch.utils.deterministic.fill_uninitialized_memory = False
     with simulated_gpu.raising_faults():
+        yield
+
+
+@pytest.fixture
+def tritons_own_arithmetic():
+    """On the simulated GPU, the compiled kernels compute in the place of the CPU's."""
+    with simulated_gpu.emulated(90) if SIMULATED else nullcontext():
         yield
 
 

@@ -38,7 +38,7 @@ def call(tmp_path, monkeypatch):
         code = gpu_check.main(["--device", "cpu", "--out", str(tmp_path / out), "--only", *only])
         return code, ran, tmp_path / out
 
-    call.planned, call.machine = planned, "a card"
+    call.planned, call.machine = planned, "a GPU"
     return call
 
 
@@ -50,7 +50,7 @@ def test_a_call_leaves_one_summary_and_one_archive(call):
         assert archive.extractfile("gpu-check/check/1.log").read() == b"all is well\n"
         assert "gpu-check/step/step.csv" in archive.getnames()
     lines = [" ".join(line.split()) for line in (out / SUMMARY).read_text().splitlines()]
-    assert {"a card", "all is well", "100 pathnet 0.125", "long not run"} <= set(lines)
+    assert {"a GPU", "all is well", "100 pathnet 0.125", "long not run"} <= set(lines)
     assert lines[-1] == 'Next: make gpu-check STAGES="long"'
 
 
@@ -64,7 +64,7 @@ def test_a_later_call_goes_on_although_its_folder_is_empty(call):
     assert (code, ran) == (0, ["build", "long", "check"])
     assert "0.125" in (out / SUMMARY).read_text()
     assert "Next" not in (out / SUMMARY).read_text()
-    call.machine = "another card, or another source"
+    call.machine = "another GPU, or another source"
     assert call("third")[1] == list(call.planned)
 
 
@@ -87,7 +87,7 @@ def test_a_stage_that_hangs_ends_with_its_workers_and_leaves_the_headline_its_ti
         "hangs": stage("sleep 60 & echo $!; wait", seconds=0.5),
         "headline": stage("true", seconds=29, first=True),
     }
-    record = Record("a card", list(planned), tmp_path / "work", tmp_path / "out")
+    record = Record("a GPU", list(planned), tmp_path / "work", tmp_path / "out")
     assert not gpu_check.run_stages(planned, list(planned), record, 29.4)
     assert [verdict for verdict, _ in record.verdicts.values()] == ["RAN OUT OF TIME", "passed"]
     worker = int((tmp_path / "work/hangs/1.log").read_text())

@@ -9,9 +9,12 @@ Each register is a vector over the threads of a block, and blocks run one after 
     arithmetic.py    instructions of one thread
     transfers.py     loads, stores, copies, shuffles and barriers
     tensor_cores.py  mma and wgmma
-    card.py          pathnet's own launchers, on all of that
     races.py         a scan of the machine code, for what ptxas adds
+    unwritten.py     a scan of it for registers that are read before they are written
+    traffic.py       counts of bank conflicts and wasted sectors
+    main_job.py      `make emulate`
 
+tests/simulated_gpu sends its launches here.
 The emulator knows nothing of time, of ptxas, or of races between the lanes of one warp.
 Approximate instructions give exact results.
 """

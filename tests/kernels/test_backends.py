@@ -1,6 +1,7 @@
 """A back end that cannot run says why, PyTorch takes its place, and `pathnet check` says so."""
 
 import os
+import re
 import subprocess
 import sys
 from unittest import mock
@@ -42,11 +43,11 @@ def assert_falls_back(reason, capsys):
                 assert_matches_eager(tensors, grad_y)
             assert all(name.startswith("aten::") for name in counts.names)
     assert len(said) == 1
-    with pathnet.use_backend("triton"), pytest.raises(RuntimeError, match=reason):
+    with pytest.raises(RuntimeError, match=reason), pathnet.use_backend("triton"):
         layer_of(tensors)(tensors[0])
     assert checked() == 0
     printed = capsys.readouterr().out
-    assert printed.count(" unavailable: ") == 2
+    assert re.findall(r"^(\w+) +unavailable", printed, re.MULTILINE) == ["triton", "cuda"]
     assert printed.splitlines()[-1].startswith("Nothing ran on the GPU (Simulated sm_")
     assert checked("--require", "triton") == 1
 

@@ -9,10 +9,12 @@ import torch
 pytest.importorskip("triton")
 
 import pathnet
+from pathnet.dispatch import autograd
 from pathnet.kernels.planning import first_use
 from tests import simulated_gpu as sim
 from tests.oracle import assert_equal, eager, fused, integer_problem, layer_of, run
 from tests.routes import prefer
+from tests.simulated_gpu.twins import TwinRoute
 
 pytestmark = [pytest.mark.simulated, pytest.mark.usefixtures("unchecked_kernels")]
 each_fault = pytest.mark.parametrize(
@@ -22,7 +24,9 @@ each_fault = pytest.mark.parametrize(
 
 @pytest.fixture(autouse=True)
 def fused_by_default(monkeypatch):
+    """Small calls take the kernels, and their backward asks which gradients are used."""
     prefer(monkeypatch, "mask", "dense")
+    monkeypatch.setattr(autograd, "ASKING_WORK", 0)
 
 
 @pytest.fixture
@@ -107,12 +111,32 @@ def test_a_kernel_that_only_the_backward_needs_falls_back(planted, report, gradi
     assert_equal(found, gradients(*eager(*leaves), leaves))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("k", [1, 3])
+def test_the_fallback_reads_what_tritons_own_forward_has_saved(k):
+    fault = first_use.Fault("a planted fault", lasting=True)
+    with sim.using(90, "emulate"), sim.counting() as counts:
+        leaves = [t.requires_grad_() for t in integer_problem(37, 16, 48, k, device="cuda")[0]]
+        with mock.patch.object(first_use, "_verdict", return_value=None):
+            outputs = fused(*leaves)
+        with (
+            mock.patch.object(first_use, "_verdict", return_value=fault),
+            pytest.warns(RuntimeWarning, match="planted"),
+        ):
+            found = of_x_alone(*outputs, leaves)
+        assert_equal(found, of_x_alone(*eager(*leaves), leaves))
+    assert "forward_kernel" in counts.names
+    assert "input_backward_kernel" not in counts.names
+
+
 @each_fault
 @pytest.mark.parametrize("k", [1, 3])
 def test_a_faulty_step_falls_back(planted, report, k):
     def trained(device):
         tensors, target = integer_problem(9, 4, 11, k, device=device)
-        optimizer = pathnet.FusedSGD(layer_of(tensors), lr=1e-3, penalty=0.25, graph=device != "cpu")
+        optimizer = pathnet.FusedSGD(
+            layer_of(tensors), lr=1e-3, penalty=0.25, graph=device != "cpu"
+        )
         losses = [optimizer.train_step(tensors[0], target) for _ in range(5)]
         return [tensor.detach().cpu() for tensor in (*losses, *optimizer.layer.weights)]
 
@@ -129,13 +153,12 @@ def test_only_an_error_that_stays_is_a_verdict(route_of_a_call, count):
 
 
 def test_a_full_gpu_and_the_checks_own_errors_are_no_verdict(route_of_a_call):
-    torch.cuda.empty_cache()
-    torch.cuda.set_per_process_memory_fraction(0.0)
-    try:
-        with pytest.raises(torch.OutOfMemoryError):
-            route_of_a_call()
-    finally:
-        torch.cuda.set_per_process_memory_fraction(1.0)
+    def allocate_too_much(*_):
+        torch.empty(2**40, device="cuda")
+
+    full = mock.patch.object(TwinRoute, "forward", allocate_too_much)
+    with full, pytest.raises(torch.OutOfMemoryError):
+        route_of_a_call()
     refusal = RuntimeError("called a synchronizing CUDA operation")
     with mock.patch.object(first_use, "_equal", side_effect=refusal), pytest.raises(RuntimeError):
         route_of_a_call()

@@ -230,7 +230,9 @@ FORBIDDEN = {
     "malloc": allocates,
     "unjoined stream": forks,
     "uncaptured event": lambda _: by_an_event(torch.cuda.default_stream()),
-    "default stream": lambda _: torch.cuda.default_stream().wait_stream(torch.cuda.current_stream()),
+    "default stream": lambda _: torch.cuda.default_stream().wait_stream(
+        torch.cuda.current_stream()
+    ),
 }
 
 

@@ -11,6 +11,7 @@ import math
 from pathnet.kernels import backends, passes
 from pathnet.kernels.contract import Settings, Step
 from pathnet.kernels.triton.backend import BACKEND
+from pathnet.kernels.triton.streamed import pair_sum as streamed
 from pathnet.optim import losses
 from tests.simulated_gpu import runtime, tensors
 from tests.simulated_gpu.machine import GPUS
@@ -123,4 +124,5 @@ def install():
         return _with_twin(streaming.pair_sum, backends.load("cpu").streaming.pair_sum, arguments)
 
     neurons.path_norm, neurons.path_norm_backward = path_norm, path_norm_backward
+    streamed.pair_sum = pair_sum
     object.__setattr__(BACKEND, "streaming", streaming._replace(pair_sum=pair_sum))
