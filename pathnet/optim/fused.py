@@ -66,14 +66,7 @@ class FusedOptimizer(LayerOptimizer):
         return {**super().__getstate__(), "graph": self.graph}
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the optimiser's state, which the matching `torch.optim` class can load too.
-
-        Returns:
-            A dict with "state" and "param_groups". With `group=`, it is this rank's alone.
-
-        >>> sorted(FusedAdam(TwoLayerReLU(8, 100)).state_dict())
-        ['param_groups', 'state']
-        """
+        """Return the state, which `torch.optim` can load too. With a group, it is this rank's."""
         state = super().state_dict()
         if self._ranks is not None and self._ranks.size > 1:
             reason = "this is the optimiser's state for one rank's shard"

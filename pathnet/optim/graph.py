@@ -3,7 +3,7 @@
 import gc
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import torch
 from torch import Tensor
@@ -44,14 +44,30 @@ def capture(work: Work, inputs: list[Tensor]) -> tuple[Callable[[], None], Seque
     A capture only records kernels. Whether it succeeds or fails, it changes no tensor.
     """
     with _capturing, _collector_paused(), torch.cuda.device(inputs[0].device):
-        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+        try:
+            return _record(work, inputs)
+        except RuntimeError:
+            # In torch 2.11, the GPU's random generator refuses all work until a capture succeeds.
+            with suppress(RuntimeError):
+                _record(lambda x: [x.new_zeros(1)], inputs[:1])
+            raise
+
+
+def _record(work: Work, inputs: list[Tensor]) -> tuple[Callable[[], None], Sequence[Tensor]]:
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    pool = torch.cuda.graph_pool_handle()
+    try:
         # In the default error mode, a call from any other thread, such as a loader's pinning,
         # would abort the capture.
         with (
             torch.cuda.stream(stream),  # `graph` leaves this stream current if the capture fails
-            torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"),
+            torch.cuda.graph(graph, pool, stream=stream, capture_error_mode="thread_local"),
         ):
             results = work(*inputs)
+    except RuntimeError:
+        graph.reset()
+        internals.release_capture_pool(pool)
+        raise
     return graph.replay, results
 
 

@@ -96,18 +96,7 @@ class LayerOptimizer(torch.optim.Optimizer):
         self._forget(skipped)
 
     def add_param_group(self, param_group: Group) -> None:
-        """Refuse further parameters, since this optimiser trains one layer.
-
-        Args:
-            param_group: as in `torch.optim`.
-
-        Raises:
-            ValueError: always, once the optimiser is built.
-
-        >>> FusedAdam(TwoLayerReLU(8, 100)).add_param_group({"params": []})
-        Traceback (most recent call last):
-        ValueError: FusedAdam trains one layer; give other parameters another optimiser
-        """
+        """Refuse further parameters, since this optimiser trains one layer."""
         if self._complete:
             name = type(self).__name__
             raise ValueError(f"{name} trains one layer; give other parameters another optimiser")

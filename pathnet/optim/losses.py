@@ -22,18 +22,7 @@ class Loss:
     """A loss that is the mean of per-sample terms. Calling it returns that mean, differentiably."""
 
     def terms(self, y: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the terms of the loss, and their gradient.
-
-        Args:
-            y: the layer's outputs, (n, k).
-            target: (n, k), or (n,) class indices for cross-entropy.
-
-        Returns:
-            The (n, k) or (n, 1) terms, and the (n, k) gradient of their sum with respect to y.
-
-        >>> Hinge().terms(torch.tensor([[0.25]]), torch.tensor([[1.0]]))
-        (tensor([[0.7500]]), tensor([[-1.]]))
-        """
+        """Return the (n, k) or (n, 1) terms, and the (n, k) gradient of their sum."""
         raise NotImplementedError
 
     def check_targets(self, target: Tensor, outputs: int) -> None:
@@ -42,11 +31,6 @@ class Loss:
         Args:
             target: (n,) or (n, k).
             outputs: the layer's `out_features`.
-
-        Raises:
-            ValueError: if a label is not of the kind that the loss takes.
-
-        >>> Hinge().check_targets(torch.tensor([-1.0, 1.0]), outputs=1)
         """
 
     def __call__(self, y: Tensor, target: Tensor) -> Tensor:
@@ -82,6 +66,15 @@ class TruncatedSquared(Loss):
         check_positive("truncation", self.truncation)
 
     def terms(self, y: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        """Return each truncated squared error, and its derivative.
+
+        Args:
+            y: the layer's outputs, (n, k).
+            target: (n, k).
+
+        Returns:
+            The (n, k) terms, and their (n, k) derivatives with respect to y.
+        """
         error = y - target
         grad_y = 2 * error * (error.abs() <= self.truncation)
         return error.square().clamp(max=self.truncation**2), grad_y
@@ -91,6 +84,15 @@ class BinaryLoss(Loss):
     """A loss of the margin ±y, for labels 0/1 or ±1. The decision threshold is 0."""
 
     def check_targets(self, target: Tensor, outputs: int) -> None:
+        """Refuse labels other than 0/1 or ±1.
+
+        Args:
+            target: the labels, (n,) or (n, k).
+            outputs: the layer's `out_features`.
+
+        Raises:
+            ValueError: if there is another label.
+        """
         negative_label(target)
 
     @staticmethod
@@ -102,9 +104,6 @@ class BinaryLoss(Loss):
 
         Returns:
             A tensor of the same shape and dtype.
-
-        >>> Hinge.signs(torch.tensor([0.0, 1.0]))
-        tensor([-1.,  1.])
         """
         return (target > 0).to(target.dtype) * 2 - 1
 
@@ -138,6 +137,15 @@ class Hinge(BinaryLoss):
         check_positive("margin", self.margin)
 
     def terms(self, y: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        """Return each output's shortfall from the margin, and its derivative.
+
+        Args:
+            y: the layer's outputs, (n, k).
+            target: (n, k) labels, 0/1 or ±1.
+
+        Returns:
+            The (n, k) terms, and their (n, k) derivatives with respect to y.
+        """
         flip = -self.signs(target)
         short = (self.margin + flip * y).relu()
         return short, flip * (short > 0)

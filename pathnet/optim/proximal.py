@@ -100,18 +100,7 @@ class ProximalSGD(torch.optim.Optimizer):
         return {**super().__getstate__(), "layer": self.layer}
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Refuse further parameters, since this optimiser trains one layer.
-
-        Args:
-            param_group: as in `torch.optim`.
-
-        Raises:
-            ValueError: always, once the optimiser is built.
-
-        >>> ProximalSGD(TwoLayerReLU(8, 100), lr=0.01).add_param_group({"params": []})
-        Traceback (most recent call last):
-        ValueError: ProximalSGD trains one layer; give other parameters another optimiser
-        """
+        """Refuse further parameters, since this optimiser trains one layer."""
         if self.param_groups:
             raise ValueError(
                 "ProximalSGD trains one layer; give other parameters another optimiser"

@@ -183,7 +183,9 @@ class StepRunner:
         try:
             return graph.Graph(step, inputs)
         except RuntimeError as error:  # CUDA's, Triton's and running out of memory
-            cause = str(error).partition("\n")[0]
+            # Ending a broken capture raises an error of its own, which hides the first.
+            first = error.__context__ if isinstance(error.__context__, RuntimeError) else error
+            cause = str(first).partition("\n")[0]
         self.capture_failed = True
         for prepared in self._prepared.values():
             prepared.captured = None

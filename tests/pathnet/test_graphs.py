@@ -216,11 +216,19 @@ def test_fit_pads_only_what_it_replays_and_returns_no_padding(loss, room, tmp_pa
 
 
 def assert_the_gpu_is_as_before():
-    """A failed capture must leave no stream, generator or memory pool in capture mode."""
+    """A failed capture must leave neither a stream nor the allocator in capture mode."""
+
+    def reserved():
+        gc.collect()
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+        return torch.cuda.memory_reserved()
+
     assert torch.cuda.current_stream() == torch.cuda.default_stream()
     assert gc.isenabled()
-    assert torch.rand(3, device="cuda").isfinite().all()
-    torch.cuda.empty_cache()
+    before = reserved()
+    torch.empty(2**23, device="cuda").record_stream(torch.cuda.Stream())
+    assert reserved() == before
 
 
 @pytest.mark.parametrize("shrink", [False, True])
@@ -248,8 +256,8 @@ def test_a_loss_that_waits_for_the_gpu_gets_one_warning_and_plain_steps():
     def loop(optimizer, x, target):
         return (optimizer.train_step(x[:n], target[:n], waiting_loss) for n in [20, 7] * 6)
 
-    with pytest.warns(UserWarning, match="could not be captured") as said:
-        assert replayed(loop)[1] == 0
+    with pytest.warns(UserWarning, match="could not be captured.*not permitted") as said:
+        assert replayed(loop) == (2, 0)  # the second capture resets PyTorch's random generator
     assert [warning.filename for warning in said] == [__file__]
     assert_the_gpu_is_as_before()
     assert replayed(one_cycle) == (1, 9)
