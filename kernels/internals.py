@@ -4,12 +4,13 @@ Each is here because PyTorch has no public way to ask, or none that a call can a
 inspects a user's module reads that module's own tables of hooks and parameters directly.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from operator import itemgetter
 from typing import Any, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.optim import optimizer as every_optimizer
 from torch.utils import _device, _python_dispatch, _pytree
@@ -35,6 +36,32 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # otherwise the first call imports Dynamo, which takes over a second
+
+
+class TensorGuard:
+    """Tells in one native call whether tensors have the same form as some earlier ones.
+
+    The form is the class, shape, strides, dtype, device, `requires_grad` and dispatch keys, which
+    include the layout and lazy negation. The guard keeps no tensor alive.
+
+    Args:
+        tensors: Two or more tensors. Later ones must have None wherever these have.
+        any_batch: Whether the first tensor's strides and leading sizes may differ.
+    """
+
+    def __init__(self, tensors: Sequence[Tensor | None], any_batch: bool = False) -> None:
+        self._present = itemgetter(*[i for i, t in enumerate(tensors) if t is not None])
+        present = self._present(tensors)
+        sizes, strides = [list(t.shape) for t in present], [list(t.stride()) for t in present]
+        if any_batch:
+            strides[0] = [None] * len(sizes[0])
+            sizes[0][:-1] = strides[0][:-1]
+        self._check = torch._C._dynamo.guards.TensorGuards(
+            *present, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides
+        ).check
+
+    def matches(self, tensors: Sequence[Tensor | None]) -> bool:
+        return self._check(*self._present(tensors))
 
 
 def allows_tf32() -> bool:

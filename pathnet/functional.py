@@ -132,20 +132,21 @@ def evaluate(
     if torch.compiler.is_compiling():
         power, output_scale = checks.power_of(power), checks.output_scale_of(output_scale)
         return _evaluate_compiled(x, weights, order, dropout, activity, power, output_scale)
-    plan = planning.eager_plan(x, weights, order, dropout, activity, power, output_scale)
-    route, request = plan.kernels, plan.request
+    call = planning.eager_call(x, weights, (order, dropout, activity, power, output_scale))
+    route, request = call.plan.kernels, call.plan.request
     if route is None or request is None:
         return _fallback(x, weights, order, dropout, activity, int(power), float(output_scale))
     is_matrix = x.dim() == 2
-    rows = x if is_matrix and x.dtype is request.dtype else as_rows(x)
-    tensors = checks.all_contiguous(rows, *weights)
+    (rows,) = checks.all_contiguous(x if is_matrix and x.dtype is request.dtype else as_rows(x))
+    if call.needs_copies or (call.on_gpu and not checks.are_aligned(weights)):
+        weights = checks.contiguous_weights(weights)
     with internals.labelled("pathnet::layer"):
-        if request.training:
+        if any(request.wanted):
             if not request.wanted[1]:
-                tensors[0] = tensors[0].clone()  # after a frozen Linear, x may be overwritten
-            y, total, _ = autograd.Layer.apply(plan, *tensors)
+                rows = rows.clone()  # after a frozen Linear, x may be overwritten
+            y, total, _ = autograd.Layer.apply(call, rows, *weights)
         else:
-            y, total = route.forward(tensors[0], Weights(*tensors[1:]), None)
+            y, total = route.forward(rows, weights, None)
     return y if is_matrix else y.view(*x.shape[:-1], -1), total
 
 

@@ -155,7 +155,7 @@ class TwoLayerReLU(nn.Module):
         own: dict[str, Any] = self._parameters  # three times as fast as four attributes
         is_plain = type(self) is TwoLayerReLU and TwoLayerReLU.__getattr__ is _MODULE_GETATTR
         if is_plain and tuple(own) == Weights._fields:
-            return Weights._make(own.values())
+            return checks.as_weights(own.values())
         return Weights(self.hidden_weight, self.hidden_bias, self.output_weight, self.output_bias)
 
     @property

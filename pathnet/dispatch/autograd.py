@@ -23,12 +23,15 @@ class Layer(torch.autograd.Function):
     """The layer on a plan's route, for a contiguous (n, d) x and the four contiguous weights."""
 
     @staticmethod
-    def forward(ctx: Any, plan: Any, x: Tensor, *weights: Any) -> tuple[Tensor | None, ...]:
+    def forward(ctx: Any, call: Any, x: Tensor, *weights: Any) -> tuple[Tensor | None, ...]:
         """Return the output, the total (the norm or the activity), and the link of `stored`."""
-        y, total, kept = passes.forward(plan.kernels, plan.most_kept, x, Weights(*weights))
-        ctx.plan = plan  # the backward may run on another thread, outside use_backend
+        plan = call.plan
+        y, total, kept = passes.forward(plan.kernels, plan.most_kept, x, checks.as_weights(weights))
+        ctx.call = call  # the backward may run on another thread, outside use_backend
         link = stored.link_for(plan, x)
-        engine.save(ctx, link, kept, x, *weights)
+        ctx.save_for_backward(link, kept, x, *weights)
+        if call.saved_metadata is None:
+            call.saved_metadata = engine.metadata((kept, x, *weights))
         ctx.set_materialize_grads(False)
         needs_grad = plan.request.wanted
         if not needs_grad[1]:
@@ -45,7 +48,10 @@ class Layer(torch.autograd.Function):
     def backward(
         ctx: Any, grad_y: Any, grad_total: Any, grad_link: Any
     ) -> tuple[Tensor | None, ...]:
-        (link, *saved), plan = engine.saved(ctx), ctx.plan
+        (link, *saved), call = ctx.saved_tensors, ctx.call
+        plan, guard = call.plan, call.saved_guard
+        if not (guard and guard.matches(saved)) or (call.on_gpu and not checks.are_aligned(saved)):
+            saved = _checked_saved(call, saved)
         if grad_y is None and grad_total is None and grad_link is None:
             return (None,) * 6
         if grad_link is not None and grad_y is not None and stored.is_kink(grad_link):
@@ -64,9 +70,8 @@ class Layer(torch.autograd.Function):
         gradients_used = request.wanted
         if gradients_used[0] and (gradients_used := _gradients_used(ctx)) != request.wanted:
             route = planner.variant(plan, {"wanted": gradients_used})
-        # A saved-tensor hook may hand back another layout than the forward saw.
-        grad_y, grad_total, kept, x, *tensors = checks.all_contiguous(grad_y, grad_total, *saved)
-        weights = Weights(*tensors)
+        grad_y, grad_total = checks.all_contiguous(grad_y, grad_total)
+        kept, x, weights = saved[0], saved[1], checks.as_weights(saved[2:])
         with internals.labelled("pathnet::layer_backward"):
             if grad_y is None and request.order:
                 grad_norm = reference.scaled(grad_total, request.output_scale)
@@ -97,12 +102,23 @@ class PathNorm(torch.autograd.Function):
         return None, None, *gradients
 
 
+def _checked_saved(call: Any, saved: list[Any]) -> list[Any]:
+    """Return the saved tensors as the kernels need them, and let the call recognise such tensors.
+
+    A saved-tensor hook may hand back another layout than the forward saw.
+    """
+    engine.check_unchanged(saved, call.saved_metadata)
+    saved = checks.all_contiguous(*saved)
+    call.saved_guard = internals.TensorGuard(saved)
+    return saved
+
+
 def _gradients_used(ctx: Any) -> tuple[bool, ...]:
     """Return the request's gradients, without x's or without the weights' if this pass drops them.
 
     The weights share one matmul, and asking about each would cost a small call too much.
     """
-    request = ctx.plan.request
+    request = ctx.call.plan.request
     is_small = request.n * request.m * (request.d + 16) < ASKING_WORK
     if is_small and not hasattr(ctx, "is_differentiated"):
         return request.wanted

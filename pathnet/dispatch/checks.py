@@ -1,7 +1,9 @@
 """The checks that stand between a user's tensors and raw pointers."""
 
+import functools
 import math
 import reprlib
+from collections.abc import Callable, Iterable
 from numbers import Integral, Real
 from typing import Any
 
@@ -18,6 +20,9 @@ MAX_SIZE = 2**30
 
 PLAIN = (Tensor, nn.Parameter)
 FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+
+as_weights: Callable[[Iterable[Any]], Weights] = functools.partial(tuple.__new__, Weights)
+"""`Weights._make` for exactly four items. It runs no Python code, which saves a warm call time."""
 
 
 def check_weights(weights: Weights, mixed_dtypes: bool = False) -> None:
@@ -159,13 +164,23 @@ def all_contiguous(*tensors: Tensor | None) -> list[Any]:
 
     On a GPU they are also aligned, or Triton would compile other code than was checked.
     """
-    return [
-        t.clone(memory_format=torch.contiguous_format)
-        if t is not None
-        and (not t.is_contiguous() or t.is_neg() or (t.is_cuda and t.data_ptr() % 16))
-        else t
-        for t in tensors
-    ]
+    found = []
+    for t in tensors:
+        if t is not None and (
+            not t.is_contiguous() or t.is_neg() or (t.is_cuda and t.data_ptr() % 16)
+        ):
+            t = t.clone(memory_format=torch.contiguous_format)
+        found.append(t)
+    return found
+
+
+def are_aligned(tensors: Iterable[Tensor | None]) -> bool:
+    """Return whether each tensor starts at a multiple of 16 bytes, as it must on a GPU."""
+    addresses = 0
+    for tensor in tensors:
+        if tensor is not None:
+            addresses |= tensor.data_ptr()
+    return addresses % 16 == 0
 
 
 def contiguous(tensor: Tensor) -> Tensor:

@@ -4,7 +4,6 @@ Each kind of call is checked once, whatever its batch size, and each batch size 
 """
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -17,6 +16,9 @@ from pathnet.kernels import internals
 from pathnet.kernels.contract import Plan, Request, RuleName, Weights
 from pathnet.kernels.planning import plan as planner
 from pathnet.kernels.planning.overrides import Choice, forced
+
+Settings = tuple[int, float, bool, int, float]
+"""A call's order, dropout, activity, power and output scale, as in a `Request`."""
 
 
 def needs_grad(x: Tensor, weights: Weights) -> tuple[bool, ...]:
@@ -103,38 +105,100 @@ def why_formula(x: Tensor, weights: Weights) -> str | None:
     return None
 
 
-@dataclass(frozen=True, eq=False)
-class _CheckedCall:
-    """A kind of call that has passed the checks. It hashes by identity, which is cheap."""
+class Call:
+    """All that is worked out once for eager calls of one kind and batch size.
 
-    request: Request
-
-
-_checked_calls: dict[Hashable, _CheckedCall] = {}
-"""By `_signature`."""
-
-
-def _signature(x: Tensor, weights: Weights, settings: tuple[Any, ...]) -> Hashable:
-    """Return all that an ordinary call's checks and request depend on, except for the batch size.
-
-    Returns None for a call that is not ordinary.
+    Attributes:
+        plan: How they run.
+        needs_copies: Whether some weight is not contiguous.
+        on_gpu: Whether the tensors must also be aligned, which only each call's addresses show.
+        saved_metadata: What the forward saves, as `autograd.Layer` noted it in the first call.
+        saved_guard: Recognises saved tensors that a backward has found fit for the kernels.
     """
-    if type(x) not in PLAIN or x.layout is not torch.strided or x.is_nested:
-        return None
-    if not (shape := x.shape) or 0 in shape:
-        return None
-    if internals.is_transformed() or internals.is_exporting():
-        return None
-    modes = torch.is_grad_enabled(), checks.autocast_dtype(x), internals.allows_tf32()
-    key: list[Any] = [settings, modes, shape[-1], x.dtype, x.device, x.requires_grad]
-    for weight in weights:
-        if weight is None:
-            key.append(None)
-        elif type(weight) in PLAIN and weight.layout is torch.strided:
-            key += weight.shape, weight.dtype, weight.device, weight.requires_grad
-        else:
-            return None
-    return tuple(key)
+
+    def __init__(self, plan: Plan, needs_copies: bool = True) -> None:
+        self.plan, self.needs_copies = plan, needs_copies
+        self.on_gpu = plan.request is not None and plan.request.device.type == "cuda"
+        self.saved_metadata: list[Any] | None = None
+        self.saved_guard: internals.TensorGuard | None = None
+
+
+class _Kind:
+    """A kind of call that has passed the checks, at any batch size."""
+
+    def __init__(self, x: Tensor, weights: Weights, request: Request) -> None:
+        self.guard, self.request = internals.TensorGuard((x, *weights), any_batch=True), request
+        self.needs_copies = any(
+            w is not None and (not w.is_contiguous() or w.is_neg()) for w in weights
+        )
+
+
+MOST_ALIKE = 16
+"""How many kinds of call are remembered that share their settings and hidden weight's shape."""
+
+_kinds: dict[Hashable, list[_Kind]] = {}
+_calls: dict[Hashable, Call] = {}
+
+
+def eager_call(x: Tensor, weights: Weights, settings: Settings) -> Call:
+    """Return how to run a call in eager mode, or raise if an argument is wrong."""
+    order, dropout, activity, power, output_scale = settings
+    if type(power) is not int or type(output_scale) is not float:  # True would hash as 1
+        power, output_scale = checks.power_of(power), checks.output_scale_of(output_scale)
+        settings = order, dropout, activity, power, output_scale
+
+    key = kind = None
+    if type(x) in PLAIN and not internals.is_transformed():
+        hidden_weight, hidden_bias, _, output_bias = weights
+        modes = torch.is_grad_enabled(), checks.autocast_dtype(x), internals.allows_tf32()
+        shape = getattr(hidden_weight, "shape", None)
+        key, tensors = (
+            (settings, modes, shape, hidden_bias is None, output_bias is None),
+            (x, *weights),
+        )
+        for known in _kinds.get(key, ()):
+            if known.guard.matches(tensors):
+                kind = known
+                break
+    if kind is None or not (size := x.numel()):
+        if reason := _checked_why_formula(x, weights, settings):
+            return Call(Plan("reference", "formula", reason, lasting=False))
+        kind, size = _new_kind(key, x, weights, settings), x.numel()
+
+    key = kind, size, forced.choice, torch.get_num_threads(), planner.generation
+    call = _calls.get(key)
+    if call is None:
+        n = size // kind.request.d
+        checks.check_rows(n)
+        call = Call(planner.make(kind.request._replace(n=n), forced.choice), kind.needs_copies)
+        if call.plan.lasting:
+            _remember(_calls, key, call)
+    for_input = call.plan.for_input
+    return call if for_input is None else Call(for_input(x), kind.needs_copies)
+
+
+def _checked_why_formula(x: Tensor, weights: Weights, settings: Settings) -> str | None:
+    _, dropout, _, power, output_scale = settings
+    checks.power_of(power)
+    checks.output_scale_of(output_scale)
+    if first_proxy(x, *weights) is not None:
+        return "torch.fx must see each operation"
+    checks.check_call(x, weights, dropout)
+    return why_formula(x, weights)
+
+
+def _new_kind(key: Hashable, x: Tensor, weights: Weights, settings: Settings) -> _Kind:
+    order, dropout, activity, power, output_scale = settings
+    request = request_for(x, weights, order, needs_grad(x, weights), "store", power, output_scale)
+    kind = _Kind(x, weights, request._replace(dropout=dropout, activity=activity))
+    _remember(_kinds, key, [kind, *_kinds.get(key, ())][:MOST_ALIKE])
+    return kind
+
+
+def _remember(cache: dict[Hashable, Any], key: Hashable, value: Any) -> None:
+    if len(cache) >= planner.MOST_PLANS:
+        cache.clear()
+    cache[key] = value
 
 
 def eager_plan(
@@ -146,33 +210,8 @@ def eager_plan(
     power: int = 1,
     output_scale: float = 1.0,
 ) -> Plan:
-    """Return the plan for a call in eager mode, or raise if an argument is wrong."""
-    if type(power) is not int or type(output_scale) is not float:  # True would hash as 1
-        power, output_scale = checks.power_of(power), checks.output_scale_of(output_scale)
-    signature = _signature(x, weights, (order, dropout, activity, power, output_scale))
-    call = _checked_calls.get(signature)
-    if call is None:
-        checks.power_of(power)
-        checks.output_scale_of(output_scale)
-        if first_proxy(x, *weights) is not None:
-            return Plan("reference", "formula", "torch.fx must see each operation", lasting=False)
-        checks.check_call(x, weights, dropout)
-        if reason := why_formula(x, weights):
-            return Plan("reference", "formula", reason, lasting=False)
-        gradients = needs_grad(x, weights)
-        request = request_for(x, weights, order, gradients, "store", power, output_scale)
-        if len(_checked_calls) >= planner.MOST_PLANS:
-            _checked_calls.clear()
-        call = _CheckedCall(request._replace(dropout=dropout, activity=activity))
-        _checked_calls[signature] = call
-
-    key = call, x.numel(), forced.choice, torch.get_num_threads()
-    plan = planner.plans.get(key)
-    if plan is None:
-        n = x.numel() // call.request.d
-        checks.check_rows(n)
-        plan = planner.remember(key, planner.make(call.request._replace(n=n), forced.choice))
-    return plan if plan.for_input is None else plan.for_input(x)
+    """Return the plan of `eager_call`."""
+    return eager_call(x, weights, (order, dropout, activity, power, output_scale)).plan
 
 
 def traced_plan(

@@ -12,7 +12,7 @@ import pytest
 import safetensors.torch
 import torch
 import torch.nn.functional as F
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.utils import prune
 from torch.testing import assert_close
 
@@ -21,6 +21,7 @@ from pathnet import TwoLayerReLU
 from pathnet.dispatch import checks, inspection, planning
 from pathnet.kernels import products
 from pathnet.kernels.planning import plan
+from tests.kernels.test_layer import negated_lazily, offset, sliced, transposed
 from tests.oracle import (
     assert_equal,
     eager,
@@ -270,7 +271,7 @@ def test_a_warm_call_is_planned_as_a_first_one(monkeypatch):
     warm = [outcome(call) for call in calls]
     for call, found in zip(calls, warm, strict=True):
         plan.forget()
-        planning._checked_calls.clear()
+        planning._kinds.clear()
         assert outcome(call) == found, call
 
 
@@ -283,7 +284,38 @@ def test_a_new_batch_size_repeats_no_check_and_a_known_one_no_planning():
                 x = torch.randn(n, 3)
                 assert_close(layer(x), layer.to_sequential()(x))
             with mock.patch.object(plan, "make", side_effect=AssertionError):
-                layer(torch.ones(2, 2, 3)).sum().backward()
+                layer(torch.ones(4, 3)).sum().backward()
+
+
+@pytest.mark.parametrize("when", ["before the forward", "before the backward"])
+@pytest.mark.parametrize("changed", range(5))
+def test_a_warm_call_notices_each_change_of_a_tensor(device, changed, when):
+    """Another layout gives the same result, and another shape, dtype or device an error."""
+    tensors, grad_y = integer_problem(16, 16, 16, device=device)
+    expected = run(eager, tensors, grad_y, None)[2:]
+    layouts = [transposed, sliced, offset, negated_lazily]
+    for change in [*layouts, Tensor.double, lambda t: t[..., 1:]]:
+        run(fused, tensors, grad_y)
+        leaves = [tensor.detach().requires_grad_() for tensor in tensors]
+
+        def on_unpack(tensor, change=change, leaf=leaves[changed]):
+            return change(tensor) if tensor.data_ptr() == leaf.data_ptr() else tensor
+
+        def gradients(change=change, leaves=leaves, on_unpack=on_unpack):
+            if when == "before the forward":
+                leaves[changed] = change(tensors[changed]).requires_grad_()
+                return torch.autograd.grad(fused(*leaves)[0], leaves, grad_y)
+            with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, on_unpack):
+                return torch.autograd.grad(fused(*leaves)[0], leaves, grad_y)
+
+        if change in layouts:
+            assert_equal(gradients(), expected)
+        elif when == "before the forward":
+            with pytest.raises((TypeError, ValueError)):
+                gradients()
+        elif pathnet.backend_for(tensors[0]) != "reference":
+            with pytest.raises(RuntimeError, match="changed its shape, dtype or device"):
+                gradients()
 
 
 def suggested_code(message):

@@ -50,21 +50,35 @@ def _with_zeros(ctx: Any, gradients: Sequence[Tensor | None]) -> tuple[Tensor | 
 def save(ctx: Any, *tensors: Tensor | None) -> None:
     """Save tensors for `saved`."""
     ctx.save_for_backward(*tensors)
-    ctx.kinds = [(t.shape, t.dtype, t.device) for t in tensors if t is not None]
+    ctx.saved_metadata = metadata(tensors)
+
+
+def metadata(tensors: Sequence[Tensor | None]) -> list[Any]:
+    """Return the shapes, dtypes and devices of the tensors, as one flat list."""
+    found: list[Any] = []
+    for tensor in tensors:
+        if tensor is not None:
+            found += tensor.shape, tensor.dtype, tensor.device
+    return found
 
 
 def saved(ctx: Any) -> Any:
-    """Return the saved tensors, if they still have the form that the kernels were planned for.
+    """Return the saved tensors, after `check_unchanged`."""
+    tensors = ctx.saved_tensors
+    check_unchanged(tensors, ctx.saved_metadata)
+    return tensors
+
+
+def check_unchanged(tensors: Sequence[Tensor | None], expected: list[Any]) -> None:
+    """Raise unless saved tensors still have the `metadata` that the kernels were planned for.
 
     Assigning to `.data`, as `Module.to` does, gets past autograd's own version check.
     """
-    tensors = ctx.saved_tensors
-    if ctx.kinds != [(t.shape, t.dtype, t.device) for t in tensors if t is not None]:
+    if metadata(tensors) != expected:
         raise RuntimeError(
             "a weight or the input changed its shape, dtype or device since the forward; "
             "run the backward before you change it, or run the forward again"
         )
-    return tensors
 
 
 def needs_grad(ctx: Any, arguments: Sequence[Tensor | None]) -> list[bool]:
