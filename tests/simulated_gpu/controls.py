@@ -130,7 +130,7 @@ def wrong(*kernels):
 
 @contextmanager
 def failing_captures():
-    """Each graph capture ends with CUDA's error for one that was invalidated."""
+    """Each graph capture that holds any work ends with CUDA's error for an invalidated one."""
     runtime.library().simulated_make_captures_fail(True)
     try:
         yield

@@ -36,7 +36,8 @@ EXPORT cudaError_t cudaStreamEndCapture(cudaStream_t handle, cudaGraph_t* out) {
     member->captured.clear();
   }
   machine.captures.erase(graph);
-  if (graph->invalidated || machine.captures_fail) return failed_earlier();
+  if (graph->invalidated || (machine.captures_fail && !graph->nodes.empty()))
+    return failed_earlier();
   if (!joined) return refuse(cudaErrorStreamCaptureUnjoined, "capturing stream has unjoined work");
   *out = reinterpret_cast<cudaGraph_t>(graph);
   return cudaSuccess;
