@@ -2,8 +2,10 @@
 
 import gc
 import threading
+import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -43,32 +45,38 @@ def capture(work: Work, inputs: list[Tensor]) -> tuple[Callable[[], None], Seque
 
     A capture only records kernels. Whether it succeeds or fails, it changes no tensor.
     """
-    with _capturing, _collector_paused(), torch.cuda.device(inputs[0].device):
+    device = inputs[0].device
+    with _capturing, _collector_paused(), torch.cuda.device(device):
+        graph, pool = torch.cuda.CUDAGraph(), torch.cuda.graph_pool_handle()
+        callers_stream = torch.get_device_module(device).current_stream()
         try:
-            return _record(work, inputs)
+            with _recording(graph, pool):
+                results = work(*inputs)
         except RuntimeError:
-            # In torch 2.11, the GPU's random generator refuses all work until a capture succeeds.
-            with suppress(RuntimeError):
-                _record(lambda x: [x.new_zeros(1)], inputs[:1])
+            torch.cuda.set_stream(callers_stream)  # PyTorch leaves the capture's stream current
+            graph.reset()
+            leave_failed_capture(pool)
             raise
-
-
-def _record(work: Work, inputs: list[Tensor]) -> tuple[Callable[[], None], Sequence[Tensor]]:
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    pool = torch.cuda.graph_pool_handle()
-    try:
-        # In the default error mode, a call from any other thread, such as a loader's pinning,
-        # would abort the capture.
-        with (
-            torch.cuda.stream(stream),  # `graph` leaves this stream current if the capture fails
-            torch.cuda.graph(graph, pool, stream=stream, capture_error_mode="thread_local"),
-        ):
-            results = work(*inputs)
-    except RuntimeError:
-        graph.reset()
-        internals.release_capture_pool(pool)
-        raise
     return graph.replay, results
+
+
+def _recording(graph: torch.cuda.CUDAGraph, pool: Any = None) -> torch.cuda.graph:
+    # In the default mode, a call from any other thread, such as a loader's pinning, would abort it.
+    return torch.cuda.graph(
+        graph, pool, stream=torch.cuda.Stream(), capture_error_mode="thread_local"
+    )
+
+
+def leave_failed_capture(pool: tuple[int, int]) -> None:
+    """Take the allocator and the random generator out of capture mode, as torch 2.11 does not.
+
+    Otherwise the GPU's memory is never freed again, and every random operation on it raises.
+    """
+    internals.release_capture_pool(pool)
+    with warnings.catch_warnings():  # only a capture that succeeds resets the generator
+        warnings.filterwarnings("ignore", "The CUDA Graph is empty")
+        with _recording(torch.cuda.CUDAGraph()):
+            pass
 
 
 class Graph:

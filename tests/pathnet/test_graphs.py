@@ -10,6 +10,7 @@ from unittest import mock
 import pytest
 import safetensors.torch
 import torch
+import torch.distributed as dist
 from torch.testing import assert_close
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -197,17 +198,33 @@ def test_fit_captures_each_batch_size_at_most_once():
     assert counts.replays > 30
 
 
+@pytest.fixture
+def one_rank(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield dist.group.WORLD
+    dist.destroy_process_group()
+
+
 @pytest.mark.filterwarnings("ignore:fit set this layer")
-@pytest.mark.parametrize(("loss", "room"), [("squared", 256), (torch.nn.L1Loss(), 128)])
-def test_fit_pads_only_what_it_replays_and_returns_no_padding(loss, room, tmp_path):
+@pytest.mark.parametrize(
+    ("how", "room", "replays"), [("usual", 256, 5), ("own loss", 128, 0), ("sharded", 128, 0)]
+)
+def test_fit_pads_only_what_it_replays_and_returns_no_padding(
+    how, room, replays, tmp_path, request
+):
     x, y, *_ = pathnet.data.load("digits", n=200)
+    options = {
+        "loss": torch.nn.L1Loss() if how == "own loss" else "squared",
+        "group": request.getfixturevalue("one_rank") if how == "sharded" else None,
+    }
     spy = mock.patch.object(
         runner.StepRunner, "step", autospec=True, side_effect=runner.StepRunner.step
     )
     with spy as steps, sim.counting() as counts:
-        layer = fit(pathnet.TwoLayerReLU(64, 2000, device="cuda"), x, y, loss=loss).layer
+        layer = fit(pathnet.TwoLayerReLU(64, 2000, device="cuda"), x, y, **options).layer
     assert {len(call.args[1].weights.hidden_weight) for call in steps.call_args_list} == {room}
-    assert counts.replays == (5 if loss == "squared" else 0)
+    assert counts.replays == replays
     assert all(p.untyped_storage().nbytes() == p.nbytes for p in layer.parameters())
     safetensors.torch.save_model(layer, tmp_path / "layer")
 

@@ -17,7 +17,6 @@ from torch.testing import assert_close
 import pathnet
 from pathnet import TwoLayerReLU
 from pathnet.dispatch import inspection
-from pathnet.optim.runner import StepRunner
 from pathnet.sharding import state
 from tests.pathnet.test_fit import FIXTURES, X, Y, fit, objective
 from tests.processes import spawn, start
@@ -88,14 +87,6 @@ def fits_match(rank, group, folder):
     with pytest.raises(ValueError, match="ranks differ in the data"):
         fit(seeded(), y=Y + (rank == 1), group=group)
     assert fit(seeded(), group=group, callback=lambda _: rank == 1).steps == 50
-
-
-def shards_have_no_spare_neurons(group):
-    """Not on a GPU either, where a layer that is replayed has some."""
-    spy = mock.patch.object(StepRunner, "step", autospec=True, side_effect=StepRunner.step)
-    with mock.patch("pathnet.optim.graph.has_graphs", return_value=True), spy as steps:
-        fit(seeded(600), steps=1, shrink=False, group=group)
-    assert len(steps.call_args.args[1].weights.hidden_weight) == 600 // group.size()
 
 
 def hooks_are_left_behind(group):
@@ -186,7 +177,6 @@ def everything(rank, group, folder):
     warnings.filterwarnings("ignore", ".*drift apart")
     steps_match(rank, group)
     fits_match(rank, group, folder)
-    shards_have_no_spare_neurons(group)
     hooks_are_left_behind(group)
     fewer_neurons_than_ranks(group, folder)
     saves_touch_only_their_own_files(rank, group, folder / "saves")
