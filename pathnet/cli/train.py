@@ -1,4 +1,4 @@
-"""Train the paper's network, and report its accuracy, path norm and certified error."""
+"""Train a two-layer network, and report its accuracy, path norm and certified error."""
 
 import argparse
 import io
@@ -16,6 +16,12 @@ from pathnet import data
 from pathnet.cli.certify import held_out_sentence, path_norm_line
 from pathnet.cli.options import add_device_and_data, check_memory
 from pathnet.data.download import download
+
+MODES = {
+    "full width": "full width: Adam on all the neurons, as in the paper",
+    "drop": "drop: the paper's Adam, with dead neurons dropped",
+    "solver": "solver: it chooses the neurons and step size; --no-shrink is the paper's training",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,11 +46,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     option("--seed", default=0, text="for the initial weights and the batches")
     shrink = parser.add_mutually_exclusive_group()
     shrink.add_argument(
-        "--no-shrink", dest="shrink", action="store_false", help="the paper's recipe, at full width"
+        "--no-shrink",
+        dest="shrink",
+        action="store_false",
+        help="train all the neurons, as in the paper (default: a solver, which may replace them)",
     )
     shrink.add_argument(
         "--drop-only", dest="shrink", action="store_const", const="drop",
-        help="the paper's recipe, with dead neurons dropped",
+        help="train as in the paper, and drop the neurons that die",
     )  # fmt: skip
     parser.add_argument("--out", type=Path, metavar="FILE", help="keep a checkpoint in this file")
     parser.add_argument(
@@ -65,7 +74,7 @@ def _checkpoint(options: argparse.Namespace) -> Path | None:
 
 
 def run(options: argparse.Namespace) -> int:
-    """Under torchrun, the ranks share the neurons."""
+    """Under torchrun, the neurons are sharded over the ranks."""
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         return _train(options, None)
     if options.device.type == "cuda":
@@ -77,6 +86,14 @@ def run(options: argparse.Namespace) -> int:
             return _train(options, dist.group.WORLD)
     finally:
         dist.destroy_process_group()
+
+
+def _origin_of_neurons(result: pathnet.FitResult, width: int) -> str:
+    if result.neurons_replaced:
+        return f"new ones; the solver replaced all {width} initial neurons"
+    if result.mode == "solver":
+        return "the initial ones, which the solver may have merged, pruned or added to"
+    return f"the initial ones, of which {width - result.layer.width} were dropped"
 
 
 def _train(options: argparse.Namespace, group: dist.ProcessGroup | None) -> int:
@@ -117,10 +134,12 @@ def _train(options: argparse.Namespace, group: dist.ProcessGroup | None) -> int:
     norm = layer.path_norm().item()
     report = {
         "data": f"{options.data}, {options.classes} classes, n={n}, d={d}, λ={options.lam:g}",
+        "mode": MODES[str(result.mode)],
         "train accuracy": f"{data.accuracy(layer, x, y):.2%}",
         "test accuracy": f"{data.accuracy(layer, x_test, y_test):.2%}",
         "path norm": f"{norm:.4g} (P/√n = {norm / math.sqrt(n):.4g})",
         "width": f"{layer.width} of {options.width}",
+        "neurons": _origin_of_neurons(result, options.width),
         "back end": pathnet.backend_for(layer.hidden_weight),
         "time": f"{seconds:.1f} s, to step {result.steps} of {options.steps}",
     }

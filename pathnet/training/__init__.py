@@ -1,4 +1,4 @@
-"""`fit`, and the run that it drives."""
+"""`fit`, and the training run that it drives."""
 
 from pathnet import moved
 

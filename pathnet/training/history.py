@@ -1,4 +1,4 @@
-"""The course of a training run."""
+"""The record of a training run: its history, its events, and the steps at which it is logged."""
 
 import bisect
 import math
@@ -6,14 +6,19 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
+import torch
+from torch import Tensor
+
 from pathnet.dispatch import checks
-from pathnet.training.settings import REVIEW_STEPS
+from pathnet.training.settings import EVAL_STEPS
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 VALIDATIONS = 20
 PER_DECADE = 10
+MOST_SKIPPED = 50
+"""A run ends once this many steps in a row were not finite."""
 
 Kind = Literal["restart", "growth", "undoing", "fallback", "start kept", "constant"]
 Record = int | Literal["log"] | Iterable[int] | None
@@ -23,8 +28,17 @@ Record = int | Literal["log"] | Iterable[int] | None
 class History:
     """Lists of equal length, with an entry for each step that `fit` records.
 
-    `loss` is the mean data loss of the batches since the entry before. `validation_loss` is NaN
-    where it was not measured.
+    Attributes:
+        step: the number of steps taken.
+        loss: the mean loss of the batches since the entry before, without the penalty. At step 0
+            it is the loss on all the rows of a table, or on a DataLoader's first 1,024.
+        norm: the path norm at that step.
+        width: the number of neurons at that step.
+        validation_loss: the loss on the validation data at that step, or NaN if not measured.
+
+    >>> x, y = torch.rand(200, 8), torch.rand(200)
+    >>> fit(TwoLayerReLU(8, 20), x, y, penalty=0, steps=30, record=[0, 10]).history.step
+    [0, 10, 30]
     """
 
     step: list[int] = field(default_factory=list)
@@ -36,6 +50,17 @@ class History:
     def add(
         self, step: int, loss: float, norm: float, width: int, validation_loss: float = math.nan
     ) -> None:
+        """Append one entry to each list.
+
+        Args:
+            step: the number of steps taken.
+            loss: the training loss.
+            norm: the path norm.
+            width: the number of neurons.
+            validation_loss: the validation loss, or NaN.
+
+        >>> History().add(step=50, loss=0.2, norm=3.0, width=100)
+        """
         self.step.append(step)
         self.loss.append(loss)
         self.norm.append(norm)
@@ -43,10 +68,16 @@ class History:
         self.validation_loss.append(validation_loss)
 
     def plot(self) -> "Figure":
-        """Loss, path norm and width against the step. Needs matplotlib.
+        """Plot the loss, the path norm and the width against the step.
 
-        >>> x, y, _, _ = data.load("digits")
-        >>> result = fit(TwoLayerReLU(64, 100), x, y, penalty=1e-3, steps=500)
+        Returns:
+            A matplotlib figure with three panels.
+
+        Raises:
+            ImportError: if matplotlib is not installed.
+
+        >>> x, y = torch.rand(200, 8), torch.rand(200)
+        >>> result = fit(TwoLayerReLU(8, 20), x, y, penalty=1e-3, steps=200)
         >>> result.history.plot().savefig("history.png")
         """
         from matplotlib import pyplot
@@ -56,44 +87,90 @@ class History:
         for axes, (title, values) in zip(panels, series.items(), strict=True):
             axes.plot(self.step, values, label="training")
             axes.set(title=title, xlabel="step", yscale="log")
-        measured = [
-            p for p in zip(self.step, self.validation_loss, strict=True) if not math.isnan(p[1])
-        ]
-        if measured:
+        points = zip(self.step, self.validation_loss, strict=True)
+        if measured := [(step, loss) for step, loss in points if not math.isnan(loss)]:
             panels[0].plot(*zip(*measured, strict=True), "o-", markersize=3, label="validation")
             panels[0].legend()
         return figure
 
 
 class Event(NamedTuple):
-    """Something that the default `fit` did. docs/training.md lists the kinds."""
+    """Something that the solver did. docs/solver.md lists the kinds."""
 
     step: int
     kind: Kind
     detail: str
 
 
-class Calendar:
-    """The steps at which the history grows and the callback runs. The last is always one."""
+class RecentLosses:
+    """The batches' losses since the last history entry. They stay on the device until `add_up`.
+
+    A loss that is not finite marks a skipped step.
+    """
+
+    def __init__(self) -> None:
+        self.pending: list[Tensor] = []
+        self.total, self.count = 0.0, 0  # of the finite ones
+        self.skipped_in_a_row = 0  # it stays at MOST_SKIPPED once it gets there
+
+    def add_up(self) -> None:
+        losses = torch.cat(self.pending).tolist() if self.pending else []
+        finite = [loss for loss in losses if math.isfinite(loss)]
+        self.total += math.fsum(finite)
+        self.pending, self.count = [], self.count + len(finite)
+        for loss in losses:
+            if self.skipped_in_a_row < MOST_SKIPPED:
+                self.skipped_in_a_row = 0 if math.isfinite(loss) else self.skipped_in_a_row + 1
+
+    def take_mean(self) -> float:
+        """Return their mean, and start a new one."""
+        self.add_up()
+        mean = self.total / self.count if self.count else math.nan
+        self.total, self.count = 0.0, 0
+        return mean
+
+    def as_record(self) -> dict[str, Any]:
+        return {
+            "recent_losses": [loss for some in self.pending for loss in some.tolist()],
+            "earlier_losses": [self.total, self.count],
+            "skipped_in_a_row": self.skipped_in_a_row,
+        }
+
+    def restore(self, record: dict[str, Any], like: Tensor) -> None:
+        self.pending = [like.new_tensor(record["recent_losses"])]
+        self.total, self.count = record.get("earlier_losses", (0.0, 0))
+        self.skipped_in_a_row = record.get("skipped_in_a_row", 0)
+
+
+class LogSchedule:
+    """The steps at which the history grows and the callback runs. The last step is always one."""
 
     def __init__(self, record: Record, steps: int) -> None:
         self._steps, self._between_validations = steps, 1
         if record is None:
-            record = REVIEW_STEPS
+            record = EVAL_STEPS
             self._between_validations = record * max(1, steps // (record * VALIDATIONS))
         self.chosen: Sequence[int]
         if isinstance(record, str):
             if record != "log":
-                raise ValueError(f'record is {record!r}; expected a number, "log" or some steps')
+                raise ValueError(
+                    f'record is {record!r}; expected an integer, "log" or a list of steps'
+                )
             count = math.ceil(PER_DECADE * math.log10(steps))
             self.chosen = sorted({round(10 ** (i / PER_DECADE)) for i in range(count)})
         elif isinstance(record, Iterable):
-            self.chosen = sorted(set(map(_whole_step, record)))
+            self.chosen = sorted(set(map(_checked_step, record)))
             if self.chosen and self.chosen[-1] > steps:
-                raise ValueError(f"record has step {self.chosen[-1]}, and the run has {steps}")
+                raise ValueError(
+                    f"record has step {self.chosen[-1]}, but steps is {steps}; "
+                    f"list only steps from 0 to {steps}"
+                )
         else:
             checks.check_count("record", record)
             self.chosen = range(record, steps, record)
+
+    def __contains__(self, step: int) -> bool:
+        return self.after(step - 1) == step
 
     def after(self, step: int) -> int:
         index = bisect.bisect_right(self.chosen, step)
@@ -103,7 +180,7 @@ class Calendar:
         return step % self._between_validations == 0 or step == self._steps
 
 
-def _whole_step(step: Any) -> int:
+def _checked_step(step: Any) -> int:
     step = step.item() if hasattr(step, "item") else step
-    checks.check_count("a step in record", step)
+    checks.check_count("a step in record", step, least=0)
     return step

@@ -1,4 +1,4 @@
-"""What `fit` tells a user about the layer that it starts from."""
+"""The warnings that `fit` gives about the layer that it starts from."""
 
 import math
 
@@ -8,26 +8,28 @@ from pathnet.layer import TwoLayerReLU
 
 FEW_INPUTS = 2
 
-SET_ASIDE = (
-    "fit set this layer's weights aside, since a narrow start of its own has a lower objective; "
-    'shrink="drop" trains them as they are'
+REPLACED = (
+    "fit set this layer's weights aside and trains new neurons, since they start at a lower "
+    'objective; shrink=False or shrink="drop" trains the given weights'
 )
 ONE_KINK = (
-    "every hidden bias is zero, so all kinks start at the origin, and with so few inputs this "
-    "recipe can stall there; build the layer with bias_scale=1.0"
+    "every hidden bias is zero, so all the ReLUs bend at the origin, and with so few inputs "
+    "training can stall there; build the layer with bias_scale=1.0"
 )
 
 
 def was_chosen(layer: TwoLayerReLU, width: int) -> bool:
-    """Whether its weights are other than a default draw, for a whole layer of this width."""
-    rows, biases, columns, offsets = layer.weights
-    if layer.init_scale != 1 or any(w is not None and w.any() for w in (biases, offsets)):
+    """Return whether the layer differs from a default initialisation at this total width."""
+    hidden_weight, hidden_bias, output_weight, output_bias = layer.weights
+    if layer.init_scale != 1 or layer.output_scale != 1:
         return True
-    return not (_is_drawn(rows, layer.in_features) and _is_drawn(columns, width))
+    if any(bias is not None and bias.any() for bias in (hidden_bias, output_bias)):
+        return True
+    return not (_is_default(hidden_weight, layer.in_features) and _is_default(output_weight, width))
 
 
-def _is_drawn(weight: Tensor, fan_in: int) -> bool:
-    """Whether the variance is 2 / fan-in, to six deviations of its nearly normal cube root."""
+def _is_default(weight: Tensor, fan_in: int) -> bool:
+    """Test for a variance of 2 / fan_in, to six deviations of its nearly normal cube root."""
     ratio, spread = float(weight.detach().square().mean()) * fan_in / 2, 2 / 9 / weight.numel()
     return ratio > 0 and abs(ratio ** (1 / 3) - 1 + spread) < 6 * math.sqrt(spread)
 

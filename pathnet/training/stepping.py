@@ -1,32 +1,31 @@
-"""Taking a run's steps, on the layer as it is between two changes of its neurons."""
+"""A run's optimiser steps: in the CPU's native loop, as CUDA graphs, or one by one."""
 
+import math
 import time
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 from torch import Tensor
 
 from pathnet.dispatch import checks
-from pathnet.kernels import stored_step
-from pathnet.kernels.contract import Stretch, Weights
-from pathnet.layer import TwoLayerReLU
+from pathnet.kernels.contract import RuleName, Settings, Stretch, Weights
 from pathnet.optim import graph, losses
-from pathnet.optim.adam import FusedAdam
 from pathnet.optim.batch import Batch
-from pathnet.optim.fused import FusedOptimizer
 from pathnet.optim.losses import LossFunction
-from pathnet.optim.proximal import ProximalSGD
-from pathnet.optim.sgd import FusedSGD
+from pathnet.optim.penalty import Penalty
+from pathnet.optim.proximal import prox_weights_
+from pathnet.optim.runner import StepRunner
+from pathnet.optim.update import DeviceSettings, Update, state_of
 from pathnet.sharding.ranks import Ranks
-from pathnet.training.data.batches import Batches
-from pathnet.training.settings import PATIENCE_SECONDS, REVIEW_STEPS, RunSettings
-from pathnet.training.width.neurons import Neurons
+from pathnet.training.data.batches import Batches, Samples, Source
+from pathnet.training.settings import EVAL_STEPS, RESPONSE_SECONDS, RunSettings
+from pathnet.training.width.neurons import Neurons, key_of
 
 LEAST_CAPACITY = 256
+ADAM_EPS = 1e-8
 
 
 def capacity(width: int, most: int) -> int:
-    """A replayed layer has room for a power of two, so that few widths need a new CUDA graph.
+    """Return the padded width of a layer in a CUDA graph: a power of two, so few graphs are needed.
 
     The spare neurons are all zeros, and so get no gradient.
     """
@@ -34,134 +33,133 @@ def capacity(width: int, most: int) -> int:
 
 
 class Stepper:
+    """Holds the neurons that are being trained, and takes steps on them.
+
+    A step's route depends only on the width, the batch's shape and the source's fixed sample. So
+    it is the same wherever the run was resumed or recorded.
+    """
+
     def __init__(
-        self,
-        settings: RunSettings,
-        loss: LossFunction,
-        trainable: Sequence[bool],
-        centre: Tensor | None,
-        density: float,
-        ranks: Ranks | None,
-        is_stream: bool,
+        self, settings: RunSettings, loss: LossFunction, source: Source, ranks: Ranks | None
     ) -> None:
-        self._ranks, self._is_stream = ranks, is_stream
-        self._settings, self._loss, self._trainable = settings, loss, trainable
-        self._centre, self._density = centre, density
-        # Only a built-in loss can run natively or be replayed, and ranks must meet at each step.
-        alone = ranks is None and settings.method != "proximal"
-        self._native_loss = losses.native_form(loss) if alone else None
-        self._optimizer: FusedOptimizer | ProximalSGD | None = None
-        self._skipped, self._may_loop = 0, self._native_loss is not None
-        self._seconds = 0.0  # for each neuron and step, in the last call of the native loop
+        self._settings, self._loss, x = settings, loss, source.fixed_sample.x
+        self._density = int(x.count_nonzero()) / x.numel()
+        # The native loop and graphs need a built-in loss, and no work on the host between steps.
+        self._is_proximal = settings.method == "proximal"
+        self._native_loss = None if ranks or self._is_proximal else losses.native_form(loss)
+        replays = self._native_loss is not None and graph.has_graphs(x)
+        self._runner = StepRunner(replays, ranks, compares_batches=not source.is_table)
+        self._device_settings = DeviceSettings(x, skipped=0)
+        # The proximal step takes the penalty's place in the gradient.
+        self._penalty = Penalty(0.0 if self._is_proximal else settings.penalty, settings.allowance)
+        self._rule: RuleName = "momentum" if settings.momentum else "sgd"
+        if settings.method == "adam":
+            self._rule = "adam"
+        self._seconds = math.inf  # for each neuron and step, in the last run of steps
 
     @property
     def skipped_steps(self) -> int:
-        return self._skipped + getattr(self._optimizer, "skipped_steps", 0)
+        return int(self._device_settings.skipped)
+
+    @skipped_steps.setter
+    def skipped_steps(self, count: int) -> None:
+        self._device_settings.skipped.fill_(count)
 
     def neurons(self) -> Neurons:
-        """They share the layer's memory."""
-        assert self._optimizer is not None
-        return Neurons.of(self._optimizer.layer, self._optimizer).first(self.width)
+        """Return the neurons, in the memory that the steps write to."""
+        return self._padded.first(self.width)
 
     def weights(self) -> Weights:
-        """Each fills its storage. They share the layer's memory unless that has spare neurons."""
-        assert self._optimizer is not None
-        is_whole = self.width == self._optimizer.layer.width
-        return (self.neurons() if is_whole else self.neurons().without_state().cloned()).weights
+        """Return weights that each fill their storage. They are copies if the layer is padded."""
+        if self.width == self._padded.width:
+            return self._padded.weights
+        return self.neurons().without_state().cloned().weights
+
+    def configure(self, rates: Sequence[float], centre: Tensor | None) -> None:
+        """Set each parameter's learning rate and the inputs' centre. `adopt` must follow."""
+        s, self._centre, self._factor = self._settings, centre, math.nan
+        if s.method == "adam":
+            shared = Settings(0.0, *s.betas, ADAM_EPS, decoupled_decay=s.weight_decay)
+        else:
+            shared = Settings(0.0, beta1=s.momentum, coupled_decay=s.weight_decay)
+        self._rates, self._other_settings, self._room = rates, shared[1:], 0
 
     def adopt(self, neurons: Neurons) -> None:
-        self.width, like = neurons.width, neurons.weights.hidden_weight
-        self._replays = self._native_loss is not None and graph.has_graphs(like)
-        room = capacity(self.width, self._settings.width) if self._replays else self.width
-        neurons, optimizer = neurons.padded(room), self._optimizer
-        if optimizer is not None and optimizer.layer.width == room:
-            own = Neurons.of(optimizer.layer, optimizer).tensors
-            if own.keys() == neurons.tensors.keys():
-                for name, tensor in neurons.tensors.items():
-                    own[name].copy_(tensor)
-                return
-        self._skipped = self.skipped_steps
-        settings = self._settings
-        layer = TwoLayerReLU.from_weights(
-            *neurons.weights, norm=settings.norm, power=settings.power
-        )
-        for parameter, trainable in zip(layer.weights, self._trainable, strict=True):
-            if parameter is not None:
-                parameter.requires_grad_(trainable)
-        self._optimizer = self._make_optimizer(layer)
-        for name, parameter in layer.named_parameters():
-            self._optimizer.state[parameter] = neurons.state(name)
-        if isinstance(self._optimizer, FusedOptimizer):
-            self._optimizer.join_run(self._ranks, self._is_stream, self._centre)
-        self._rates = [group["lr"] for group in self._optimizer.param_groups]
-
-    def _make_optimizer(self, layer: TwoLayerReLU) -> FusedOptimizer | ProximalSGD:
-        s, lr = self._settings, self._settings.lr
-        if isinstance(lr, Mapping) and self._ranks is not None and self._ranks.rank:
-            lr = {name: rate for name, rate in lr.items() if name != "output_bias"}
-        if s.method == "proximal":
-            return ProximalSGD(layer, s.rates[0], s.penalty)
-        shared: dict[str, Any] = {"allowance": s.allowance, "weight_decay": s.weight_decay}
-        if s.method == "sgd":
-            return FusedSGD(layer, lr, s.penalty, s.momentum, graph=self._replays, **shared)
-        return FusedAdam(layer, lr, s.penalty, graph=self._replays, **shared)
+        """Train these neurons from now on, in their own memory. Missing state starts at zero."""
+        settings, width = self._settings, neurons.width
+        room = capacity(width, settings.width) if self._runner.replays else width
+        neurons, states = neurons.padded(room), []
+        for name, weight in neurons.weights._asdict().items():
+            entry = neurons.state(name)
+            is_trained = weight is not None and name not in settings.frozen
+            states.append(state_of(self._rule, weight, entry) if is_trained else None)
+            neurons.tensors.update({key_of(name, part): t for part, t in entry.items()})
+        if room == self._room:  # the prepared steps and their graphs stay valid
+            for key, tensor in self._padded.tensors.items():
+                tensor.copy_(neurons.tensors[key])
+        else:
+            self._runner.clear()
+            self._padded, self._room = neurons, room
+            self._update = Update(
+                weights=neurons.weights,
+                order=checks.order_of(settings.norm),
+                rule=self._rule,
+                states=states,
+                settings=self._device_settings,
+                centre=self._centre,
+                power=settings.power,
+                output_scale=settings.applied_scale,
+                density=self._density,
+            )
+        self.width = width
 
     def most_steps(self) -> int:
-        """How many to ask the source for. The native loop cannot stop between them."""
-        if self._seconds:
-            return max(1, int(PATIENCE_SECONDS / (self._seconds * max(self.width, 64))))
-        return 1 if self._may_loop else REVIEW_STEPS
+        """Return how many steps to ask batches for. The native loop cannot stop between them."""
+        if not self._seconds:
+            return EVAL_STEPS
+        return max(1, int(RESPONSE_SECONDS / (self._seconds * max(self.width, 64))))
 
-    def advance(
-        self, batches: Batches, factors: Sequence[float], taken: Callable[[Tensor], bool]
-    ) -> None:
-        """`taken` gets the losses of one step or more, and says whether to stop there.
+    def steps(self, batches: Batches, factors: Sequence[float]) -> Iterator[Tensor]:
+        """Step on each batch, with lr times its factor. Yield the losses wherever it can stop.
 
-        Nothing waits for the device, but under the proximal method.
+        Nothing waits for a GPU, except under the proximal method.
         """
-        (samples, rows), s, start = batches, self._settings, time.perf_counter()
-        if self._may_loop:
-            assert isinstance(self._optimizer, FusedOptimizer)
-            assert self._native_loss is not None
-            self._set_rates(1.0)
-            numbers = s.penalty, s.allowance, self._density
-            stretch = Stretch(*samples, rows, factors, self._native_loss, *numbers)
-            if (found := self._optimizer.run_natively(stretch)) is not None:
-                self._seconds = (time.perf_counter() - start) / (len(rows) * max(self.width, 64))
-                taken(found)
-                return
-            self._may_loop = False
-        optimizer, work = self._optimizer, None
-        assert optimizer is not None
-        dtype = optimizer.layer.hidden_weight.dtype
-        for (x, target, weight), factor in zip(batches.each(), factors, strict=True):
+        start = time.perf_counter()
+        if (found := self._native_steps(batches, factors)) is not None:
+            self._seconds = (time.perf_counter() - start) / (len(found) * max(self.width, 64))
+            yield found
+            return
+        self._seconds = 0.0
+        # Each batch gets memory of its own, since a matmul's rounding depends on its alignment.
+        for rows, factor in zip(batches.rows, factors, strict=True):
             self._set_rates(factor)
-            x = checks.dense(x.to(dtype))
-            if work is not None:  # the batches are checked, and all of one form
-                loss = work(x, target, *[] if weight is None else [weight])[0]
-            else:
-                loss = self._step(batch := Batch(x, target, self._loss, weight))
-                if isinstance(optimizer, FusedOptimizer) and len(rows) > 1:
-                    work = optimizer.prepared_step(batch)
-            if taken(loss[None]):
-                return
+            yield self._step(batches.samples.take(rows))[None]
 
     def _set_rates(self, factor: float) -> None:
-        assert self._optimizer is not None
-        for group, rate in zip(self._optimizer.param_groups, self._rates, strict=True):
-            group["lr"] = rate * factor
+        if factor != self._factor:
+            rows = [Settings(rate * factor, *self._other_settings) for rate in self._rates]
+            self._device_settings.set(rows, self._penalty)
+            self._factor = factor
 
-    def _step(self, batch: Batch) -> Tensor:
-        optimizer = self._optimizer
-        assert optimizer is not None
-        if isinstance(optimizer, FusedOptimizer):
-            return optimizer.train_step(*batch[:4])
-        optimizer.zero_grad()
-        with batch.precision():
-            loss = batch.backward(optimizer.layer, None)[0]
-        gradients = [p.grad for p in optimizer.layer.parameters() if p.grad is not None]
-        if stored_step.all_finite([loss, *gradients]):
-            optimizer.step()
-        else:
-            self._skipped += 1
+    def _native_steps(self, batches: Batches, factors: Sequence[float]) -> Tensor | None:
+        if self._native_loss is None or not batches.rows.is_cpu:
+            return None
+        self._set_rates(1.0)
+        numbers = self._settings.penalty, self._settings.allowance, self._density
+        steps = Stretch(*batches.samples, batches.rows, factors, self._native_loss, *numbers)
+        return self._update.run_native_loop(steps)
+
+    def _step(self, samples: Samples) -> Tensor:
+        """Return the step's loss, which is not finite if the step was skipped."""
+        update, skipped = self._update, self._device_settings.skipped
+        x = samples.x.to(update.weights.hidden_weight.dtype)
+        batch = Batch(x, samples.target, self._loss, samples.weight)
+        if self._native_loss is not None:
+            return self._runner.step(update, batch)[0]
+        before = skipped.clone()  # a user's loss can be finite where its gradient is not
+        loss = self._runner.step(update, batch)[0].where(skipped == before, math.nan)
+        if self._is_proximal and math.isfinite(loss):
+            step = self._device_settings.rows[0].lr * self._settings.penalty * update.output_scale
+            if step > 0:
+                prox_weights_(update.weights, update.order, step)
         return loss

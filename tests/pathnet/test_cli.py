@@ -24,6 +24,9 @@ def test_train_learns(capsys, flags):
     assert float(lines["test accuracy"].rstrip("%")) > 85
     assert lines["back end"] == "cpu"
     assert (lines["width"] == "200 of 200") == (flags == ["--no-shrink"]) or "--classes" in flags
+    mode = {"--no-shrink": "full width", "--drop-only": "drop"}.get("".join(flags), "solver")
+    assert lines["mode"].startswith(f"{mode}:")
+    assert ("replaced all 200" in lines["neurons"]) == (mode == "solver")
 
 
 def test_out_and_resume(tmp_path, capsys):

@@ -25,7 +25,7 @@ from pathnet.training.data.batches import Samples
 from pathnet.training.width import growth, shrink
 from pathnet.training.width.neurons import Neurons
 from pathnet.training.width.objective import Objective
-from pathnet.training.width.pace import Pace
+from pathnet.training.width.step_size import Preconditioner
 from tests.oracle import assert_equal, eager
 
 X, Y, X_TEST, Y_TEST = pathnet.data.load("digits")
@@ -132,7 +132,7 @@ def test_with_no_penalty_nothing_is_dropped(lr):
     assert fit(penalty=0.0, lr=lr).layer.width == 60
 
 
-@pytest.mark.parametrize("output", [2.0, 0.0], ids=["it is the model", "the data pull on it"])
+@pytest.mark.parametrize("output", [2.0, 0.0], ids=["it is the model", "its gradient is large"])
 def test_a_light_neuron_that_the_data_needs_stays(output):
     """All are within the jitter. Only the second is ever active, and the heaviest always stays."""
     unit = 2.0**-13
@@ -142,7 +142,7 @@ def test_a_light_neuron_that_the_data_needs_stays(output):
     assert shrink.dead_neurons(weights, goal, lr=1.0).tolist() == [0]
 
 
-def test_growth_adds_neurons_where_the_data_pull():
+def test_growth_adds_neurons_where_the_gradient_is_large():
     """The one neuron is never active."""
     x = torch.rand(200, 2)
     old = {"hidden_weight": -x[:1], "hidden_bias": -x[0, :1], "output_weight": x[:1, :1]}
@@ -157,12 +157,11 @@ def test_growth_adds_neurons_where_the_data_pull():
 def test_rebalancing_keeps_the_function_and_the_norm(power):
     layer = pathnet.TwoLayerReLU(64, 20, 3, power=power)
     layer.hidden_weight.data[0] = layer.output_weight.data[:, 1] = 0
-    before, old = layer(X, return_path_norm=True), layer.output_weight.clone()
-    pace = Pace(Objective(Samples(X, Y), Squared(), Penalty(1.0), power=power))
-    neurons = Neurons.of(layer, pathnet.FusedAdam(layer))
-    neurons.rescale_(pace.balancing(neurons.weights, 1e-3), power)
-    assert_close(layer(X, return_path_norm=True), before)
-    assert not torch.equal(layer.output_weight, old)
+    objective = Objective(Samples(X, Y), Squared(), Penalty(1.0), power=power)
+    neurons = Neurons({}).with_weights(layer.weights)
+    balanced = neurons.rescaled(Preconditioner(objective).balancing(layer.weights, 1e-3), power)
+    assert_close(objective.output_and_norm(balanced.weights), layer(X, return_path_norm=True))
+    assert not torch.equal(balanced.weights.output_weight, layer.output_weight)
 
 
 def interrupt_at(step):

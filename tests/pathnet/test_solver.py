@@ -40,14 +40,14 @@ def test_the_native_loop_matches_single_steps(build, task, monkeypatch):
         with monkeypatch.context() as patch:
             patch.setattr(stepping.Stepper, "_step", None)
             native = [fit(**options, **recipe) for recipe in RECIPES]
-        monkeypatch.setattr(pathnet.optim.fused.FusedOptimizer, "run_natively", lambda *_: None)
+        monkeypatch.setattr(stepping.Stepper, "_native_steps", lambda *_: None)
         for found, recipe in zip(native, RECIPES, strict=True):
             expected = fit(**options, **recipe)
             assert_close(found.layer(X), expected.layer(X), rtol=1e-4, atol=1e-4)
             assert found.history.loss == pytest.approx(expected.history.loss, rel=1e-5)
 
 
-def test_the_bits_do_not_depend_on_where_a_stretch_ends(monkeypatch, tmp_path):
+def test_the_bits_do_not_depend_on_where_a_run_of_steps_ends(monkeypatch, tmp_path):
     expected = fit(steps=600).layer.weights
     monkeypatch.setattr(stepping.Stepper, "most_steps", lambda _: 7)
     saving = {"steps": 600, "checkpoint": tmp_path / "run", "resume": True}
@@ -89,7 +89,7 @@ def test_a_memory_map_is_read_in_place(tmp_path, dtype, monkeypatch):
     "make",
     [problems.offset_inputs, problems.short_run, problems.large_inputs, problems.small_target],
 )
-def test_it_beats_the_plain_recipe_and_stays_near_a_narrow_start(make):
+def test_it_beats_plain_adam_and_stays_near_a_narrow_start(make):
     problem, cpu = make(), torch.device("cpu")
     problem.options["steps"] = min(1000, problem.options["steps"])
     wide, narrow, plain = (

@@ -1,4 +1,4 @@
-"""What the default `fit` guarantees, and what it says of its run."""
+"""What the solver guarantees, and what it says of its run."""
 
 import copy
 import math
@@ -21,7 +21,7 @@ from pathnet.optim import losses
 from pathnet.optim.penalty import Penalty
 from pathnet.training.checkpoints import checkpoint
 from pathnet.training.data.batches import TableSource
-from pathnet.training.width.judge import Judge
+from pathnet.training.width.sampler import EvalSampler
 from pathnet.training.width.objective import Objective
 from pathnet.training.width.solver import Solver
 from tests.oracle import assert_equal
@@ -81,11 +81,13 @@ def test_drawn_rows_are_fresh_and_unbiased_and_hold_the_rare_class(weighted):
     layer, loss = TwoLayerReLU(4, 8, output_bias=True).requires_grad_(False), losses.Logistic()
     weight = weight if weighted else None
     source = TableSource(layer, loss, (x, y, weight), 100, 0)
-    judge = Judge(source, Objective(source.probe, loss, Penalty(0.01)), layer.weights, 0)
-    draws = [judge.at(step) for step in range(5)]
-    assert not torch.equal(draws[0].probe.x, draws[1].probe.x)
+    sampler = EvalSampler(
+        source, Objective(source.fixed_sample, loss, Penalty(0.01)), layer.weights, 0
+    )
+    draws = [sampler.at(step) for step in range(5)]
+    assert not torch.equal(draws[0].samples.x, draws[1].samples.x)
     for draw in draws:
-        assert len(draw.probe.x[draw.probe.target[:, 0] > 0].unique(dim=0)) == 12
+        assert len(draw.samples.x[draw.samples.target[:, 0] > 0].unique(dim=0)) == 12
         assert draw.of(layer.weights) == pytest.approx(value(layer, x, y, 0.01, loss, weight), 0.05)
 
 
@@ -97,7 +99,7 @@ def test_a_constant_that_wins_is_the_best_one_and_gets_a_warning(loss, output_bi
     y = (torch.arange(300) < 220).float() * (1 if loss in ("logistic", "hinge") or k > 1 else 40)
     layer = TwoLayerReLU(3, 4, k, output_bias=output_bias)
     with (
-        mock.patch.object(Solver, "review", lambda _, neurons, step: neurons),
+        mock.patch.object(Solver, "adapt", lambda _, neurons, step: neurons),
         pytest.warns(UserWarning, match="returns that constant"),
     ):
         result = fit(layer, x, y, loss=loss, penalty=0.05, lr=10.0, steps=2)
@@ -132,7 +134,7 @@ def test_a_sorted_loader_does_not_hand_the_win_to_a_constant():
 
 
 def test_a_spoiled_round_is_undone(monkeypatch):
-    right = Solver.review
+    right = Solver.adapt
 
     def spoiling(self, neurons, step):
         neurons = right(self, neurons, step)
@@ -140,7 +142,7 @@ def test_a_spoiled_round_is_undone(monkeypatch):
         return neurons
 
     expected = objective(fit(steps=500).layer)
-    monkeypatch.setattr(Solver, "review", spoiling)
+    monkeypatch.setattr(Solver, "adapt", spoiling)
     result = fit(steps=500)
     assert objective(result.layer) < 1.3 * expected
     assert (350, "undoing") in [event[:2] for event in result.events]
@@ -227,13 +229,13 @@ def test_the_recorded_steps_are_the_users_and_change_nothing(record, expected):
     assert_close(*totals)
 
 
-@pytest.mark.parametrize("record", [0, 2.5, "linear", [0], [1.5], [201]])
+@pytest.mark.parametrize("record", [0, 2.5, "linear", [-1], [1.5], [201]])
 def test_bad_steps_to_record_are_refused(record):
     with pytest.raises(ValueError, match="record"):
         fit(record=record)
 
 
-def test_a_loaders_stretches_are_its_batches_in_order():
+def test_a_loaders_batches_are_taken_in_order():
     """The last batch of each epoch is shorter."""
     layer, batches = TwoLayerReLU(64, 20), list(zip(X.split(96), Y.split(96), strict=True))
     optimizer = pathnet.FusedAdam(copy.deepcopy(layer), penalty=PENALTY)
@@ -244,7 +246,7 @@ def test_a_loaders_stretches_are_its_batches_in_order():
     assert_close(result.layer(X), optimizer.layer(X), rtol=1e-3, atol=1e-3)
 
 
-def test_a_loader_resumes_from_the_middle_of_a_stretch(tmp_path):
+def test_a_loader_resumes_from_between_two_evaluations(tmp_path):
     batches = list(zip(X.split(16), Y.split(16), strict=True))
     options = {"x": DataLoader(batches, batch_size=None, shuffle=True), "y": None, "record": 35}
     saving = {"checkpoint": tmp_path / "run", "resume": True}

@@ -1,15 +1,16 @@
 """Checkpoint files: safetensors, written atomically, with a format version and a checksum.
 
-Format 1. The tensors are the layer's state dict, and the optimiser's state as
-"adam.<parameter>.<name>".
-A "centred_bias" may be present, and is not needed.
-The metadata has "pathnet_format", "run" (JSON: settings, step, history) and "crc32" over both.
-Tensors with a "/" in their names belong to the width policy, or identify a callable loss.
+Format 1 is one file. Its tensors are the layer's state dict, and the optimiser's state as
+"adam.<parameter>.<name>". Tensors with a "/" in their names belong to the solver, or identify a
+callable loss. A "centred_bias" may be present, and is not needed. The metadata has
+"pathnet_format", "run" (JSON: settings, step, history) and a "crc32" over the tensors and "run".
 
-Format 2 is the index of a sharded run. Its "run" lists "shares": files that hold the neurons.
+Format 2 is the index of a sharded run. Its "run" lists "shares": the files that hold the neurons.
 Each name ends in the checksum of that file's tensors and the step.
 
-Format 3 is either of these for a power above 1, which a reader of those formats would overlook.
+Formats 3 and 4 are either of these, with settings that earlier readers would overlook: a power
+above 1 in format 3, and an output scale or other betas than Adam's default in format 4. There the
+output weights are the layer's times the run's "folded_scale".
 """
 
 import json
@@ -25,8 +26,20 @@ import torch
 from torch import Tensor
 
 from pathnet.io.files import write_atomically
+from pathnet.training.settings import RunSettings
 
-FORMATS = ("1", "2", "3")
+FORMATS = ("1", "2", "3", "4")
+
+
+def _format_for(run: dict[str, Any]) -> str:
+    """Return the oldest format whose readers understand this run."""
+    defaults = RunSettings.defaults()
+    settings = defaults | run.get("settings", {})
+    if any(settings[name] != defaults[name] for name in ("output_scale", "betas")):
+        return "4"
+    if settings["power"] != 1:
+        return "3"
+    return "2" if "shares" in run else "1"
 
 
 def checksum(tensors: dict[str, Tensor], run: str) -> str:
@@ -45,9 +58,9 @@ def write(
     before_replacing: Callable[[], object] = lambda: None,
 ) -> None:
     tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-    text, has_power = json.dumps(run), run.get("settings", {}).get("power", 1) != 1
+    text = json.dumps(run)
     metadata = {
-        "pathnet_format": FORMATS[2 if has_power else "shares" in run],
+        "pathnet_format": _format_for(run),
         "run": text,
         "crc32": checksum(tensors, text),
     }
@@ -56,7 +69,7 @@ def write(
 
 @contextmanager
 def _opened(path: Path) -> Iterator[tuple[Any, dict[str, str]]]:
-    """The file and its metadata. Any other file is refused before a tensor of it is read."""
+    """Yield the file and its metadata. Any other file is refused before a tensor of it is read."""
     if not path.is_file():
         raise FileNotFoundError(f"there is no checkpoint at {path}")
     try:
@@ -76,7 +89,7 @@ def _opened(path: Path) -> Iterator[tuple[Any, dict[str, str]]]:
 
 
 def record(path: Path) -> dict[str, Any]:
-    """Its "run", from the header alone."""
+    """Return the checkpoint's "run", from the header alone."""
     with _opened(path) as (_, metadata):
         return json.loads(metadata["run"])
 
@@ -90,7 +103,7 @@ def read(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
 
 
 def are_the_same(one: Path, other: Path) -> bool:
-    """Their bytes may differ even so: safetensors orders the metadata at random."""
+    """Compare two checkpoints by content, since safetensors orders the metadata at random."""
     try:
         checksums = [checksum(tensors, json.dumps(run)) for tensors, run in map(read, (one, other))]
     except ValueError:

@@ -13,29 +13,36 @@ from pathnet.training.run import Run
 def checked_path(name: str | Path | None, resume: bool) -> Path | None:
     if name is None:
         if resume:
-            raise ValueError("resume=True needs checkpoint=")
+            raise ValueError("resume=True needs checkpoint=; pass the file to continue from")
         return None
+    if not isinstance(name, str | os.PathLike):
+        raise TypeError(f"checkpoint must be a file's path, got {name!r}")
     path = Path(name).expanduser()
     if path.is_dir():
         raise IsADirectoryError(f"the checkpoint {path} is a folder; name a file")
     path.parent.mkdir(parents=True, exist_ok=True)
     if not os.access(path.parent, os.W_OK):
-        raise PermissionError(f"the checkpoint's folder {path.parent} is not writable")
+        raise PermissionError(
+            f"the checkpoint's folder {path.parent} is not writable; choose another"
+        )
     return path
 
 
 class Saver:
+    """Writes a run's checkpoint. A new run sets aside the file that it would replace."""
+
     def __init__(self, path: Path, run: Run, resumed: bool) -> None:
         self.path, self.run, self._writer = path, run, storage.Writer(path, run.ranks, resumed)
         self._owns_file, self._saved_at, self._warned = resumed, time.monotonic(), False
+        run.fingerprint_loss()  # now, since the loss may be what fails later
 
     def save(self) -> None:
-        is_share = self.run.is_share
-        self._writer.write(self.run.as_checkpoint(not is_share), is_share, self._keep_other_run)
+        content, is_shard = self.run.as_checkpoint(), self.run.original.is_shard
+        self._writer.write(content, is_shard, self._keep_other_run)
         self._owns_file = True
 
     def save_if_older(self, seconds: float) -> None:
-        """A failure does not end the run: the next write may succeed."""
+        """Save if the last save is this old. A failure only warns, since the next may succeed."""
         if not self.run.any(time.monotonic() - self._saved_at >= seconds):
             return
         try:
@@ -43,7 +50,7 @@ class Saver:
         except OSError as error:
             if not self._warned:
                 warnings.warn(
-                    f"training goes on, but {self.path} was not written: {error}", stacklevel=4
+                    f"training goes on, but {self.path} was not written: {error}", stacklevel=6
                 )
             self._warned = True
         self._saved_at = time.monotonic()
@@ -57,8 +64,8 @@ class Saver:
             if not copy.exists() or checkpoint.are_the_same(path, copy):
                 break
         warnings.warn(
-            f"this is a new run, so the earlier {path} is kept as {copy.name}; resuming would have "
-            "continued it",
+            f"this is a new run, so the earlier {path} is kept as {copy.name}; pass resume=True to "
+            "continue a run instead",
             stacklevel=2,
         )
         path.replace(copy)

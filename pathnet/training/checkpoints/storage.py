@@ -1,10 +1,11 @@
-"""A run's neurons in its checkpoint: in that one file, or in a file for each rank's share.
+"""A run's neurons in its checkpoint: in that one file, or in a file for each rank's shard.
 
-The index of shares is written last, so it always names a complete set. Any number of ranks can read
+The index of shards is written last, so it always names a complete set. Any number of ranks can read
 either kind.
 """
 
 import glob
+import os
 import re
 import secrets
 from collections.abc import Callable
@@ -19,7 +20,7 @@ from pathnet.layer import TwoLayerReLU
 from pathnet.sharding.ranks import Ranks, overlap, ranges_of
 from pathnet.training.checkpoints import checkpoint
 from pathnet.training.settings import RunSettings
-from pathnet.training.width.neurons import Neurons
+from pathnet.training.width.neurons import Neurons, unfolded
 
 Content = tuple[dict[str, Tensor], dict[str, Any]]
 
@@ -27,7 +28,7 @@ Content = tuple[dict[str, Tensor], dict[str, Any]]
 class Writer:
     """Writes one run's checkpoint, and removes no other run's files.
 
-    A run's shares carry its random tag in their names. A resumed run takes over the tag.
+    A run's shards carry its random tag in their names. A resumed run takes over the tag.
     """
 
     def __init__(self, path: Path, ranks: Ranks | None, resumed: bool) -> None:
@@ -38,17 +39,17 @@ class Writer:
         untagged = re.compile(re.escape(path.name) + r"\.\d+-\d+\.share")
         self._inherited = [name for name, _ in index.get("shares", ()) if untagged.fullmatch(name)]
 
-    def write(self, content: Content, is_share: bool, before_replacing: Callable[[], None]) -> None:
-        """A failure on one rank is one on all. The last checkpoint is then as it was."""
+    def write(self, content: Content, is_shard: bool, before_replacing: Callable[[], None]) -> None:
+        """Write on every rank. If one fails, all raise, and the last checkpoint stays whole."""
         (tensors, run), ranks = content, self._ranks
         is_first = ranks is None or ranks.rank == 0
         try:
-            if ranks is not None and is_share:
-                share = Neurons({key: t for key, t in tensors.items() if "/" not in key})
-                name = f"{self.path.name}.{self._tag}.{ranks.rank}-{_ending(share.tensors, run)}"
-                self._on_all(lambda: checkpoint.write(self.path.with_name(name), share.tensors, {}))
+            if ranks is not None and is_shard:
+                shard = Neurons({key: t for key, t in tensors.items() if "/" not in key})
+                name = f"{self.path.name}.{self._tag}.{ranks.rank}-{_ending(shard.tensors, run)}"
+                self._on_all(lambda: checkpoint.write(self.path.with_name(name), shard.tensors, {}))
                 tensors = {key: tensor for key, tensor in tensors.items() if "/" in key}
-                run = run | {"shares": ranks.from_each((name, share.width)), "tag": self._tag}
+                run = run | {"shares": ranks.from_each((name, shard.width)), "tag": self._tag}
             self._on_all(
                 lambda: checkpoint.write(self.path, tensors, run, before_replacing), is_first
             )
@@ -72,12 +73,12 @@ class Writer:
                     file.unlink(missing_ok=True)
 
 
-def _ending(share: dict[str, Tensor], run: dict[str, Any]) -> str:
-    return f"{checkpoint.checksum(share, str(run['step']))}.share"
+def _ending(shard: dict[str, Tensor], run: dict[str, Any]) -> str:
+    return f"{checkpoint.checksum(shard, str(run['step']))}.share"
 
 
 def on_all(ranks: Ranks | None, work: Callable[[], Any]) -> Any:
-    """Its result. If one rank cannot read or write a file, all raise."""
+    """Return `work()`. If one rank cannot read or write a file, all raise."""
     result, failure = None, None
     try:
         result = work()
@@ -89,10 +90,12 @@ def on_all(ranks: Ranks | None, work: Callable[[], Any]) -> Any:
 
 
 def read(path: Path, ranks: Ranks | None = None) -> Content:
-    """A checkpoint of any format: all its neurons, or this rank's even share of them."""
+    """Read a checkpoint of any format: all its neurons, or this rank's shard of them."""
     tensors, run = checkpoint.read(path)
     if "settings" not in run:
-        raise ValueError(f"{path} holds only one rank's share; name the index beside it")
+        raise ValueError(
+            f"{path} holds only one rank's share of the neurons; pass the index file beside it"
+        )
     rest = {key: tensors.pop(key) for key in list(tensors) if "/" in key}
     files = run.pop("shares", None) or [(None, Neurons(tensors).width)]
     held = ranges_of([width for _, width in files])
@@ -101,7 +104,7 @@ def read(path: Path, ranks: Ranks | None = None) -> Content:
     for (name, _), own in zip(files, held, strict=True):
         first, count = overlap(own, wanted)
         if count or (not parts and own is held[-1]):
-            found = tensors if name is None else _share(path, name, run)
+            found = tensors if name is None else _read_shard(path, name, run)
             parts.append(Neurons(found).select(torch.arange(first, first + count, device="cpu")))
     joined = {
         key: torch.cat([part.tensors[key] for part in parts], axis)
@@ -110,30 +113,45 @@ def read(path: Path, ranks: Ranks | None = None) -> Content:
     return parts[0].tensors | joined | rest, run
 
 
-def _share(index: Path, name: str, run: dict[str, Any]) -> dict[str, Tensor]:
+def _read_shard(index: Path, name: str, run: dict[str, Any]) -> dict[str, Tensor]:
     path = index.with_name(Path(name).name)
     if not path.is_file():
-        raise FileNotFoundError(f"the checkpoint {index} lacks its share {path.name}")
+        raise FileNotFoundError(
+            f"the checkpoint {index} lacks its share {path.name}; put that file beside it"
+        )
     tensors = checkpoint.read(path)[0]
     if not name.endswith(f"-{_ending(tensors, run)}"):
         raise ValueError(
             f"{path} is not the share that the index {index.name} names: it comes from another "
-            "rank, step or run"
+            "rank, step or run; restore the file that was written with the index"
         )
     return tensors
 
 
 def load_layer(path: str | Path) -> TwoLayerReLU:
-    """The layer in a checkpoint of `fit` or `pathnet train`, on the CPU.
+    """Load the layer from a checkpoint of `fit` or `pathnet train`.
+
+    Args:
+        path: the checkpoint file. For a sharded run, that is the index, and not a `.share` file.
+
+    Returns:
+        The whole layer, on the CPU, with its `norm`, `power` and `output_scale`.
+
+    Raises:
+        FileNotFoundError: if the file, or one of its shards, is missing.
+        ValueError: if the file is damaged, is no checkpoint, or needs a newer pathnet.
 
     >>> x, y = torch.rand(200, 8), torch.rand(200)
     >>> _ = fit(TwoLayerReLU(8, 20), x, y, penalty=1e-3, steps=50, checkpoint="run.safetensors")
     >>> load_layer("run.safetensors").in_features
     8
     """
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"path must be a checkpoint's path, got {path!r}")
     tensors, run = read(Path(path).expanduser())
     settings = RunSettings.defaults() | run["settings"]
-    weights = Neurons(tensors).weights
-    layer = TwoLayerReLU.from_weights(*weights, norm=settings["norm"], power=settings["power"])
+    weights = unfolded(Neurons(tensors).weights, run.get("folded_scale", 1.0))
+    options = {name: settings[name] for name in ("norm", "power", "output_scale")}
+    layer = TwoLayerReLU.from_weights(*weights, **options)
     layer.gives_scores = settings["loss"].startswith(("Logistic", "Hinge"))
     return layer

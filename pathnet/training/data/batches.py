@@ -15,9 +15,12 @@ from pathnet.layer import TwoLayerReLU
 from pathnet.optim import losses
 from pathnet.optim.losses import LossFunction
 
-PROBE_SIZE = 1024
+SAMPLE_ROWS = 1024
+"""The size of a source's fixed sample."""
+
 CHUNK_ELEMENTS = 2**21
-GATHERED_ELEMENTS = 2**16
+"""A pass over all the rows takes about this many numbers at a time."""
+
 IN_PLACE = (torch.uint8, torch.float32, torch.float64)
 """The dtypes that the CPU kernels gather rows from."""
 
@@ -30,6 +33,10 @@ class Samples(NamedTuple):
     def take(self, rows: Tensor) -> "Samples":
         return Samples._make(t if t is None else t.index_select(0, rows) for t in self)
 
+    def split(self, count: int) -> Iterator["Samples"]:
+        for first in range(0, len(self.x), count):
+            yield Samples._make(t if t is None else t[first : first + count] for t in self)
+
     def cloned(self) -> "Samples":
         return Samples._make(t if t is None else t.clone() for t in self)
 
@@ -38,18 +45,13 @@ class Samples(NamedTuple):
 
 
 class Batches(NamedTuple):
-    """Each row of `rows` lists one step's samples. Their x may be in any dtype of IN_PLACE."""
+    """The batches of several steps. Each row of `rows` holds one step's indices into `samples`.
+
+    x may be in any dtype of IN_PLACE.
+    """
 
     samples: Samples
     rows: Tensor
-
-    def each(self) -> Iterator[Samples]:
-        """Each step's samples, gathered for many steps at once."""
-        size = self.rows.shape[1]
-        for rows in self.rows.split(max(1, GATHERED_ELEMENTS // (size * self.samples.x.shape[1]))):
-            x, target, weight = self.samples.take(rows.flatten())
-            weights = [None] * len(rows) if weight is None else weight.split(size)
-            yield from map(Samples, x.split(size), target.split(size), weights)
 
 
 class Table(NamedTuple):
@@ -59,41 +61,50 @@ class Table(NamedTuple):
     weight: Tensor | None
     take: Callable[[Tensor], Samples]
 
+    def whole(self) -> Samples:
+        return self.take(torch.arange(len(self.target), device="cpu"))
+
 
 class Source(Protocol):
-    probe: Samples
-    """A fixed sample of the data."""
+    """The training data: a table or a DataLoader."""
+
+    fixed_sample: Samples
+    """About `SAMPLE_ROWS` rows, which stay the same for the whole run."""
     is_table: bool
-    """Whether `table` has all the rows."""
 
     def table(self) -> Table:
-        """All the rows, or those of a stream that are at hand."""
+        """Return all of a table's rows, or a DataLoader's fixed sample and latest batches."""
 
-    def everything(self) -> Iterator[Samples]:
-        """One pass over the training rows."""
+    def is_endless(self) -> bool:
+        """Return whether an epoch is so long that `all_rows` gives only those of the run."""
+
+    def all_rows(self) -> Iterator[Samples]:
+        """Make one pass over the training rows, in chunks."""
 
     def next_batches(self, step: int, most: int) -> Batches:
-        """Those of one or more steps from `step` on, which follows the last call's."""
+        """Return the batches of up to `most` steps from `step` on, which follows the last call."""
 
     def record(self) -> dict[str, Any]:
-        """What tells a resumed run whether it has the same data."""
+        """Return what tells a resumed run whether it has the same data."""
 
     def resume(self, step: int, record: dict[str, Any]) -> bool:
-        """Go to `step`. Raises Mismatch for other data, and gives False if it cannot tell."""
+        """Go to `step`. Raise Mismatch for other data, and return False if that cannot be told."""
 
 
 class Mismatch(ValueError):
+    """A checkpoint differs from the run that would resume it."""
+
     def __init__(self, name: str, theirs: object, ours: object) -> None:
         super().__init__(f"its {name} is {theirs!r}, and this run's is {ours!r}")
 
 
 def generator_for(*numbers: int) -> torch.Generator:
-    """An independent random stream for each tuple, so that a resumed run needs no saved state."""
+    """Return an independent generator for each tuple, so that resuming needs no saved state."""
     return torch.Generator().manual_seed(int(np.random.SeedSequence(numbers).generate_state(1)[0]))
 
 
 def drawn_rows(cumulative: Tensor, count: int, generator: torch.Generator) -> Tensor:
-    """By these summed chances: one from each of `count` equal parts, which varies little."""
+    """Draw row indices by these cumulative chances, one from each of `count` equal strata."""
     places = torch.rand(count, generator=generator, dtype=torch.float64, device="cpu")
     places = (places + torch.arange(count, device="cpu")) * (cumulative[-1] / count)
     return torch.searchsorted(cumulative, places.clamp_(1e-300, float(cumulative[-1])))
@@ -104,7 +115,7 @@ def checksum(tensor: Tensor, earlier: int = 0) -> int:
 
 
 def sent(tensor: Tensor, device: torch.device) -> Tensor:
-    """The tensor on `device`. The host does not wait for a copy to a GPU."""
+    """Return the tensor on `device`. The host does not wait for a copy to a GPU."""
     if not tensor.is_cpu or device.type != "cuda":
         return tensor.to(device)
     # Even a pinned tensor is staged, since its owner may refill it before the GPU has read it.
@@ -112,18 +123,27 @@ def sent(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 def joined(batches: Iterable[Samples]) -> Samples:
-    columns = zip(*batches, strict=True)
-    return Samples._make(
-        None if any(part is None for part in column) else torch.cat(column) for column in columns
-    )
+    """Concatenate batches. If only some have weights, the others' rows get a weight of 1."""
+    xs, targets, weights = zip(*batches, strict=True)
+    if all(weight is None for weight in weights):
+        return Samples(torch.cat(xs), torch.cat(targets))
+    filled = [x.new_ones(len(x)) if w is None else w for x, w in zip(xs, weights, strict=True)]
+    return Samples(torch.cat(xs), torch.cat(targets), torch.cat(filled))
 
 
 def checked(
-    layer: TwoLayerReLU, loss: LossFunction, x: Any, y: Any, weight: Any = None, *, prefix: str = ""
+    layer: TwoLayerReLU,
+    loss: LossFunction,
+    x: Any,
+    y: Any,
+    weight: Any = None,
+    *,
+    prefix: str = "",
+    warns: bool = False,
 ) -> Samples:
-    """In the layer's dtype, but where they lay: on the host, a check waits for no device."""
+    """Check and convert one batch. It stays on its device, so on the host no GPU is waited for."""
     x = _finite(f"{prefix}x", x, layer.hidden_weight.dtype)
-    return Samples(x, *_checked_columns(layer, loss, x.shape, y, weight, prefix))
+    return Samples(x, *_checked_columns(layer, loss, x.shape, y, weight, prefix, warns))
 
 
 def _finite(name: str, values: Any, dtype: torch.dtype, **options: Any) -> Tensor:
@@ -141,8 +161,9 @@ def _checked_columns(
     y: Any,
     weight: Any,
     prefix: str,
+    warns: bool,
 ) -> tuple[Tensor, Tensor | None]:
-    """The targets and the weights, for an x of this shape."""
+    """Check the targets and weights for an x of this shape. `warns` reports a reshaped target."""
     dtype, k = layer.hidden_weight.dtype, layer.out_features
     y = _finite(f"{prefix}y", y, dtype, keep_integers=True)
     if len(shape) != 2 or shape[1] != layer.in_features or shape[0] == 0:
@@ -151,9 +172,14 @@ def _checked_columns(
         )
     n = shape[0]
     if y.shape[:1] != (n,):
-        raise ValueError(f"{prefix}x has {n} rows, but y has shape {tuple(y.shape)}")
+        raise ValueError(
+            f"{prefix}x has {n} rows, but y has shape {tuple(y.shape)}; "
+            "pass one target for each row"
+        )
     if isinstance(loss, losses.CrossEntropy) and k > 1 and y.numel() == n and (y == y.long()).all():
         y = y.long().flatten()  # classes from a table's column
+    if warns and (message := losses.reshape_warning(y, (n, k), loss)):
+        warnings.warn(message, stacklevel=7 if prefix else 5)
     y = losses.match_target(y, torch.Size([n, k]), dtype, loss)
     if isinstance(loss, losses.Loss):
         loss.check_targets(y, k)
@@ -162,16 +188,18 @@ def _checked_columns(
         if weight.shape != (n,):
             raise ValueError(f"sample_weight has shape {tuple(weight.shape)}; expected ({n},)")
         if weight.min() < 0:
-            raise ValueError("sample_weight has a negative entry")
+            raise ValueError(
+                f"sample_weight has the negative entry {float(weight.min()):g}; "
+                "expected weights of 0 or more"
+            )
     return y, weight
 
 
 class TableSource:
-    """Reshuffles for each epoch. Rows that do not fill a last batch sit that epoch out.
+    """Batches from a table, reshuffled for each epoch. Rows that fill no batch skip that epoch.
 
-    With `by_weight`, a row comes as often as its weight says, and then counts as any other.
-
-    x is read where it lies, unless it is an ordinary table that belongs on another device.
+    With `by_weight`, rows are drawn in proportion to their weights, and then count equally.
+    x is read in place, unless the layer is on a GPU and x is no memory map.
     """
 
     is_table = True
@@ -189,23 +217,25 @@ class TableSource:
         if not like.is_cpu and not isinstance(x, np.memmap):
             x = as_finite_tensor("x", x, like)
         self._x = x.detach() if isinstance(x, Tensor) else as_numbers("x", x)
-        target, weight = _checked_columns(layer, loss, self._x.shape, y, weight, "")
+        target, weight = _checked_columns(layer, loss, self._x.shape, y, weight, "", warns=True)
         target = sent(target, like.device)
         if weight is not None:
             weight = sent(weight, like.device)
             if not weight.any():
-                raise ValueError("sample_weight is zero everywhere")
+                raise ValueError(
+                    "sample_weight is zero everywhere; give some rows a positive weight"
+                )
             scaled = weight / weight.max()
             weight = scaled / scaled.mean()
         self._like, self._seed, self._columns = like, seed, (target, weight)
         self._batch_size = min(batch_size or len(target), len(target))
         self._epoch, self._checksum = (-1, target), -1
-        self._chances = None
+        self._chances, self._outputs = None, layer.out_features
         self._whole = _as_tensor_in_place(self._x, like.device)
         if self._whole is None or self._whole.is_floating_point():
-            for _ in self._chunks():
+            for _ in self._chunks():  # which checks them
                 pass
-        self.probe = self._gathered(self._order(0)[:PROBE_SIZE])
+        self.fixed_sample = self._gathered(self._order(0)[:SAMPLE_ROWS])
         if by_weight and weight is not None and self._batch_size < len(target):
             self._chances, self._epoch = weight.cpu().double().cumsum(0), (-1, target)
 
@@ -241,8 +271,11 @@ class TableSource:
     def table(self) -> Table:
         return Table(*self._columns, self._gathered)
 
-    def everything(self) -> Iterator[Samples]:
-        count = max(1, CHUNK_ELEMENTS // self._x.shape[1])
+    def is_endless(self) -> bool:
+        return False
+
+    def all_rows(self) -> Iterator[Samples]:
+        count = max(1, CHUNK_ELEMENTS // max(self._x.shape[1], self._outputs))
         for first in range(0, len(self._x), count):
             yield self._gathered(slice(first, first + count))
 
@@ -285,7 +318,7 @@ class TableSource:
 
 
 def _as_tensor_in_place(x: Tensor | np.ndarray, device: torch.device) -> Tensor | None:
-    """x itself, if the kernels can gather rows from it."""
+    """Return x as a tensor in the same memory, if the kernels can gather rows from it."""
     if isinstance(x, np.ndarray):
         if x.dtype not in (np.uint8, np.float32, np.float64) or not x.flags.c_contiguous:
             return None

@@ -1,1 +1,1 @@
-"""What a review does between stretches of steps: to the neurons, and to the step size."""
+"""What the periodic evaluations do to the neurons and to the learning rate."""

@@ -1,4 +1,4 @@
-"""More neurons: random ones, with the outputs that lower the objective most."""
+"""Adding neurons: random ones, with the output weights that lower the objective most."""
 
 import math
 
@@ -15,33 +15,35 @@ MOST_LENGTHS = 12
 def grown(
     neurons: Neurons, width: int, objective: Objective, generator: Generator, fills: bool = False
 ) -> Neurons:
-    """Toward `width`, by neurons on which the data pull more than the penalty does.
+    """Add random neurons up to `width`, where the loss's gradient outweighs the penalty's.
 
-    The objective does not rise. With `fills`, the other neurons come too, with outputs of zero.
+    The objective does not rise. With `fills`, the others are added too, with outputs of zero.
     """
     if neurons.width >= width:
         return neurons
     y, norm = objective.output_and_norm(neurons.weights)
-    born = _random(neurons.weights, width - neurons.width, objective.probe.x, generator)
-    sizes, price = objective.sides(born)[0], objective.penalty.slope(norm)
-    pulls = (objective.pulls(born, objective.slopes(y)) / sizes).nan_to_num(0, 0, 0)
-    # The steepest way down for their outputs, in units of mass.
-    strengths = pulls.abs() if objective.order == 1 else pulls.norm(dim=0)
-    down = -pulls * (1 - price / strengths).nan_to_num(0).relu()
-    born = born._replace(output_weight=(down / sizes).nan_to_num(0))
-    length = _best_length(objective, y, norm, born, float(down.square().sum()))
+    added = _random(neurons.weights, width - neurons.width, objective.samples.x, generator)
+    sizes, price = objective.mass_factors(added)[0], objective.penalty.slope(norm)
+    gradient = (objective.grad_output_weight(added, objective.grad_y(y)) / sizes).nan_to_num(
+        0, 0, 0
+    )
+    # The direction of steepest descent for their output weights, in units of mass.
+    strengths = gradient.abs() if objective.order == 1 else gradient.norm(dim=0)
+    down = -gradient * (1 - price / strengths).nan_to_num(0).relu()
+    added = added._replace(output_weight=(down / sizes).nan_to_num(0))
+    length = _best_length(objective, y, norm, added, float(down.square().sum()))
     if not fills and not length:
         return neurons
-    born = born if fills else born.neurons(down.any(0).nonzero()[:, 0])
-    born.output_weight.mul_(length)
-    return _joined(neurons, born, objective, generator)
+    added = added if fills else added.neurons(down.any(0).nonzero()[:, 0])
+    added.output_weight.mul_(length)
+    return _joined(neurons, added, objective, generator)
 
 
 def _random(like: Weights, count: int, x: Tensor, generator: Generator) -> Weights:
-    """They read from one input to all of them, and each has its kink at a sample."""
+    """Draw neurons that each read from one to all inputs, and have their kink at a sample."""
 
     def draw(kind: str, *shape: int) -> Tensor:
-        """On the CPU, so that a seed gives the same numbers on any device."""
+        """Draw on the CPU, so that a seed gives the same numbers on any device."""
         return getattr(torch, kind)(shape, generator=generator, device="cpu").to(x)
 
     d = x.shape[1]
@@ -53,14 +55,14 @@ def _random(like: Weights, count: int, x: Tensor, generator: Generator) -> Weigh
 
 
 def _best_length(
-    objective: Objective, y: Tensor, norm: Tensor, born: Weights, slope: float
+    objective: Objective, y: Tensor, norm: Tensor, added: Weights, descent: float
 ) -> float:
-    """The multiple of `born` to add. The search starts where the slope would leave no objective."""
-    if not slope > 0:
+    """Search for the best multiple of `added`, from where the tangent reaches zero."""
+    if not descent > 0:
         return 0.0
-    more_y, more_norm = objective.output_and_norm(born)
+    more_y, more_norm = objective.output_and_norm(added)
     least, best = float(objective.value(y, norm)), 0.0
-    for length in [abs(least) / slope / 4**index for index in range(MOST_LENGTHS)]:
+    for length in [abs(least) / descent / 4**index for index in range(MOST_LENGTHS)]:
         value = float(objective.value(y + length * more_y, norm + length * more_norm))
         if value < least:
             least, best = value, length
@@ -69,18 +71,22 @@ def _best_length(
     return best
 
 
-def _joined(neurons: Neurons, born: Weights, objective: Objective, generator: Generator) -> Neurons:
-    """Each new neuron takes the size and the second moments of an old one."""
-    m, count, device = neurons.width, len(born.hidden_weight), born.hidden_weight.device
-    models = torch.randint(m, (count,), generator=generator, device="cpu").to(device)
-    wider = neurons.select(torch.cat([torch.arange(m, device=device), models]))
-    ratios = objective.sides(neurons.weights)[0][models] / objective.sides(born)[0]
+def _joined(
+    neurons: Neurons, added: Weights, objective: Objective, generator: Generator
+) -> Neurons:
+    """Join both sets. Each new neuron takes the size and the second moments of an old one."""
+    m, count, device = neurons.width, len(added.hidden_weight), added.hidden_weight.device
+    templates = torch.randint(m, (count,), generator=generator, device="cpu").to(device)
+    wider = neurons.select(torch.cat([torch.arange(m, device=device), templates]))
+    ratios = (
+        objective.mass_factors(neurons.weights)[0][templates] / objective.mass_factors(added)[0]
+    )
     ratios, new = ratios.where((ratios > 0) & ratios.isfinite(), 1), wider.weights
     scales = ratios ** (1 / objective.power)
-    new.hidden_weight[m:] = born.hidden_weight * scales[:, None]
-    if new.hidden_bias is not None and born.hidden_bias is not None:
-        new.hidden_bias[m:] = born.hidden_bias * scales
-    new.output_weight[:, m:] = born.output_weight / ratios
+    new.hidden_weight[m:] = added.hidden_weight * scales[:, None]
+    if new.hidden_bias is not None and added.hidden_bias is not None:
+        new.hidden_bias[m:] = added.hidden_bias * scales
+    new.output_weight[:, m:] = added.output_weight / ratios
     for key, axis in wider.axes.items():
         if key.endswith("exp_avg"):
             wider.tensors[key].narrow(axis, m, count).zero_()

@@ -8,15 +8,24 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pathnet.kernels.contract import Weights
-from pathnet.layer import TwoLayerReLU
 from pathnet.sharding.state import AXES
 
 POWERS = {"": 1, "exp_avg": -1, "exp_avg_sq": -2, "momentum_buffer": -1}
-"""How a parameter, and each part of its state, follows a change of its unit."""
+"""If a parameter is multiplied by c, each part of its state is multiplied by c to this power."""
 
 
 def key_of(name: str, part: str) -> str:
     return f"adam.{name}.{part}" if part else name
+
+
+def folded(weights: Weights, scale: float) -> Weights:
+    """Multiply the output weights by a layer's `output_scale`."""
+    return weights if scale == 1 else weights._replace(output_weight=weights.output_weight * scale)
+
+
+def unfolded(weights: Weights, scale: float) -> Weights:
+    """Undo `folded`."""
+    return weights if scale == 1 else weights._replace(output_weight=weights.output_weight / scale)
 
 
 @dataclass
@@ -24,17 +33,6 @@ class Neurons:
     """A layer and its optimiser's state, as "<parameter>" and "adam.<parameter>.<name>"."""
 
     tensors: dict[str, Tensor]
-
-    @classmethod
-    def of(cls, layer: TwoLayerReLU, optimizer: torch.optim.Optimizer) -> "Neurons":
-        """Shares their memory."""
-        tensors = {}
-        for name, parameter in layer.weights._asdict().items():
-            if parameter is not None:
-                tensors[name] = parameter.detach()
-                state = optimizer.state.get(parameter, {})
-                tensors.update({key_of(name, part): value for part, value in state.items()})
-        return cls(tensors)
 
     @property
     def weights(self) -> Weights:
@@ -46,7 +44,7 @@ class Neurons:
 
     @property
     def axes(self) -> dict[str, int]:
-        """For each tensor that lists neurons, the axis along which it does."""
+        """The neuron axis of each tensor that has one."""
         keys = ((key_of(name, part), axis) for name, axis in AXES.items() for part in POWERS)
         return {key: axis for key, axis in keys if key in self.tensors}
 
@@ -57,12 +55,12 @@ class Neurons:
         }
 
     def map(self, function: Callable[[Tensor, int], Tensor]) -> "Neurons":
-        """With function(tensor, axis) in place of each tensor that lists neurons."""
+        """Apply function(tensor, axis) to each tensor that has a neuron axis."""
         changed = {key: function(self.tensors[key], axis) for key, axis in self.axes.items()}
         return Neurons(self.tensors | changed)
 
     def select(self, indices: Tensor) -> "Neurons":
-        """A copy of these neurons, which may repeat."""
+        """Return a copy of the neurons at these indices, which may repeat."""
         return self.map(lambda tensor, axis: tensor.index_select(axis, indices))
 
     def cloned(self) -> "Neurons":
@@ -81,18 +79,20 @@ class Neurons:
         return self if count == self.width else self.map(lambda t, axis: t.narrow(axis, 0, count))
 
     def padded(self, width: int) -> "Neurons":
-        """With neurons of zeros up to this width. It is dense."""
+        """Return contiguous tensors, with neurons of zeros added up to this width."""
         spare = width - self.width
         if not spare:
             return self.map(lambda tensor, _: tensor.contiguous())
         return self.map(lambda t, axis: F.pad(t, [0, 0] * (t.dim() - 1 - axis) + [0, spare]))
 
-    def rescale_(self, factors: Tensor, power: int) -> None:
+    def rescaled(self, factors: Tensor, power: int) -> "Neurons":
         """Multiply each neuron's inputs by a factor, and divide its outputs by that to the power.
 
         The function and the path norm stay as they are, and each gradient scales inversely.
         """
+        tensors = dict(self.tensors)
         for name, scale in zip(AXES, (factors[:, None], factors, factors**-power), strict=True):
             for part, exponent in POWERS.items():
-                if (tensor := self.tensors.get(key_of(name, part))) is not None:
-                    tensor.mul_(scale**exponent)
+                if (key := key_of(name, part)) in tensors:
+                    tensors[key] = tensors[key] * scale**exponent
+        return Neurons(tensors)

@@ -13,54 +13,73 @@ from pathnet.optim.losses import LossFunction
 from pathnet.optim.penalty import Penalty
 from pathnet.training.data.batches import Samples
 
+MOST_ACTIVATIONS, LEAST_ROWS = 2**22, 256
+"""A forward takes as many rows at a time as have this many activations, but no fewer rows."""
+
 
 @dataclass(frozen=True)
 class Objective:
-    probe: Samples
+    """Loss + penalty on `samples`, as a function of a layer's stored weights."""
+
+    samples: Samples
     loss: LossFunction
     penalty: Penalty
     order: int = 1
     power: int = 1
+    output_scale: float = 1.0
 
     def on(self, samples: Samples) -> "Objective":
-        return replace(self, probe=samples)
+        return replace(self, samples=samples)
+
+    def _forward(self, weights: Weights, order: int) -> tuple[Tensor, Tensor | None]:
+        def evaluate(x: Tensor, order: int) -> tuple[Tensor, Tensor | None]:
+            return functional.evaluate(
+                x, weights, order, power=self.power, output_scale=self.output_scale
+            )
+
+        rows = max(LEAST_ROWS, MOST_ACTIVATIONS // max(1, len(weights.hidden_weight)))
+        if len(self.samples.x) <= rows:
+            return evaluate(self.samples.x, order)
+        first, *others = self.samples.x.split(rows)
+        y, norm = evaluate(first, order)
+        return torch.cat([y, *(evaluate(x, 0)[0] for x in others)]), norm
 
     def output(self, weights: Weights) -> Tensor:
-        return functional.evaluate(self.probe.x, weights, 0, power=self.power)[0]
+        return self._forward(weights, 0)[0]
 
     def norm(self, weights: Weights) -> Tensor:
-        return functional.norm_of(weights, self.order, self.power)
+        return functional.norm_of(weights, self.order, self.power, self.output_scale)
 
-    def sides(self, weights: Weights) -> tuple[Tensor, Tensor]:
-        """The two factors of each neuron's mass: the incoming and the outgoing."""
+    def output_and_norm(self, weights: Weights) -> tuple[Tensor, Tensor]:
+        y, norm = self._forward(weights, self.order)
+        assert norm is not None
+        return y, norm
+
+    def mass_factors(self, weights: Weights) -> tuple[Tensor, Tensor]:
+        """Return the two factors of each neuron's mass. The second is its output weights' norm."""
         incoming, outgoing = reference.neuron_norms(weights, self.order)
-        return reference.raised(incoming, self.power), outgoing
+        return reference.raised(incoming, self.power) * self.output_scale, outgoing
 
     def loss_of(self, y: Tensor) -> Tensor:
-        return losses.value(self.loss, y, self.probe.target, self.probe.weight)
+        return losses.value(self.loss, y, self.samples.target, self.samples.weight)
 
     def value(self, y: Tensor, norm: Tensor) -> Tensor:
         return self.loss_of(y) + self.penalty.value(norm)
 
-    def output_and_norm(self, weights: Weights) -> tuple[Tensor, Tensor]:
-        y, norm = functional.evaluate(self.probe.x, weights, self.order, power=self.power)
-        assert norm is not None
-        return y, norm
-
     def of(self, weights: Weights) -> float:
         return float(self.value(*self.output_and_norm(weights)))
 
-    def slopes(self, y: Tensor) -> Tensor:
-        """The loss's gradient in y."""
-        return losses.value_and_gradient(self.loss, y, *self.probe[1:])[1]
+    def grad_y(self, y: Tensor) -> Tensor:
+        """Return the loss's gradient with respect to the output y."""
+        return losses.value_and_gradient(self.loss, y, *self.samples[1:])[1]
 
-    def pulls(self, weights: Weights, slopes: Tensor) -> Tensor:
-        """The loss's (k, m) gradient in these neurons' output weights."""
+    def grad_output_weight(self, weights: Weights, grad_y: Tensor) -> Tensor:
+        """Return the loss's (k, m) gradient with respect to these neurons' output weights."""
         with torch.enable_grad():
             outputs = weights.output_weight.detach().requires_grad_()
             y = self.output(weights._replace(output_weight=outputs, output_bias=None))
-            return torch.autograd.grad((y * slopes).sum(), outputs)[0]
+            return torch.autograd.grad((y * grad_y).sum(), outputs)[0]
 
-    def dual_norms(self, pulls: Tensor) -> Tensor:
-        """For each neuron, the most that the loss falls for a unit of its outgoing norm."""
-        return pulls.abs().amax(0) if self.order == 1 else pulls.norm(dim=0)
+    def dual_norms(self, gradient: Tensor) -> Tensor:
+        """For each neuron, return the most that the loss falls for a unit of its outgoing norm."""
+        return gradient.abs().amax(0) if self.order == 1 else gradient.norm(dim=0)

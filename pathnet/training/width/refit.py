@@ -19,18 +19,18 @@ DAMPINGS, LENGTHS = (1e-2, 1e-4, 1e-6), (1.0, 0.3, 0.1)
 
 
 def refitted(neurons: Neurons, objective: Objective, generator: Generator) -> Neurons:
-    """With the best outputs among those tried, or as they are if none lowers the objective."""
+    """Return the neurons with the best output weights tried, or unchanged if none helps."""
     y, norm = objective.output_and_norm(neurons.weights)
     order = torch.randperm(neurons.width, generator=generator, device="cpu")
     chosen = order[:MOST_NEURONS].to(y.device)
-    weights, slopes = neurons.weights.neurons(chosen), objective.slopes(y)
-    incoming, outgoing = objective.sides(weights)
+    weights, grad_y = neurons.weights.neurons(chosen), objective.grad_y(y)
+    incoming, outgoing = objective.mass_factors(weights)
     units, masses = incoming.where(incoming > 0, 1), incoming * outgoing
-    hidden = reference.activations(objective.probe.x, weights, objective.power).div_(units)
+    hidden = reference.activations(objective.samples.x, weights, objective.power).div_(units)
     outputs, price = weights.output_weight * units, objective.penalty.slope(norm)
     outward = outputs.sign() if objective.order == 1 else (outputs / masses).nan_to_num(0, 0, 0)
-    gradient = hidden.T @ slopes + price * outward.T
-    rows = hidden * _curvatures(objective, y, slopes).sqrt()[:, None]
+    gradient = hidden.T @ grad_y + price * outward.T
+    rows = hidden * _curvatures(objective, y, grad_y).sqrt()[:, None]
     gram = rows.T @ rows
     # The penalty counts as the parabola that touches it, but a light neuron is free to grow.
     stiffness = (price / masses.clamp(min=masses.mean() / 10)).nan_to_num(0, 0)
@@ -44,10 +44,10 @@ def refitted(neurons: Neurons, objective: Objective, generator: Generator) -> Ne
         change, found = -torch.cholesky_solve(gradient, factor), False
         moved = hidden @ change
         for length in LENGTHS:
-            trial = outputs + length * change.T
-            trial_norm = others + torch.linalg.vector_norm(trial, objective.order, 0).sum()
-            if (value := float(objective.value(y + length * moved, trial_norm))) < least:
-                least, best, found = value, trial, True
+            candidate = outputs + length * change.T
+            new_norm = others + torch.linalg.vector_norm(candidate, objective.order, 0).sum()
+            if (value := float(objective.value(y + length * moved, new_norm))) < least:
+                least, best, found = value, candidate, True
             elif found:
                 break
         if not found:
@@ -58,14 +58,14 @@ def refitted(neurons: Neurons, objective: Objective, generator: Generator) -> Ne
     return Neurons(neurons.tensors | {"output_weight": columns})
 
 
-def _curvatures(objective: Objective, y: Tensor, slopes: Tensor) -> Tensor:
-    """Each row's, as if its loss were a square: slope² / (2 loss). None is left quite flat."""
-    n, (_, target, weight) = len(y), objective.probe
+def _curvatures(objective: Objective, y: Tensor, grad_y: Tensor) -> Tensor:
+    """Return each row's curvature as if its loss were a square, gradient² / (2 loss), or more."""
+    n, (_, target, weight) = len(y), objective.samples
     weight = y.new_ones(n) if weight is None else weight
     terms = losses.terms_of(objective.loss, y, target).abs()
     if terms.dim() == 0 or len(terms) != n:
-        own = (slopes.square().sum() / (2 * n * terms.mean())).expand(n)
+        own = (grad_y.square().sum() / (2 * n * terms.mean())).expand(n)
     else:
-        own = slopes.square().sum(1) * n / (2 * terms.reshape(n, -1).mean(1) * weight)
+        own = grad_y.square().sum(1) * n / (2 * terms.reshape(n, -1).mean(1) * weight)
     own = own.nan_to_num(0, 0)
     return own + own.sum() / 100 * weight / weight.sum()

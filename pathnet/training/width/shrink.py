@@ -1,4 +1,4 @@
-"""Fewer neurons: dropping the dead, pruning the light and merging the parallel, as trials."""
+"""Removing neurons: dropping dead ones, pruning light ones and merging parallel ones."""
 
 import torch
 from torch import Tensor
@@ -19,30 +19,30 @@ def dead_neurons(
     lr: float,
     whole: tuple[Tensor, Tensor] | None = None,
 ) -> Tensor:
-    """The indices of neurons that can go. One always stays.
+    """Return the indices of the neurons that can be dropped. One always stays.
 
     If these are one rank's neurons, `whole` has the output and the norm of all.
 
     A neuron is dead when all three hold:
     1. Its mass is within Adam's jitter, where every weight is about lr.
-    2. The data pull on its outputs less than the penalty does, so zero is their best value.
-    3. The objective on the probe is no worse without the dropped neurons.
+    2. The penalty outweighs the loss's gradient on its output weights, so zero is their best value.
+    3. The objective on these rows is no worse without the dropped neurons.
     Only the first depends on a scale, and it can only make dropping rarer.
     """
-    incoming, outgoing = objective.sides(weights)
+    incoming, outgoing = objective.mass_factors(weights)
     masses, (k, m), penalty = incoming * outgoing, weights.output_weight.shape, objective.penalty
     inputs, power = weights.hidden_weight.shape[1] + 1, objective.power
-    norm, jitter = (
-        masses.sum() if whole is None else whole[1],
-        lr ** (power + 1) * (inputs**power * k) ** (1 / objective.order),
+    norm = masses.sum() if whole is None else whole[1]
+    jitter = (
+        objective.output_scale * lr ** (power + 1) * (inputs**power * k) ** (1 / objective.order)
     )
     light = masses.argsort(stable=True)[: min(int((masses <= jitter).sum()), m - 1)]
     if not len(light) or not penalty.strength or norm <= penalty.allowance:
         return light[:0]
 
     y = objective.output(weights) if whole is None else whole[0]
-    pulls = objective.pulls(weights.neurons(light), objective.slopes(y))
-    dead = light[objective.dual_norms(pulls) <= penalty.strength * incoming[light]]
+    gradient = objective.grad_output_weight(weights.neurons(light), objective.grad_y(y))
+    dead = light[objective.dual_norms(gradient) <= penalty.strength * incoming[light]]
 
     before = objective.value(y, norm)
     while len(dead):
@@ -59,9 +59,9 @@ def without(neurons: Neurons, dead: Tensor) -> Neurons:
 
 
 def pruned(neurons: Neurons, objective: Objective, most: float) -> Neurons:
-    """Without as many of the lightest neurons as leave the objective at `most` or under."""
+    """Drop as many of the lightest neurons as leave the objective at `most` or under."""
     weights = neurons.weights
-    order = torch.mul(*objective.sides(weights)).argsort(descending=True, stable=True)
+    order = torch.mul(*objective.mass_factors(weights)).argsort(descending=True, stable=True)
     fewest, enough = 1, neurons.width
     while fewest < enough:
         count = (fewest + enough) // 2
@@ -71,10 +71,10 @@ def pruned(neurons: Neurons, objective: Objective, most: float) -> Neurons:
 
 
 def merged(neurons: Neurons, objective: Objective, slack: float) -> Neurons:
-    """With each bundle of near-parallel neurons as one, if the objective rises by under `slack`."""
+    """Merge near-parallel neurons, if the objective rises by less than the fraction `slack`."""
     if neurons.width > WIDEST_MERGE:
         return neurons
-    weights, x = neurons.weights, objective.probe.x
+    weights, x = neurons.weights, objective.samples.x
     # The angle is that between the pre-activations, which no change of the inputs' units affects.
     z = torch.nn.functional.linear(x[:256], weights.hidden_weight, weights.hidden_bias).T
     sizes = z.norm(dim=1).clamp(min=torch.finfo(z.dtype).tiny)
@@ -102,7 +102,7 @@ def merged(neurons: Neurons, objective: Objective, slack: float) -> Neurons:
 def _bundled(
     neurons: Neurons, leaders: Tensor, sizes: Tensor, importance: Tensor, power: int
 ) -> Neurons:
-    """Each bundle has its leader's size and optimiser state, and its members' mean direction."""
+    """Make each bundle one neuron, with its leader's size and state, and its mean direction."""
     kept, place = leaders.unique(return_inverse=True)
     result, old = neurons.select(kept), neurons.weights
     members = (place == torch.arange(len(kept), device=place.device)[:, None]).to(sizes)

@@ -1,20 +1,41 @@
-"""How large the default `fit`'s steps are: their coordinates, the neurons' balance, their noise."""
+"""The size of the solver's steps: Adam's coordinates, the neurons' balance, and the noise."""
+
+import math
 
 from torch import Tensor
 
 from pathnet.kernels.contract import Weights
 from pathnet.training.width.objective import Objective
 
+OUTLIER = 1e4
+"""A row with an entry this many times the usual largest one says nothing of the inputs' scale."""
 
-class Pace:
+
+class Preconditioner:
+    """The coordinates in which the solver runs Adam.
+
+    Attributes:
+        centre: the (d,) mean of the inputs.
+        bias_unit: their standard deviation, or 1 if that is more. Biases take steps this many
+            times as long as weights do.
+    """
+
     def __init__(self, objective: Objective) -> None:
-        x, self._power = objective.probe.x, objective.power
+        x, self._power = objective.samples.x, objective.power
+        sizes = x.abs().amax(1)
+        if sizes.any():
+            x = x[sizes / OUTLIER <= sizes[sizes > 0].sort().values[(sizes > 0).sum() // 2]]
         self.centre = x.mean(0)
-        self.bias_unit = max(1.0, float((x - self.centre).square().mean().sqrt()))
-        """Biases take steps this many times as long, as the inputs vary this much."""
+        deviation = float((x - self.centre).square().mean().sqrt())
+        if not math.isfinite(deviation):
+            raise ValueError(
+                f"x has values up to {float(sizes.max()):.3g}, whose squares overflow {x.dtype}; "
+                "rescale x, or replace its fill values"
+            )
+        self.bias_unit = max(1.0, deviation)
 
     def balancing(self, weights: Weights, lr: float) -> Tensor:
-        """The factors that make output weights large and input weights small, down to one step.
+        """Return factors that make output weights large and input weights small, down to one step.
 
         Adam moves every weight by about lr. A neuron so balanced turns quickly and dies slowly.
         """
@@ -28,8 +49,11 @@ class Pace:
         return (wanted.clamp(min=lr) / typical).nan_to_num(1, 1).clamp(1e-2, 1e2)
 
 
-def calmed(earlier: Weights, now: Weights, objective: Objective) -> tuple[Weights, float, float]:
-    """The better of `now` and the point midway, its objective, and what noise adds to `now`'s.
+Pace = Preconditioner  # its name in 0.3
+
+
+def averaged(earlier: Weights, now: Weights, objective: Objective) -> tuple[Weights, float, float]:
+    """Return the better of `now` and the midpoint, its objective, and what noise adds to `now`'s.
 
     Midway between two iterates half of their noise cancels, which measures it.
     """
