@@ -19,7 +19,7 @@ from pathnet.optim import graph, losses
 from pathnet.optim.losses import LossFunction
 from pathnet.optim.penalty import Penalty
 from pathnet.sharding.ranks import Ranks
-from pathnet.training.data.batches import CHUNK_ELEMENTS, Mismatch, Samples, Source
+from pathnet.training.data.batches import Mismatch, Samples, Source
 from pathnet.training.history import MOST_SKIPPED, Event, History, RecentLosses
 from pathnet.training.interrupt import Interrupt
 from pathnet.training.result import FitResult
@@ -317,7 +317,7 @@ class Run:
         with self._evaluating():
             norm = self._finite_norm()
             if validation is not None:
-                chunks = validation.split(max(1, CHUNK_ELEMENTS // len(weights.output_weight)))
+                chunks = validation.chunks(len(weights.output_weight))
                 held_out_loss = self.interrupt.allow(self._mean_loss, weights, chunks)
             if self.step == 0:
                 rows = source.all_rows() if source.is_table else [source.fixed_sample]

@@ -316,14 +316,14 @@ def test_fits_in_threads_give_what_they_give_in_turn(form):
     problem.form, problem.options["steps"] = form, 60
 
     def weights(seed):
-        return problem.fit(seed=seed).layer.weights
+        return problem.fit(seed=seed).layer.hidden_weight
 
     state = torch.get_rng_state()
     with ThreadPoolExecutor(2) as pool:
         assert_equal(list(pool.map(weights, range(4))), list(map(weights, range(4))))
         assert torch.equal(torch.get_rng_state(), state)
         unseeded = pool.map(weights, [None] * 6)
-        assert len({found.hidden_weight.sum().item() for found in unseeded}) == 6
+        assert len({found.sum().item() for found in unseeded}) == 6
 
 
 @pytest.mark.parametrize("form", ["table", "augmented"])

@@ -33,7 +33,9 @@ class Samples(NamedTuple):
     def take(self, rows: Tensor) -> "Samples":
         return Samples._make(t if t is None else t.index_select(0, rows) for t in self)
 
-    def split(self, count: int) -> Iterator["Samples"]:
+    def chunks(self, outputs: int) -> Iterator["Samples"]:
+        """Yield as many rows at a time as give `CHUNK_ELEMENTS` outputs."""
+        count = max(1, CHUNK_ELEMENTS // outputs)
         for first in range(0, len(self.x), count):
             yield Samples._make(t if t is None else t[first : first + count] for t in self)
 
