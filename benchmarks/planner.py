@@ -28,7 +28,7 @@ import pathnet
 from benchmarks import measure
 from pathnet.io import tables
 from pathnet.kernels import backends
-from pathnet.kernels.contract import Request
+from pathnet.kernels.contract import Request, RuleName
 from pathnet.kernels.cpu import costs
 from pathnet.kernels.planning import defaults, plan
 from pathnet.kernels.planning.overrides import ROUTES, Choice, forced
@@ -57,9 +57,10 @@ class Case(NamedTuple):
         dtype, training = getattr(torch, self.dtype), self.mode != "inference"
         needs_grad = bool(self.input_gradient), *[training] * 4
         sizes = self.n, self.d, self.m, self.k
-        order, rule = int(self.mode in ("penalised", "step")), "store"
-        request = Request(CPU, dtype, (dtype,) * 4, *sizes, order, needs_grad, power=self.power)
-        return request._replace(rule="adam" if self.mode == "step" else rule, density=self.density)
+        order = int(self.mode in ("penalised", "step"))
+        rule: RuleName = "adam" if self.mode == "step" else "store"
+        request = Request(CPU, dtype, (dtype,) * 4, *sizes, order, needs_grad, rule)
+        return request._replace(power=self.power, density=self.density)
 
 
 def cases(seed: int, wide: bool) -> Iterator[Case]:
@@ -78,6 +79,7 @@ def cases(seed: int, wide: bool) -> Iterator[Case]:
                 dtype = "float64" if mode == "step" else draw.choice(["float64", "bfloat16"])
             case = case._replace(
                 n=size(1, 4096),
+                m=size(128, 16384),
                 k=draw.choice([1, size(2, 128)]),
                 mode=mode,
                 input_gradient=int(mode in ("training", "penalised") and draw.random() < 0.6),
@@ -88,21 +90,25 @@ def cases(seed: int, wide: bool) -> Iterator[Case]:
             yield case
 
 
-def timed(case: Case, with_default: bool) -> measure.Row:
-    """The case, with each route's median time in milliseconds."""
+def timed(case: Case, for_fit: bool) -> measure.Row:
+    """Return the case, with each route's median time in milliseconds.
+
+    A fit needs only the routes that the planner compares. A judgement takes all, and the default.
+    """
     torch.manual_seed(0)
     n, d, m, k, density, mode, input_gradient, power, dtype_name = case
     dtype = getattr(torch, dtype_name)
     n = min(n, max(256, int(CPU_WORK / (m * (d + k)))))
     layer = pathnet.TwoLayerReLU(d, m, k, output_bias=True, bias_scale=0.1, power=power)
+    assert layer.output_bias is not None
     torch.nn.init.ones_(layer.output_bias)  # so that a lone output cannot be nearly zero
     x = (torch.randn(n, d) * (torch.rand(n, d) < density)).to(dtype)
     problem = Problem(layer.to(dtype), x.requires_grad_(bool(input_gradient)))
     is_right, request = problem.checker(mode), problem.request(mode)
-    routes = dict(plan.candidates(request, backends.select(None, CPU, dtype)))
-    contenders = {}
-    for name in [*routes, "default"] if with_default else routes:
-        choice, work = Choice(route=name) if name in routes else Choice(), problem.work(mode)
+    backend, contenders = backends.select(None, CPU, dtype), {}
+    names = [*dict(plan.candidates(request, backend)), "default"]
+    for name in defaults.estimates(request, backend) if for_fit else names:
+        choice, work = Choice() if name == "default" else Choice(route=name), problem.work(mode)
 
         def call(choice: Choice = choice, work: measure.Work = work) -> object:
             forced.choice = choice  # `use_route` would add to the time of a small call
@@ -111,7 +117,7 @@ def timed(case: Case, with_default: bool) -> measure.Row:
         if not is_right(call()):  # type: ignore[arg-type]
             raise SystemExit(f"the {name} route does not match float64 in {case}")
         contenders[name] = call
-    timings = measure.race(contenders, CPU, 0, least_rounds=5, warm_up=False, drop_at=1.5)
+    timings = measure.race(contenders, CPU, 0, least_rounds=7, warm_up=False, drop_at=1.5)
     forced.choice = Choice()
     row = case._replace(n=n, density=request.density)._asdict()
     return row | {name: timing.median_ms for name, timing in timings.items()}
@@ -132,7 +138,7 @@ def fit(rows: Sequence[measure.Row]) -> dict[str, float]:
     Routes near the best count most. An error that all of a case's routes share counts less, since
     it changes no choice, and since the machine's speed drifts.
     """
-    from scipy.optimize import least_squares, nnls
+    from scipy.optimize import least_squares, nnls  # type: ignore[import-untyped]
 
     counter, timed_routes = costs.Costs("avx512"), []
     for index, row in enumerate(rows):
@@ -206,7 +212,7 @@ def main() -> None:
         for case in itertools.islice(cases(options.seed, options.wide), len(rows), count):
             if time.monotonic() > end:
                 break
-            rows.append(timed(case, with_default=not options.wide))
+            rows.append(timed(case, for_fit=options.wide))
         measure.record(path, rows, CPU)
         judge(tables.read(path))
 

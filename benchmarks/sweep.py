@@ -19,7 +19,7 @@ from torch import Tensor, nn
 import pathnet
 from benchmarks import measure, peers, plots
 from pathnet.kernels import oracle
-from pathnet.tuning.tuner import Mode
+from pathnet.tuning import Mode
 
 BATCHES, INPUTS, WIDTHS, OUTPUTS = (
     (1, 8, 100, 1024, 8192),
@@ -54,11 +54,11 @@ def run_case(
         if mode == "inference":
             return [module(x)]
         if mode == "training":
-            roots, seeds = [module(x)], [grad_y]
+            roots, grad_outputs = [module(x)], [grad_y]
         else:
             roots = module(x, True) if module is layer else [module(x), peers.path_norm(module)]
-            seeds = [grad_y, grad_y[0, 0]]
-        return [*roots, *torch.autograd.grad(roots, parameters[module], seeds)]
+            grad_outputs = [grad_y, grad_y[0, 0]]
+        return [*roots, *torch.autograd.grad(roots, parameters[module], grad_outputs)]
 
     parameters = {module: list(module.parameters()) for module in (layer, model, wide)}
     for mode in MODES:

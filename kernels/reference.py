@@ -56,7 +56,8 @@ def neuron_norms(weights: Weights, order: int = 1) -> tuple[Tensor, Tensor]:
     if order == 2:  # unlike a square root, `vector_norm` has the subgradient 0 at 0
         incoming = torch.linalg.vector_norm(hidden_weight, dim=1, dtype=dtype)
         if hidden_bias is not None:
-            incoming = torch.linalg.vector_norm(torch.stack([incoming, hidden_bias]), dim=0)
+            # Negating gives the bias a gradient of its own, which can be edited in place.
+            incoming = torch.linalg.vector_norm(torch.stack([incoming, -hidden_bias]), dim=0)
         return incoming, torch.linalg.vector_norm(output_weight, dim=0, dtype=dtype)
     incoming = hidden_weight.abs().sum(1, dtype=dtype)
     if hidden_bias is not None:

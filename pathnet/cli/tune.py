@@ -19,9 +19,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(f"--{name}", type=int, default=default, help=f"(default: {default})")
     add_device(parser)
     parser.add_argument("--dtype", choices=DTYPES, default="float32", help="(default: float32)")
-    parser.add_argument("--modes", nargs="+", choices=tuning.MODES, default=tuning.MODES)
-    parser.add_argument("--input-gradient", action="store_true", help="the input needs one too")
-    parser.add_argument("--seconds", type=float, default=30.0, help="(default: 30)")
+    parser.add_argument(
+        "--modes", nargs="+", choices=tuning.MODES, default=tuning.MODES, help="(default: all)"
+    )
+    parser.add_argument(
+        "--input-gradient", action="store_true", help="also compute the input's gradient"
+    )
+    parser.add_argument("--seconds", type=float, default=30.0, help="time allowed (default: 30)")
 
 
 def run(options: argparse.Namespace) -> int:
