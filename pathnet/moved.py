@@ -36,13 +36,15 @@ OLD_NAMES = {
     "training.losses": "optim.losses",
     "training.neurons": "training.width.neurons",
     "training.objective": "training.width.objective",
-    "training.pace": "training.width.pace",
+    "training.pace": "training.width.step_size",
     "training.policy": "training.width.policy",
     "training.proximal": "optim.proximal",
     "training.pruning": "analysis.pruning",
     "training.saving": "training.checkpoints.saving",
     "training.shrink": "training.width.shrink",
     "training.storage": "training.checkpoints.storage",
+    "training.width.judge": "training.width.sampler",
+    "training.width.pace": "training.width.step_size",
 }
 """A package's entry also serves the modules in it."""
 

@@ -13,8 +13,6 @@ from pathnet.functional import NormName
 EVAL_STEPS = 50
 """The steps between two periodic evaluations, at which the neurons may change."""
 
-REVIEW_STEPS = EVAL_STEPS
-
 FULL_RATE = 0.6
 """The fraction of a run after which the "linear" schedule falls, and the solver adds no neurons."""
 
