@@ -1,89 +1,109 @@
 """What can be counted in the code that is compiled for an H100, with no GPU. Writes counts.csv.
 
-These are counts, and not times. Each loop of the machine code is weighed by its trips, and every
-other instruction counts once, as in a program that also sums the norm.
+These are counts, and not times. The script runs on the simulated GPU. Each loop of the machine code
+is weighed by its trips, and every other instruction counts once, as in a program that also sums the
+norm. Bank conflicts and sectors come from the addresses that the emulator sees in the main loops.
 """
 
+import os
+import sys
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
-from unittest import mock
 
 import torch
 import triton.language as tl
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import pathnet
-from benchmarks import absent_card, measure
+from benchmarks import measure
 from benchmarks.machine_code import disassemble, resources
-from pathnet.kernels import reference
-from pathnet.kernels.triton import launch, path_norm
-from pathnet.optim import graph
+from pathnet.kernels import passes
+from pathnet.kernels.contract import Request, Weights
+from pathnet.kernels.triton import launch
+from pathnet.kernels.triton.backend import BACKEND
+from tests import simulated_gpu
+from tests.emulator import traffic
 
 D, M, SHORT_BATCH, LONG_BATCH = 784, 10_000, 100, 8192
-PRODUCTS = "forward_kernel", "weight_backward_kernel", "input_backward_kernel"
+ARCHITECTURE = 90
+MATMULS = "forward_kernel", "weight_backward_kernel", "input_backward_kernel"
+DTYPES = {"float32": torch.float32, "tf32": torch.float32, "bfloat16": torch.bfloat16}
+PLAIN_MATMUL = launch.Config(128, 128, 64, 8, 3)
 
 # What one multiprocessor of an H100 has, and keeps of shared memory for each resident block.
 REGISTERS, SHARED_BYTES, RESERVED_BYTES = 65_536, 233_472, 1024
 
 
-class Launch(NamedTuple):
-    programs: int
-    tiles: launch.Tiles
-    compiled: Any
+class Call(NamedTuple):
+    """A forward and backward with the norm and every gradient, on the default tiles."""
 
-    def executed(self) -> Counter[str]:
-        """Each instruction that a warp runs, for a kernel whose loops all go over the inputs."""
-        code = disassemble(self.compiled.asm["cubin"])
-        end = max(index for index, each in enumerate(code) if each.name == "EXIT") + 1
-        counts = Counter(map(str, code[:end]))
-        for index, each in enumerate(code[:end]):
-            if each.target is not None and each.target <= index:
-                for repeated in code[each.target : index + 1]:
-                    counts[str(repeated)] += launch.blocks(D, self.tiles.depth) - 1
-        return counts
+    precision: str
+    n: int = LONG_BATCH
+    d: int = D
+    m: int = M
+    k: int = 1
 
-    @property
-    def full_waits(self) -> int:
-        """Those that leave no product in flight."""
-        return self.executed()["WARPGROUP.DEPBAR.LE gsb0, 0x0"]
+    def __str__(self) -> str:
+        return f"{self.precision}, n={self.n}, d={self.d}, m={self.m}, k={self.k}"
 
-    @property
-    def resident_blocks(self) -> int:
-        each_thread = 8 * launch.blocks(resources(self.compiled.asm["cubin"]).registers, 8)
-        by_registers = REGISTERS // (each_thread * 32 * self.tiles.warps)
-        return min(by_registers, SHARED_BYTES // (self.compiled.metadata.shared + RESERVED_BYTES))
+    def request(self) -> Request:
+        device, dtype = torch.device("cuda", torch.cuda.current_device()), DTYPES[self.precision]
+        sizes = self.n, self.d, self.m, self.k
+        return Request(
+            device, dtype, (dtype,) * 4, *sizes, 1, (True,) * 5, tf32=self.precision == "tf32"
+        )
 
+    def tiling(self) -> Any:
+        return self._route().tilings(self.request())["default"]
 
-@contextmanager
-def _launches() -> Iterator[dict[str, Launch]]:
-    found = {}
+    def run(self, n: int, d: int, m: int) -> None:
+        """Run this call's kernels on tensors of these sizes."""
+        request, k = self.request(), self.k
+        route = self._route().make(request, self.tiling())
+        shapes = (n, d), (n, k), (m, d), (m,), (k, m), (k,)
+        x, grad_y, *rest = (torch.ones(s, dtype=request.dtype, device="cuda") for s in shapes)
+        weights = Weights._make(rest)
+        _, norm, saved = passes.forward(route, None, x, weights)
+        passes.backward(route, None, x, weights, saved, grad_y, norm, (True,) * 5)
 
-    def compile_only(
-        kernel: launch.Kernel, programs: int, tiles: launch.Tiles, *values: Any, **constants: Any
-    ) -> None:
-        options = kernel.options(tiles, *values, **constants)
-        compiled = kernel.jit.warmup(*values, grid=(programs,), **constants, **options)
-        found[compiled.name] = Launch(programs, tiles, compiled)
-
-    with (
-        absent_card.as_if_on_an_h100(computes=False),
-        mock.patch.object(launch.Kernel, "__call__", compile_only),
-    ):
-        yield found
+    def _route(self) -> Any:
+        return BACKEND.routes["mask" if self.k == 1 else "dense"]
 
 
-def layer_launches(n: int, dtype: torch.dtype, backward: bool = True) -> dict[str, Launch]:
-    layer, x = pathnet.TwoLayerReLU(D, M, dtype=dtype), torch.empty(n, D, dtype=dtype)
-    with _launches() as found:
-        y, norm = layer(x.requires_grad_(), return_path_norm=True)
-        if backward:
-            (y.sum() + norm).backward()
-    return found
+def launches_of(call: Call) -> dict[str, Any]:
+    """Return the simulated GPU's record of each launch, by its kernel's name."""
+    with simulated_gpu.compiling(ARCHITECTURE), simulated_gpu.counting() as counts:
+        call.run(call.n, call.d, call.m)
+    return {each.name: each for each in counts.launches}
 
 
-@launch.kernel("n", "m")
+def traffic_of(call: Call, architecture: int = ARCHITECTURE) -> dict[str, traffic.Traffic]:
+    """Return the accesses of each main loop. The tensors are small, with rows aligned alike."""
+    with simulated_gpu.emulated(architecture), traffic.counting() as found:
+        call.run(128, 128 + call.d % 16, 128 + call.m % 16)
+    return dict(found)
+
+
+def executed(compiled: Any, depth: int) -> Counter[str]:
+    """Count each instruction that a warp runs, in a kernel whose loops all go over the inputs."""
+    code = disassemble(compiled.asm["cubin"])
+    end = max(index for index, each in enumerate(code) if each.name == "EXIT") + 1
+    counts = Counter(map(str, code[:end]))
+    for index, each in enumerate(code[:end]):
+        if each.target is not None and each.target <= index:
+            for repeated in code[each.target : index + 1]:
+                counts[str(repeated)] += launch.blocks(D, depth) - 1
+    return counts
+
+
+def resident_blocks(compiled: Any) -> int:
+    each_thread = 8 * launch.blocks(resources(compiled.asm["cubin"]).registers, 8)
+    by_registers = REGISTERS // (each_thread * 32 * compiled.metadata.num_warps)
+    return min(by_registers, SHARED_BYTES // (compiled.metadata.shared + RESERVED_BYTES))
+
+
+@launch.Kernel
 def matmul_kernel(
     left: tl.tensor,
     right: tl.tensor,
@@ -95,6 +115,7 @@ def matmul_kernel(
     DEPTH: tl.constexpr,
 ) -> None:
     """One tile of left @ rightᵀ: the least that a forward could cost."""
+    d = d // 8 * 8
     rows, inputs = tl.program_id(0) * SIDE + tl.arange(0, SIDE), tl.arange(0, DEPTH)
     total = tl.zeros((SIDE, SIDE), tl.float32)
     for first in range(0, d, DEPTH):
@@ -106,90 +127,71 @@ def matmul_kernel(
     tl.store(out + rows[:, None] * SIDE + rows[None, :], total.to(tl.bfloat16), inside)
 
 
-def plain_matmul() -> Launch:
-    tiles, operand = launch.Tiles(128, 128, 64, 8, 3), torch.empty(128, D, dtype=torch.bfloat16)
-    with _launches() as found:
-        matmul_kernel(1, tiles, *[operand] * 3, 128, D, 128, SIDE=tiles.rows, DEPTH=tiles.depth)
-    found["matmul_kernel"].compiled.module = None  # no card is left to unload it from
-    return found["matmul_kernel"]
+def plain_matmul() -> Any:
+    side, _, depth, *_ = PLAIN_MATMUL
+    arguments = *[launch.Pointer(0, torch.bfloat16)] * 3, side, D, side
+    constants = {"SIDE": side, "DEPTH": depth}
+    return matmul_kernel.compile(0, PLAIN_MATMUL, arguments, constants)[1]
 
 
-class Work(TorchDispatchMode):
-    """Lists PyTorch's operations, but for views and allocations, and Triton's launches."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.names: list[str] = []
-        self.waits: list[str] = []
-
-    def watching(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        def listed(kernel: launch.Kernel, *_: object, **__: object) -> None:
-            self.names.append(kernel.jit.__name__)
-
-        def watched(*arguments: object) -> Any:
-            with self, mock.patch.object(launch.Kernel, "__call__", listed):
-                return function(*arguments)
-
-        return watched
-
-    def __torch_dispatch__(
-        self, function: Any, types: object, arguments: Any = (), keywords: Any = None
-    ) -> Any:
-        name = function.overloadpacket.__name__
-        if not function.is_view and "empty" not in name:
-            self.names.append(name)
-        if {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(function.tags):
-            self.waits.append(name)
-        return function(*arguments, **keywords or {})
+def graph_nodes(k: int, loss: str) -> list[str]:
+    """Return the launches that `fit` captures in the CUDA graph of a step."""
+    layer, x = pathnet.TwoLayerReLU(8, 32, k, device="cuda"), torch.rand(64, 8, device="cuda")
+    target = (x[:, 0] > 0.5).float() if k == 1 else (x[:, 0] * k).long()
+    with pathnet.use_backend("triton"), simulated_gpu.counting() as counts:
+        pathnet.fit(layer, x, target, loss=loss, penalty=1e-3, steps=4, progress=False)
+    assert counts.captures == 1
+    return counts.captured
 
 
-@contextmanager
-def launching_nothing() -> Iterator[absent_card.AbsentCard]:
-    """Nor compiling. Only the norm alone has a value, since `fit` stops at one that is NaN."""
-    with (
-        absent_card.as_if_on_an_h100(computes=False) as card,
-        mock.patch.object(launch.Kernel, "__call__"),
-        mock.patch.object(path_norm, "path_norm", reference.path_norm),
-    ):
-        yield card
-
-
-def graph_nodes(k: int, **options: Any) -> list[str]:
-    """What `fit` captures in the CUDA graph of a step."""
-    work, layer, x = Work(), pathnet.TwoLayerReLU(8, 500, k), torch.rand(400, 8)
-    with (
-        launching_nothing() as card,
-        mock.patch.object(graph, "capture", work.watching(graph.capture)),
-    ):
-        pathnet.fit(layer, x, x[:, :k], penalty=1e-3, steps=4, progress=False, **options)
-    assert card.captures == 1
-    return work.names
-
-
-def counts() -> Iterator[tuple[str, int]]:
-    yield "bfloat16 matmul: instructions for each warp", plain_matmul().executed().total()
+def of_the_machine_code() -> Iterator[tuple[str, float]]:
+    plain = executed(plain_matmul(), PLAIN_MATMUL.depth)
+    yield "bfloat16 matmul: instructions for each warp", plain.total()
     for name in ("bfloat16", "float32"):
-        launches = layer_launches(LONG_BATCH, getattr(torch, name))
-        forward = launches["forward_kernel"]
-        assert (forward.tiles.rows, forward.tiles.columns) == (128, 128)
-        yield f"{name} forward: instructions for each warp", forward.executed().total()
-        yield f"{name} forward: full waits", forward.full_waits
-        for kernel in PRODUCTS:
+        launches, config = launches_of(Call(name)), Call(name).tiling().forward
+        assert config[:2] == PLAIN_MATMUL[:2]
+        forward = executed(launches["forward_kernel"].compiled, config.depth)
+        yield f"{name} forward: instructions for each warp", forward.total()
+        yield f"{name} forward: full waits", forward["WARPGROUP.DEPBAR.LE gsb0, 0x0"]
+        for kernel in MATMULS:
             used = resources(launches[kernel].compiled.asm["cubin"])
             yield f"{name} {kernel}: registers", used.registers
             yield f"{name} {kernel}: bytes spilled", used.stack_bytes
-            yield f"{name} {kernel}: resident blocks", launches[kernel].resident_blocks
-        short = layer_launches(SHORT_BATCH, getattr(torch, name), backward=False)
-        yield f"{name} forward: programs at n={SHORT_BATCH}", short["forward_kernel"].programs
-    yield "graph nodes in a step of the default fit", len(graph_nodes(1))
+            yield f"{name} {kernel}: resident blocks", resident_blocks(launches[kernel].compiled)
+        short = launches_of(Call(name, SHORT_BATCH))["forward_kernel"]
+        yield f"{name} forward: programs at n={SHORT_BATCH}", short.blocks
+
+
+def of_the_main_loops(quick: bool) -> Iterator[tuple[str, float]]:
+    calls = [Call(name, k=k) for name in DTYPES for k in (1, 10)] + [Call("bfloat16", d=1000)]
+    for call in calls[-1:] if quick else calls:
+        for kernel, found in traffic_of(call).items():
+            what = f"{call}, {kernel}"
+            yield f"{what}: shared memory's wavefronts over the fewest", found.wavefronts.ratio
+            yield f"{what}: sectors over the fewest", found.sectors.ratio
+            yield f"{what}: bytes in each global access", found.bytes_per_access
+
+
+def counts(quick: bool) -> Iterator[tuple[str, float]]:
+    yield from of_the_machine_code()
+    yield from of_the_main_loops(quick)
+    for k, loss in (1, "squared"), (10, "cross_entropy"):
+        with simulated_gpu.emulated(ARCHITECTURE):
+            nodes = graph_nodes(k, loss)
+        yield f"graph nodes in a step of the default fit, k={k}", len(nodes)
 
 
 def main() -> None:
     options = measure.arguments(__doc__).parse_args()
     if options.device.type != "cpu":
-        raise SystemExit("this benchmark stands in for a GPU, and runs on the CPU")
-    print(f"Counts, and not times: compiled for sm_90, at d={D} and m={M:,}")
-    rows: Iterator[measure.Row] = ({"what": what, "count": count} for what, count in counts())
+        raise SystemExit(f"--device must be cpu, got {options.device}: this simulates its own GPU")
+    if not simulated_gpu.GPUS:
+        flags = ["--out", str(options.out.absolute()), *(["--quick"] if options.quick else [])]
+        os.chdir(Path(__file__).parents[1])
+        command = ["-m", "tests.simulated_gpu", "--emulate", "-m", "benchmarks.counts", *flags]
+        os.execv(sys.executable, [sys.executable, *command])
+    print(f"Counts, and not times: compiled for sm_{ARCHITECTURE}, at d={D} and m={M:,}")
+    rows = ({"what": what, "count": count} for what, count in counts(options.quick))
     measure.record(options.out / "counts.csv", measure.reported(rows), options.device)
 
 

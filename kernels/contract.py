@@ -8,7 +8,7 @@ that dtype too, except under autocast. Each gradient has its parameter's dtype.
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -146,6 +146,16 @@ class Stretch(NamedTuple):
     density: float
 
 
+class Objective(NamedTuple):
+    """A built-in loss's mean over a batch, plus penalty · max(norm − allowance, 0)."""
+
+    loss: tuple[int, float]  # its code in csrc/abi.h, and its parameter
+    target: Tensor  # (n, k) float32, or (n,) int64 class indices
+    sample_weight: Tensor | None  # (n,) float32
+    penalty: Tensor  # a float32 scalar
+    allowance: float
+
+
 # ----------------------------------------------------------------------------------- saved layouts
 
 
@@ -249,6 +259,27 @@ class LoopRoute(Route, Protocol):
 
     def run_stretch(self, weights: Weights, step: Step, stretch: Stretch) -> Tensor:
         """Return each step's loss. The step's own loss and norm are not read."""
+
+
+@runtime_checkable
+class LossRoute(Route, Protocol):
+    """A route whose own kernels compute a built-in loss, between its forward and its backward."""
+
+    def train_step(
+        self,
+        x: Tensor,
+        weights: Weights,
+        objective: Objective,
+        grad_y: Tensor,
+        grad_x: Tensor | None,
+        step: Step,
+        /,
+    ) -> Tensor:
+        """Take a whole step, write `grad_y` and `grad_x`, and return the loss without the penalty.
+
+        The step's own loss and norm are not read. A class index out of range gives a NaN loss, so
+        the step is skipped.
+        """
 
 
 class NeuronKernels(Protocol):

@@ -1,8 +1,9 @@
 """Before a GPU kernel first serves a user, it must solve the small problems of `trials.py`.
 
 They have the user's dtypes, tiles and kind of sizes, so they run the very code that was compiled
-for the user's call. A right or wrong result is kept for the rest of the process. An error may pass,
-so the kernels get a few attempts. One in the check's own work says nothing of them, and is raised.
+for the user's call. The verdict on a right or wrong result holds for the rest of the process. An
+error in compiling or launching may be temporary, so the kernels get a few attempts. An error in the
+check's own work says nothing about the kernels, and is raised.
 """
 
 from collections import Counter
@@ -19,6 +20,7 @@ from pathnet.kernels.contract import (
     Backend,
     FusedRoute,
     Gradients,
+    LossRoute,
     NeuronKernels,
     PairSum,
     Plan,
@@ -27,14 +29,14 @@ from pathnet.kernels.contract import (
     norm_dtype,
 )
 from pathnet.kernels.native import Unavailable
-from pathnet.kernels.planning import trials
+from pathnet.kernels.planning import loss_trials, trials
 from pathnet.kernels.planning.overrides import Choice, forced
 from pathnet.kernels.planning.trials import TRIALS, Problem, Results
 from pathnet.kernels.products import LibraryProducts, chunk_rows
 
 ATTEMPTS = 3
 UNITS = 16
-"""Allowed beside a result's own rounding, in its largest value's last place, of 32 or 64 bits."""
+"""The error allowed beside a result's own rounding, in last places of its largest value."""
 
 Solver = Callable[[], Results]
 
@@ -49,7 +51,7 @@ errors: Counter[Hashable] = Counter()
 
 
 def applies(backend: Backend, device: torch.device, choice: Choice) -> bool:
-    """Triton's interpreter is slow, and whoever asks for it by name is testing already."""
+    """Return whether to check. Triton's interpreter is slow, and a forced one is under test."""
     return device.type == "cuda" or (backend.name == "triton" and choice == Choice())
 
 
@@ -72,11 +74,19 @@ def must_wait(request: Request, plan: Plan) -> bool:
 
 def fault_in_route(request: Request, plan: Plan, route: FusedRoute) -> Fault | None:
     def solvers() -> Iterator[tuple[Solver, Solver]]:
-        plain, recomputes = LibraryProducts(reference, request.order), _recomputes(request, plan)
+        plain = LibraryProducts(reference, request.order, output_scale=trials.OUTPUT_SCALE)
+        recomputes = _recomputes(request, plan)
         for trial in TRIALS:
             ours, exact = (Problem(trial, request, plan.route, on) for on in (request.device, None))
             kernels = route.make(ours.request, plan.tiles)
             yield partial(ours.solve, kernels, recomputes), partial(exact.solve, plain, recomputes)
+        if request.rule != "store" and request.order and isinstance(plan.kernels, LossRoute):
+            for case in loss_trials.cases(request):
+                fused: Any = route.make(case.trial.request(request), plan.tiles)
+                yield (
+                    loss_trials.solver(case, request, request.device, fused.train_step),
+                    loss_trials.solver(case, request, None, partial(loss_trials.exact_step, plain)),
+                )
 
     subject = f"the {plan.route} route's kernels"
     return _verdict(_key(request, plan), subject, request.device, solvers())
@@ -84,7 +94,7 @@ def fault_in_route(request: Request, plan: Plan, route: FusedRoute) -> Fault | N
 
 @contextmanager
 def _free_to_wait(device: torch.device) -> Iterator[None]:
-    """The check waits for the device once, also where the user has asked to be told of waits."""
+    """Let the check wait for the GPU, even if the user has asked to be warned of waits."""
     mode = torch.cuda.get_sync_debug_mode() if device.type == "cuda" else 0
     if mode:
         torch.cuda.set_sync_debug_mode(0)
@@ -110,11 +120,11 @@ def _verdict(
             except Exception as error:  # Triton's failures have no common class
                 errors[key] += 1
                 *_, line = "", *str(error).strip().splitlines()
-                message = f"{subject} failed on this card: {type(error).__name__}: {line}"
+                message = f"{subject} failed on this GPU: {type(error).__name__}: {line}"
                 fault = Fault(message, errors[key] >= ATTEMPTS)
                 break
             if not _equal(found, exact()):
-                fault = Fault(f"{subject} gave a wrong result on this card", True)
+                fault = Fault(f"{subject} gave a wrong result on this GPU", True)
                 break
     if fault is None or fault.lasting:
         faults[key] = fault
@@ -144,8 +154,8 @@ class CheckedNeurons:
     def _serving(
         self, weights: Weights, variant: Hashable, run: Callable[[NeuronKernels, Weights], Results]
     ) -> NeuronKernels:
-        (m, d), k = weights.hidden_weight.shape, weights.output_weight.shape[0]
-        sizes = trials.alike(272, d), trials.alike(16, m), trials.alike(48, k)
+        d, k = weights.hidden_weight.shape[1], weights.output_weight.shape[0]
+        sizes = trials.alike(272, d), 17, 1 if k == 1 else 49  # one output has a prox of its own
         device = weights.hidden_weight.device
         dtypes = tuple(None if w is None else w.dtype for w in weights)
         key = self.backend, device, dtypes, sizes, variant
@@ -172,25 +182,24 @@ class CheckedNeurons:
     def path_norm_backward(
         self, weights: Weights, order: int, grad_norm: Tensor, out: Gradients, accumulate: bool
     ) -> None:
-        wanted = tuple(gradient is not None for gradient in out[:3])
+        needs_grad = tuple(gradient is not None for gradient in out[:3])
 
         def run(on: NeuronKernels, small: Weights) -> Results:
-            pairs = zip(small, (*wanted, False), strict=True)
-            gradients = [3 * w + 5 if want and w is not None else None for w, want in pairs]
+            pairs = zip(small, (*needs_grad, False), strict=True)
+            gradients = [3 * w + 5 if needs and w is not None else None for w, needs in pairs]
             first = small.hidden_weight
-            seed = first.new_full((), trials.GRAD_NORM, dtype=norm_dtype(first.dtype))
-            on.path_norm_backward(small, order, seed, gradients, accumulate)
+            grad_norm = first.new_full((), trials.GRAD_NORM, dtype=norm_dtype(first.dtype))
+            on.path_norm_backward(small, order, grad_norm, gradients, accumulate)
             return gradients
 
-        kernels = self._serving(weights, ("subgradient", order, wanted, accumulate), run)
+        kernels = self._serving(weights, ("subgradient", order, needs_grad, accumulate), run)
         kernels.path_norm_backward(weights, order, grad_norm, out, accumulate)
 
     def prox_(self, weights: Weights, order: int, step: float) -> None:
         def run(on: NeuronKernels, small: Weights) -> Results:
             results = [small.map(torch.clone) for _ in range(3)]
-            for copy, size in zip(
-                results, (0.003, 0.07, 0.9), strict=True
-            ):  # at the last, most die
+            steps = 0.003, 0.07, 0.9  # the last one sets most neurons to zero
+            for copy, size in zip(results, steps, strict=True):
                 on.prox_(copy, order, size)
             return [weight for copy in results for weight in copy]
 

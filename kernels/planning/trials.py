@@ -1,6 +1,6 @@
 """The small problems of the first-use check, on which each term of each kernel shows.
 
-Their numbers are small and whole, so every product and sum is exact, and one missing term stands
+Their numbers are small and whole, so every matmul and sum is exact, and one missing term stands
 out against rounding. No two scalars are alike, and none is 0 or 1.
 """
 
@@ -17,15 +17,16 @@ from pathnet.kernels.contract import Request, Route, Settings, State, Step, Weig
 Results = Sequence[Tensor | None]
 
 GRAD_NORM = 0.375
+OUTPUT_SCALE = 2.0  # no kernel is compiled for a scale, so this one stands for all
 
 THREE_FULL_PARTS = 1 + 2**-8 - 2**-17 - 2**-23
-"""Split into bfloat16, each part is as large as can be. A lost product costs 64 units or more."""
+"""Split into bfloat16, each part is as large as can be. A lost matmul costs 64 units or more."""
 
 NEARLY_ONE = 1 - 2**-23
-"""It rounds to 1 in TF32 and in 16 bits. Truncated, it does not."""
+"""This rounds to 1 in TF32 and in 16 bits, but does not truncate to 1."""
 
 BEYOND_FLOAT32 = 1 + 2**-30
-"""It rounds to 1 in float32. In float64 its small multiples are exact."""
+"""This rounds to 1 in float32. In float64 its small multiples are exact."""
 
 
 class Trial(NamedTuple):
@@ -36,19 +37,20 @@ class Trial(NamedTuple):
     lone: bool = False
 
     def request(self, like: Request) -> Request:
-        return like._replace(n=self.n, d=alike(self.d, like.d), m=alike(self.m, like.m))
+        d, m = alike(self.d, like.d), alike(self.m, like.m)
+        return like._replace(n=self.n, d=d, m=m, output_scale=OUTPUT_SCALE, density=1.0)
 
 
 TRIALS = (
     Trial(171, 272, 144),  # many steps over the inputs, and no sum cut into ranges
     Trial(299, 48, 1168, fractions=True),  # ranges of samples and neurons; two bands of programs
-    Trial(299, 16, 16, lone=True),  # so narrow that any card cuts every sum over the samples
+    Trial(299, 16, 16, lone=True),  # so narrow that any GPU cuts every sum over the samples
 )
 
 
 def alike(multiple_of_16: int, size: int) -> int:
-    """A size for which Triton compiles the same code as for `size`."""
-    return size if size == 1 else multiple_of_16 + (size % 16 != 0)
+    """Return a size whose rows are aligned as those of `size`, so that it runs the same code."""
+    return multiple_of_16 + math.gcd(size, 8) % 8
 
 
 class Draws:
@@ -71,7 +73,7 @@ class Draws:
 def placed(
     tensors: Sequence[Any], dtypes: Sequence[torch.dtype | None], device: torch.device | None
 ) -> list[Any]:
-    """Rounded to their dtypes, or None for one that has none. With no device, back in float64."""
+    """Round tensors to their dtypes, and move them to the device or else back to float64."""
     pairs = zip(tensors, dtypes, strict=True)
     rounded = [None if dtype is None else t.to(dtype, copy=True) for t, dtype in pairs]
     return [t if t is None else t.to(device or torch.float64) for t in rounded]
@@ -116,7 +118,7 @@ class Problem:
         return Step(rule, states, settings, table, skipped, self.scalar, self.scalar, centre)
 
     def solve(self, route: Route, recomputes: bool) -> Results:
-        """A call that `recomputes` also runs the forward that saves nothing."""
+        """Return every result. With `recomputes`, also run the forward that saves nothing."""
         x, weights, wanted = self.x, self.weights, self.request.wanted
         bad_x = x[:1] * math.nan
         if not self.request.training:
@@ -128,23 +130,28 @@ class Problem:
         if self.step is None:
             given = x, weights, saved, self.grad_y, grad_norm
             return *found, *passes.backward(route, None, *given, wanted)
-        step, row, seed, bad = self.step, x[:1], self.grad_y[:1], self.scalar * math.inf
-        for rows, seeds, spoiled in (  # none of these may change anything
-            (bad_x, seed, step),
-            (row, seed * math.inf, step),
-            (row, seed, step._replace(loss=bad)),
-            (row, seed, step._replace(norm=bad)),
+        step, row, grad_row, bad = self.step, x[:1], self.grad_y[:1], self.scalar * math.inf
+        for rows, grad_rows, spoiled in (  # none of these may change anything
+            (bad_x, grad_row, step),
+            (row, grad_row * math.inf, step),
+            (row, grad_row, step._replace(loss=bad)),
+            (row, grad_row, step._replace(norm=bad)),
         ):
-            route.backward(rows, weights, bad_saved, seeds, grad_norm, None, spoiled)
+            route.backward(rows, weights, bad_saved, grad_rows, grad_norm, None, spoiled)
         grad_x = torch.empty_like(x) if wanted[0] else None
         route.backward(x, weights, saved, self.grad_y, grad_norm, grad_x, step)
-        return *found, grad_x, *weights, step.skipped, *(t for s in step.states if s for t in s)
+        return *found, grad_x, *self.stepped()
+
+    def stepped(self) -> Results:
+        """Return all that a step may change."""
+        assert self.step is not None
+        return *self.weights, self.step.skipped, *(t for s in self.step.states if s for t in s)
 
 
 def pair_sum_operands(
     widths: Sequence[int], outputs: int, dtype: torch.dtype, device: torch.device | None
 ) -> tuple[list[Tensor], list[Tensor], Tensor]:
-    """Past one block of rows and one range of terms. One row is NaN.
+    """Return operands that go past one block of rows and one range of terms. One row is NaN.
 
     Most entries of a wide factor are zero, or the largest powers would hide the others.
     """
@@ -166,7 +173,7 @@ def pair_sum_operands(
 
 
 def _leave_one_neuron(weights: Weights, request: Request) -> None:
-    """So that the last bits of its output count. Among many neurons they cancel."""
+    """Make the last bits of one neuron's output count. Among many neurons they cancel."""
     weights.output_weight[:, 1:] = 0
     if request.dtype == torch.float32 and not request.tf32:
         weights.output_weight.mul_(THREE_FULL_PARTS)
@@ -175,7 +182,7 @@ def _leave_one_neuron(weights: Weights, request: Request) -> None:
 def _add_fractions(
     x: Tensor, grad_y: Tensor, weights: Weights, request: Request, route: str
 ) -> None:
-    """So that an operand's last bits count. Each z then stays clear of the kink, as a half."""
+    """Make each operand's last bits count. Each z is near a half, clear of ReLU's kink."""
     hidden_weight, hidden_bias, output_weight, _ = weights
     if request.weight_dtypes[1] is None:  # the first input stands in for the bias
         x[:, 0], hidden_weight[:, 0] = 1, 0.5

@@ -1,7 +1,7 @@
-"""Device functions that the kernels share: products on tensor cores, ReLU and rounding.
+"""Device functions that the kernels share: matmuls on tensor cores, ReLU and rounding.
 
-A float32 is exactly the sum of three bfloat16 parts. Of the nine products of two such sums, six
-reach float32's last place. A 0/1 mask has one part, so its products take three.
+A float32 is exactly the sum of three bfloat16 parts. Of the nine matmuls between two such sums,
+six reach float32's last place. A 0/1 mask has one part, so it needs only three.
 """
 
 import triton
@@ -25,7 +25,7 @@ def rounded(value: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def operand_of(value: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """Rounded for a product. Tensor cores would truncate a float32 to TF32, which is a bias."""
+    """Round a matmul's operand. Tensor cores would truncate float32 to TF32, which is a bias."""
     if dtype == tl.float32:
         bits = value.to(tl.float32).to(tl.uint32, bitcast=True)
         nearest = ((bits + 0xFFF + ((bits >> 13) & 1)) >> 13 << 13).to(tl.float32, bitcast=True)
@@ -52,13 +52,13 @@ def relu(z: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def is_active(z: tl.tensor) -> tl.tensor:
-    """ReLU's mask. As in PyTorch, NaN passes."""
+    """Return ReLU's mask. As in PyTorch, NaN passes."""
     return ~(z <= 0)
 
 
 @triton.jit
 def _part(value: tl.tensor) -> tl.tensor:
-    """Rounded to bfloat16 in pairs. One by one, it would take a unit of a quarter of the rate."""
+    """Round to bfloat16 in pairs. The instruction for one value runs at a quarter of the rate."""
     if INTERPRETED:
         result = rounded(value, tl.bfloat16)
     else:
@@ -69,7 +69,7 @@ def _part(value: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _widened(part: tl.tensor) -> tl.tensor:
-    """In pairs too, since a cast would first take each pair apart."""
+    """Widen to float32 in pairs too, since a cast would first take each pair apart."""
     if INTERPRETED:
         result = part.to(tl.float32)
     else:
@@ -88,13 +88,13 @@ def split(value: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
 
 @triton.jit
 def summand(left: tl.tensor, right: tl.tensor) -> tl.tensor:
-    """A product that cannot fuse into a sum across lanes, whose copies would then differ."""
+    """Multiply without fusing into a sum across lanes, whose copies would then differ."""
     return tl.fma(left, right, 0.0)
 
 
 @triton.jit
 def _truncated(value: tl.tensor) -> tl.tensor:
-    """What tensor cores read of an operand, as float32. All of a 16-bit one fits."""
+    """Return what tensor cores read of an operand, as float32. All of a 16-bit one fits."""
     return (value.to(tl.float32).to(tl.uint32, bitcast=True) >> 13 << 13).to(
         tl.float32, bitcast=True
     )
@@ -109,10 +109,10 @@ def dot(left: tl.tensor, right: tl.tensor, total: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def waited_for(total: tl.tensor) -> tl.tensor:
-    """Ends a product before the loop writes the next left operand in the place of this one.
+    """End a matmul before the loop writes the next left operand in the place of this one.
 
     An H100 reads its operands until it is waited for, and Triton keeps a spare place only for one
-    that goes from a load to the product and nowhere else. Yet it leaves the product in flight,
+    that goes from a load to the matmul and nowhere else. Yet it leaves the matmul in flight,
     unless the loop has another use for its result. This is such a use, and costs no instruction.
     """
     if not INTERPRETED:
@@ -122,18 +122,21 @@ def waited_for(total: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def add_product(
+def add_matmul(
     total: tl.tensor,
     left: tl.tensor,
     right: tl.tensor,
     right_mask: tl.tensor,
     part_stride: tl.tensor,
     dtype: tl.constexpr,
-    SPLIT: tl.constexpr,
+    PRECISION: tl.constexpr,
     LEFT_IS_MASK: tl.constexpr,
 ) -> tl.tensor:
-    """total + left @ load(right), in `dtype`. `right` is an `Operand`'s."""
-    if SPLIT:
+    """Return total + left @ load(right), in `dtype`. `right` points into an array of `operand`.
+
+    A left operand that comes from the mask must be exact in `dtype` already.
+    """
+    if PRECISION == "split":
         high = tl.load(right, right_mask, 0.0)
         middle = tl.load(right + part_stride, right_mask, 0.0)
         low = tl.load(right + part_stride + part_stride, right_mask, 0.0)
@@ -153,25 +156,26 @@ def add_product(
         total += dot(left_high, high, short)
     else:
         right_tile = rounded(tl.load(right, right_mask, 0.0), dtype)
-        total = dot(operand_of(left, dtype), right_tile, total)
+        left_tile = left.to(dtype) if LEFT_IS_MASK else operand_of(left, dtype)
+        total = dot(left_tile, right_tile, total)
         if LEFT_IS_MASK or left.dtype != dtype or dtype == tl.float32:  # left is not as loaded
             total = waited_for(total)
     return total
 
 
 @triton.jit
-def small_product(left: tl.tensor, right: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """left @ right in `dtype`, for the products over or into the outputs."""
+def small_matmul(left: tl.tensor, right: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Return left @ right in `dtype`, for the matmuls over or into the outputs."""
     if dtype == tl.float32:
-        product = tl.dot(left, right, input_precision="tf32x3")
+        result = tl.dot(left, right, input_precision="tf32x3")
     else:
-        product = dot(rounded(left, dtype), rounded(right, dtype), None)
-    return product
+        result = dot(rounded(left, dtype), rounded(right, dtype), None)
+    return result
 
 
 @triton.jit
 def block_of(rows: tl.tensor, columns: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """This program's place in a rows × columns grid of blocks.
+    """Return this program's place in a rows × columns grid of blocks.
 
     Programs go down bands of 8 rows, so those that run together share their operands in L2.
     """
@@ -182,14 +186,41 @@ def block_of(rows: tl.tensor, columns: tl.tensor) -> tuple[tl.tensor, tl.tensor]
 
 @triton.jit
 def clamped(indices: tl.tensor, size: int) -> tl.tensor:
-    """Past the end the last one repeats, which spares a loop's loads their masks."""
+    """Repeat the last index past the end, which spares a loop's loads their masks."""
     return tl.minimum(indices, size - 1)
 
 
 @triton.jit
 def offsets(rows: tl.tensor, stride: tl.tensor, columns: tl.tensor) -> tl.tensor:
-    """A tile's offsets into a row-major matrix, in 64 bits."""
+    """Return a tile's offsets into a row-major matrix, in 64 bits."""
     return rows.to(tl.int64)[:, None] * stride + columns[None, :]
+
+
+@triton.jit
+def multiple_of(size: int, UNIT: tl.constexpr) -> tl.tensor:
+    """Return a multiple of UNIT unchanged, in a form from which Triton infers wide loads."""
+    return size // UNIT * UNIT
+
+
+@triton.jit
+def padded(size: int, UNIT: tl.constexpr) -> tl.tensor:
+    return tl.cdiv(size, UNIT) * UNIT
+
+
+@triton.jit
+def sum_parts(
+    pointers: tl.tensor, mask: tl.tensor, parts: int, stride: tl.tensor, PARTS: tl.constexpr
+) -> tl.tensor:
+    """Add the vectors or tiles that lie `stride` apart, in a fixed order and PARTS at a time."""
+    index = tl.arange(0, PARTS)[:, None]
+    if len(pointers.shape) == 2:
+        index = index[:, :, None]
+    pointers = tl.expand_dims(pointers, 0) + index.to(tl.int64) * stride
+    totals = tl.zeros(pointers.shape, tl.float32)
+    for first in range(0, parts, PARTS):
+        present = tl.expand_dims(mask, 0) & (index < parts - first)
+        totals += load(pointers + tl.cast(first, tl.int64) * stride, present)
+    return tl.sum(totals, 0)
 
 
 @triton.jit
@@ -199,5 +230,5 @@ def saved_norms(saved: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def after_norms(saved: tl.tensor, m: int, dtype: tl.constexpr) -> tl.tensor:
-    """The part of a `Packed` layout that follows the neurons' incoming norms."""
-    return (saved + tl.cdiv(m, 16) * 16).to(tl.pointer_type(dtype))
+    """Return the part of a `Packed` layout that follows the neurons' incoming norms."""
+    return (saved + padded(m, 16)).to(tl.pointer_type(dtype))

@@ -1,4 +1,4 @@
-"""The Triton back end, with its mask and dense routes as sequences of launches."""
+"""The Triton back end. Its routes allocate the results, and run the launches of `sequences`."""
 
 import functools
 
@@ -8,46 +8,45 @@ from torch import Tensor
 from pathnet.kernels.contract import (
     Backend,
     FusedRoute,
+    Objective,
     Packed,
     Request,
+    State,
+    Step,
     Streaming,
     UpdateRule,
     Weights,
 )
-from pathnet.kernels.triton import (
-    costs,
-    epilogue,
-    hidden,
-    input_backward,
-    launch,
-    neuron_backward,
-    path_norm,
-    rules,
-)
+from pathnet.kernels.triton import costs, path_norm, rules, sequences
 from pathnet.kernels.triton.arithmetic import OUTPUTS
-from pathnet.kernels.triton.call import Backward
-from pathnet.kernels.triton.dense import forward as dense_forward
-from pathnet.kernels.triton.dense import input_backward as dense_input
-from pathnet.kernels.triton.dense import weight_backward as dense_weights
-from pathnet.kernels.triton.dense.hidden_backward import hidden_backward
-from pathnet.kernels.triton.mask import forward as mask_forward
-from pathnet.kernels.triton.mask import input_backward as mask_input
-from pathnet.kernels.triton.mask import weight_backward as mask_weights
-from pathnet.kernels.triton.operand import operand
+from pathnet.kernels.triton.call import Setup
+from pathnet.kernels.triton.launch import Launcher
 from pathnet.kernels.triton.streamed import pair_sum
 from pathnet.kernels.triton.tiles import Tiling, tilings
 
+_NO_STATE = State()
 
-class _Route:
-    forward_kernel: launch.Kernel
 
-    def __init__(self, request: Request, tiling: Tiling, layout: Packed) -> None:
-        self.order, self.tiling, self.layout = request.order, tiling, layout
+class TritonRoute:
+    """The mask route, or the dense one. It is a `LossRoute`."""
+
+    def __init__(self, request: Request, tiling: Tiling, dense: bool) -> None:
+        self.order = request.order
+        self.layout = Packed(8 * request.dtype.itemsize, 1) if dense else Packed(1, 32)
+        setup = Setup(dense, tiling, request.order, request.output_scale)
+        self._forward = Launcher(functools.partial(sequences.forward, setup))
+        self._store = Launcher(functools.partial(sequences.store, setup))
+        self._step = Launcher(functools.partial(sequences.step, setup))
+        self._train_step = Launcher(functools.partial(sequences.train_step, setup))
 
     def forward(
         self, x: Tensor, weights: Weights, saved: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
-        return hidden.forward(self.forward_kernel, self.tiling, self.order, x, weights, saved)
+        n, _, _, k = sizes = _sizes(x, weights)
+        y = x.new_empty(n, k)
+        norm = x.new_empty((), dtype=torch.float32) if self.order else None
+        self._forward(sizes, x, *weights, saved, y, norm)
+        return y, norm
 
     def backward(
         self,
@@ -59,64 +58,59 @@ class _Route:
         grad_x: Tensor | None,
         rule: UpdateRule,
     ) -> None:
-        if self.order and grad_norm is None:  # one compiled kernel serves, used norm or not
+        if self.order and grad_norm is None:  # the same kernels serve whether the norm was used
             grad_norm = x.new_zeros((), dtype=torch.float32)
-        targets = rules.targets_of(rule, x, weights, grad_y)
-        shifts = None
-        if targets.centre is not None:
-            shifts = epilogue.empty_shifts(self.tiling, weights.hidden_weight)
-        given = x, weights, saved, grad_y, grad_norm
-        call = Backward(self.tiling, self.order, *given, targets, shifts)
-        sums = self.products(call, grad_x)
-        if sums is not None and neuron_backward.is_wanted(targets):
-            neuron_backward.neuron_backward(call, sums)
+        sizes, given = _sizes(x, weights), (x, *weights, saved, grad_y, grad_norm, grad_x)
+        if not isinstance(rule, Step):
+            self._store(sizes, *given, *rule.gradients)
+            return
+        peaks = [torch.linalg.vector_norm(tensor, torch.inf) for tensor in (x, grad_y)]
+        checked = *peaks, rule.loss.float(), rule.norm
+        self._step((sizes, rules.codes_of(rule)), *given, *checked, *_tensors_of(rule))
 
-    def products(self, call: Backward, grad_x: Tensor | None) -> Tensor | None:
-        """Finish x's and the hidden weights' gradients, and return the sums of the others."""
-        raise NotImplementedError
-
-
-class MaskRoute(_Route):
-    forward_kernel = mask_forward.forward_kernel
-
-    def __init__(self, request: Request, tiling: Tiling) -> None:
-        super().__init__(request, tiling, Packed(bits=1, group=32))
-
-    def products(self, call: Backward, grad_x: Tensor | None) -> Tensor | None:
-        hidden_weight, _, output_weight, _ = call.weights
-        if grad_x is not None:
-            right = operand(hidden_weight, call.tiling.precision, output_weight)
-            left = call.saved, output_weight, call.grad_y
-            input_backward.run(mask_input.input_backward_kernel, call, right, grad_x, *left)
-        if call.targets.hidden_weight.rule or neuron_backward.is_wanted(call.targets):
-            return mask_weights.weight_backward(call)
-        return None
+    def train_step(
+        self,
+        x: Tensor,
+        weights: Weights,
+        objective: Objective,
+        grad_y: Tensor,
+        grad_x: Tensor | None,
+        step: Step,
+    ) -> Tensor:
+        n, _, m, _ = sizes = _sizes(x, weights)
+        saved, loss = self.layout.empty(x, n, m), x.new_empty((), dtype=torch.float32)
+        self._train_step(
+            (sizes, rules.codes_of(step), objective.loss, objective.allowance),
+            *(x, *weights, saved, grad_y, grad_x, loss),
+            *(objective.target, objective.sample_weight, objective.penalty),
+            *_tensors_of(step),
+        )
+        return loss
 
 
-class DenseRoute(_Route):
-    forward_kernel = dense_forward.forward_kernel
+def _sizes(x: Tensor, weights: Weights) -> tuple[int, int, int, int]:
+    (n, d), (k, m) = x.shape, weights.output_weight.shape
+    return n, d, m, k
 
-    def __init__(self, request: Request, tiling: Tiling) -> None:
-        super().__init__(request, tiling, Packed(bits=8 * request.dtype.itemsize, group=1))
 
-    def products(self, call: Backward, grad_x: Tensor | None) -> Tensor | None:
-        wants_weights = bool(call.targets.hidden_weight.rule)
-        grad_hidden, sums = hidden_backward(call, wants_weights or grad_x is not None)
-        if grad_hidden is not None and grad_x is not None:
-            right = operand(call.weights.hidden_weight, call.tiling.precision)
-            input_backward.run(dense_input.input_backward_kernel, call, right, grad_x, grad_hidden)
-        if grad_hidden is not None and wants_weights:
-            dense_weights.weight_backward(call, grad_hidden, sums)
-        return sums
+def _tensors_of(step: Step) -> list[Tensor | None]:
+    """Return a step's tensors in the order that `rules.step_targets` takes them."""
+    states = (tensor for state in step.states for tensor in state or _NO_STATE)
+    return [step.table, step.skipped, step.centre, *states]
+
+
+def _route(most_outputs: int, dense: bool) -> FusedRoute:
+    return FusedRoute(
+        most_outputs,
+        functools.partial(tilings, dense=dense),
+        functools.partial(TritonRoute, dense=dense),
+    )
 
 
 BACKEND = Backend(
     "triton",
     path_norm,
-    {
-        "mask": FusedRoute(1, functools.partial(tilings, dense=False), MaskRoute),
-        "dense": FusedRoute(OUTPUTS.value, functools.partial(tilings, dense=True), DenseRoute),
-    },
+    {"mask": _route(1, dense=False), "dense": _route(OUTPUTS.value, dense=True)},
     Streaming(pair_sum.pair_sum, pair_sum.MOST_FEATURES),
     costs,
 )

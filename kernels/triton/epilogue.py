@@ -1,29 +1,28 @@
-"""The end of the hidden weights' backward, on either route: ∂W = scale G + the subgradient.
+"""The end of the hidden weights' backward, on either route: ∂W = s (factor G + the subgradient).
 
-A product's program finishes its own tile of G. Where the samples are split, programs write partial
-sums instead, `reduce` adds them, and `finish_kernel` takes it from there.
+G is the matmul's result, and s the output scale. The factor is a on the mask route, and 1 on the
+dense one. A matmul's program finishes its own tile of G. Where the samples are split, the programs
+write partial sums instead, and `neuron_backward` adds and finishes them.
 
 In a centred step W follows ∂W − ∂c centreᵀ, and each tile leaves its part of (W − new W) centre for
 `neuron_backward` to add to c.
 """
 
-from torch import Tensor
-
 import triton
 import triton.language as tl
 from pathnet.kernels.triton import arithmetic as ar
-from pathnet.kernels.triton import launch, neuron_backward, norms, rules
-from pathnet.kernels.triton.call import Backward
-from pathnet.kernels.triton.reduce import reduce
-from pathnet.kernels.triton.tiles import Tiling
+from pathnet.kernels.triton import norms, rules
+from pathnet.kernels.triton.call import Backward, WeightGrid
+from pathnet.kernels.triton.launch import Pointer
 
-TILES = launch.Tiles(16, 32, 1, 4, 1)
+STRIP = tl.constexpr(32)
+"""The inputs that a matmul's program finishes at a time. With more, the moments would spill."""
 
 
 @triton.jit
-def _strips(
+def put_strips(
     total: tl.tensor,
-    scale: tl.tensor,
+    factor: tl.tensor,
     pull: tl.tensor,
     grad_c: tl.tensor,
     hidden_weight: tl.tensor,
@@ -31,6 +30,7 @@ def _strips(
     means: tl.tensor,
     squares: tl.tensor,
     scalars: tl.tensor,
+    taken: tl.tensor,
     centre: tl.tensor,
     neurons: tl.tensor,
     first_input: tl.tensor,
@@ -38,26 +38,30 @@ def _strips(
     m: int,
     RULE: tl.constexpr,
     ORDER: tl.constexpr,
+    WIDTH: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """By strips of 32 inputs: a whole tile of weights and moments beside G would spill."""
+    """Hand a tile's gradient to its rule, WIDTH inputs at a time. Return W·G and c's shift.
+
+    `factor`, `pull` and `grad_c` have one value for each neuron, and include the output scale.
+    """
     ROWS: tl.constexpr = total.shape[0]
     HALF: tl.constexpr = total.shape[1] // 2
-    if HALF >= 32:
+    if HALF >= WIDTH:
         low, high = tl.split(tl.permute(tl.reshape(total, (ROWS, 2, HALF)), (0, 2, 1)))
-        dot, shift = _strips(
-            low, scale, pull, grad_c, hidden_weight, out, means, squares, scalars, centre,
-            neurons, first_input, d, m, RULE, ORDER,
+        dot, shift = put_strips(
+            low, factor, pull, grad_c, hidden_weight, out, means, squares, scalars, taken, centre,
+            neurons, first_input, d, m, RULE, ORDER, WIDTH,
         )  # fmt: skip
-        high_dot, high_shift = _strips(
-            high, scale, pull, grad_c, hidden_weight, out, means, squares, scalars, centre,
-            neurons, first_input + HALF, d, m, RULE, ORDER,
+        high_dot, high_shift = put_strips(
+            high, factor, pull, grad_c, hidden_weight, out, means, squares, scalars, taken, centre,
+            neurons, first_input + HALF, d, m, RULE, ORDER, WIDTH,
         )  # fmt: skip
         dot, shift = dot + high_dot, shift + high_shift
     else:
         inputs = first_input + tl.arange(0, 2 * HALF)
         at, mask = ar.offsets(neurons, d, inputs), (neurons < m)[:, None] & (inputs < d)[None, :]
         weights = ar.load(hidden_weight + at, mask)
-        gradient = scale[:, None] * total
+        gradient = factor[:, None] * total
         if ORDER != 0:
             gradient += pull[:, None] * norms.direction(weights, ORDER)
         origin = tl.zeros((1, 2 * HALF), tl.float32)
@@ -65,7 +69,7 @@ def _strips(
             origin = ar.load(centre + inputs, inputs < d)[None, :]
             gradient -= grad_c[:, None] * origin
         fall = rules.put(
-            out, means, squares, scalars, RULE, rules.HIDDEN_WEIGHT,
+            out, means, squares, scalars, taken, RULE, rules.HIDDEN_WEIGHT,
             at, mask, weights, gradient, None,
         )  # fmt: skip
         dot = tl.sum(tl.where(mask, weights * total, 0.0), 1)
@@ -93,32 +97,35 @@ def finish(
     d: int,
     m: int,
     k: int,
-    SCALED: tl.constexpr,
+    output_scale: float,
+    DENSE: tl.constexpr,
     RULE: tl.constexpr,
     ORDER: tl.constexpr,
 ) -> tl.tensor:
-    """Hand a tile's gradient to its rule, and return its W·G. SCALED takes a as the scale.
+    """Finish a matmul's tile of G, and return its W·G.
 
-    `grad_c` is the data term of ∂c, which only a centred step needs.
+    `grad_c` is the data term of ∂c, without the output scale. Only a centred step needs it.
     """
     live = neurons < m
-    scale = tl.full((neurons.shape[0],), 1.0, tl.float32)
-    if SCALED:
-        scale = ar.load(output_weight + neurons, live)
-    pull = scale
+    if DENSE:
+        factor = tl.full((neurons.shape[0],), 1.0, tl.float32)
+    else:
+        factor = ar.load(output_weight + neurons, live)
+    pull = tl.zeros_like(factor)
     if ORDER != 0:
-        if SCALED:
-            outgoing = tl.abs(scale)
-        else:
+        if DENSE:
             outgoing = norms.outgoing(output_weight, neurons, m, k, ORDER, ar.OUTPUTS)
-        pull = norms.pull(
-            tl.load(grad_norm), ar.load(ar.saved_norms(saved) + neurons, live), outgoing, ORDER
-        )
-        if centre is not None:
-            grad_c += pull * norms.direction(ar.load(hidden_bias + neurons, live), ORDER)
-    dot, shift = _strips(
-        total, scale, pull, grad_c, hidden_weight, out, means, squares, scalars, centre,
-        neurons, input_block * total.shape[1], d, m, RULE, ORDER,
+        else:
+            outgoing = tl.abs(factor)
+        incoming = ar.load(ar.saved_norms(saved) + neurons, live)
+        pull = norms.pull(output_scale * tl.load(grad_norm), incoming, outgoing, ORDER)
+    if centre is not None:
+        grad_c *= output_scale
+        grad_c += pull * norms.direction(ar.load(hidden_bias + neurons, live), ORDER)
+    dot, shift = put_strips(
+        total, output_scale * factor, pull, grad_c, hidden_weight, out, means, squares, scalars,
+        rules.is_taken(scalars), centre, neurons, input_block * total.shape[1], d, m,
+        RULE, ORDER, STRIP,
     )  # fmt: skip
     if centre is not None:
         tl.store(shifts + input_block.to(tl.int64) * m + neurons, shift, live)
@@ -139,67 +146,11 @@ def put_partial(
     tl.store(to, total, (neurons < m)[:, None] & (inputs < d)[None, :])
 
 
-@launch.kernel("m", "parts")
-def finish_kernel(
-    totals: tl.tensor,
-    hidden_weight: tl.tensor,
-    hidden_bias: tl.tensor,
-    output_weight: tl.tensor,
-    saved: tl.tensor,
-    grad_norm: tl.tensor,
-    out: tl.tensor,
-    means: tl.tensor,
-    squares: tl.tensor,
-    scalars: tl.tensor,
-    centre: tl.tensor,
-    shifts: tl.tensor,
-    sums: tl.tensor,
-    d: int,
-    m: int,
-    k: int,
-    parts: int,
-    SCALED: tl.constexpr,
-    RULE: tl.constexpr,
-    ORDER: tl.constexpr,
-    NEURONS: tl.constexpr,
-    INPUTS: tl.constexpr,
-) -> None:
-    neuron_block, input_block = ar.block_of(tl.cdiv(m, NEURONS), tl.cdiv(d, INPUTS))
-    neurons = neuron_block * NEURONS + tl.arange(0, NEURONS)
-    inputs = input_block * INPUTS + tl.arange(0, INPUTS)
-    mask = (neurons < m)[:, None] & (inputs < d)[None, :]
-    grad_c = None
-    if centre is not None:
-        grad_c = neuron_backward.bias_sums_of(sums, parts, neurons, m, k)
-    dot = finish(
-        ar.load(totals + ar.offsets(neurons, d, inputs), mask), grad_c,
-        hidden_weight, hidden_bias, output_weight, saved, grad_norm,
-        out, means, squares, scalars, centre, shifts,
-        neurons, input_block, d, m, k, SCALED, RULE, ORDER,
-    )  # fmt: skip
-    if SCALED:
-        part = parts + input_block
-        neuron_backward.put_one_output(sums, part, dot, tl.zeros_like(dot), 0.0, neurons, m)
-
-
-def finish_partial(call: Backward, partial: Tensor, sums: Tensor | None, scaled: bool) -> None:
-    """The mask route's are `scaled`, and its `sums` end in empty parts for W·G."""
-    (m, d), k = call.weights.hidden_weight.shape, call.grad_y.shape[1]
-    totals, input_blocks = partial.new_empty(m, d), launch.blocks(d, TILES.columns)
-    reduce(partial, None, totals, None)
-    finish_kernel(
-        launch.blocks(m, TILES.rows) * input_blocks,
-        TILES,
-        *(totals, *call.finishing, sums),
-        *(d, m, k, 0 if sums is None else len(sums) - scaled * input_blocks),
-        SCALED=scaled,
-        RULE=call.targets.hidden_weight.rule,
-        ORDER=call.order,
-        NEURONS=TILES.rows,
-        INPUTS=TILES.columns,
+def pointers(call: Backward, grid: WeightGrid) -> tuple[Pointer | None, ...]:
+    """Return the arrays that `finish` takes, and then the one that `put_partial` takes."""
+    layer, targets = call.layer, call.targets
+    return (
+        *(layer.hidden_weight, layer.hidden_bias, layer.output_weight, layer.saved, call.grad_norm),
+        *(*targets.hidden_weight[1:], targets.scalars, targets.centre),
+        *(grid.shifts.data, grid.partial.data),
     )
-
-
-def empty_shifts(tiling: Tiling, hidden_weight: Tensor) -> Tensor:
-    (m, d), tiles = hidden_weight.shape, TILES if tiling.split_samples else tiling.weight_backward
-    return hidden_weight.new_empty(launch.blocks(d, tiles.columns), m)

@@ -1,20 +1,15 @@
-"""What both routes' forwards share: a tile of relu(W xᵀ + c), and its neurons' share of the norm.
+"""What both routes' forwards share: a tile of relu(W xᵀ + c), and its neurons' part of the norm.
 
-A program owns a block of neurons and a block of samples, and writes its share of y. The
+A program owns a block of neurons and a block of samples, and writes its part of y. The
 activations stay in registers. The programs of the first samples add their neurons' masses.
 """
 
-import torch
-from torch import Tensor
-
 import triton
 import triton.language as tl
-from pathnet.kernels.contract import Weights
 from pathnet.kernels.triton import arithmetic as ar
-from pathnet.kernels.triton import launch, norms, preactivations
-from pathnet.kernels.triton.operand import operand
-from pathnet.kernels.triton.reduce import reduce
-from pathnet.kernels.triton.tiles import Tiling
+from pathnet.kernels.triton import launch, norms, operand, preactivations
+from pathnet.kernels.triton.call import Layer, Parts, Setup, Sizes
+from pathnet.kernels.triton.launch import Launches, Pointer
 
 
 @triton.jit
@@ -28,19 +23,18 @@ def activations(
     n: int,
     d: int,
     m: int,
-    x_stride: int,
-    x_columns: int,
-    SPLIT: tl.constexpr,
+    PRECISION: tl.constexpr,
     STACKED: tl.constexpr,
     ORDER: tl.constexpr,
     NORM_IN_LOOP: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The tile, and the sums of those of the incoming norm's terms that passed through registers.
+    """Return the tile, and with NORM_IN_LOOP the sums of its neurons' terms of the norm.
 
     The last neuron and the last sample fill the tile's spare rows and columns.
     """
     tl.assume(d > 0)  # or the compiler prepares z twice, once for a loop of no steps
+    x_stride, x_columns = operand.row_layout(d, PRECISION)
     neurons, samples = ar.clamped(neurons, m).to(tl.int64), ar.clamped(samples, n).to(tl.int64)
     left, right = hidden_weight + neurons[:, None] * d, x + samples[None, :] * x_stride
     bias = tl.zeros(neurons.shape, tl.float32)
@@ -52,9 +46,9 @@ def activations(
         left = weight_parts + neurons[:, None] * x_stride
         z, sums = preactivations.overlapped(z, left, right, x_columns, DEPTH), tl.zeros_like(bias)
     elif STACKED:
-        z, sums = preactivations.stacked(z, left, right, d, IN_LOOP, DEPTH)
+        z, sums = preactivations.stacked(z, left, right, d, x_columns, IN_LOOP, DEPTH)
     else:
-        z, sums = preactivations.plain(z, left, right, d, x_columns, SPLIT, IN_LOOP, DEPTH)
+        z, sums = preactivations.plain(z, left, right, d, x_columns, PRECISION, IN_LOOP, DEPTH)
     return ar.relu(z), sums
 
 
@@ -73,7 +67,7 @@ def put_masses(
     NORM_IN_LOOP: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    if not NORM_IN_LOOP:  # from L2: in the product's loop, it slows every other program too
+    if not NORM_IN_LOOP:  # W comes from L2 again, which spares the other programs' loops
         sums = norms.row_sums(hidden_weight, neurons, d, m, ORDER, DEPTH)
     if hidden_bias is not None:
         sums += norms.term(ar.load(hidden_bias + neurons, neurons < m), ORDER)
@@ -85,32 +79,33 @@ def put_masses(
 
 def forward(
     kernel: launch.Kernel,
-    tiling: Tiling,
-    order: int,
-    x: Tensor,
-    weights: Weights,
-    saved: Tensor | None,
-) -> tuple[Tensor, Tensor | None]:
-    hidden_weight, hidden_bias, output_weight, output_bias = weights
-    (n, d), (k, m), tile = x.shape, output_weight.shape, tiling.forward
-    right = operand(x, tiling.precision)
-    parts = operand(hidden_weight, "split").data if tiling.loop == "overlapped" else None
-    neuron_blocks = launch.blocks(m, tile.rows)
-    partial = x.new_empty(neuron_blocks, n * k + (order != 0), dtype=torch.float32)
-    kernel(
-        neuron_blocks * launch.blocks(n, tile.columns),
-        tile,
-        *(right.data, hidden_weight, parts, hidden_bias, output_weight, partial, saved),
-        *(n, d, m, k, right.row_stride, right.columns),
-        SPLIT=tiling.precision == "split",
+    launches: Launches,
+    setup: Setup,
+    sizes: Sizes,
+    layer: Layer,
+    **own_constants: int,
+) -> tuple[Parts, Pointer]:
+    """Add a route's forward. Return the parts of y and of the norm, unscaled, and x's operand."""
+    (n, d, m, k), tiling, config = sizes, setup.tiling, setup.tiling.forward
+    x, weight_parts = operand.for_input_sums(launches, layer.x, n, d, tiling.precision), None
+    if tiling.loop == "overlapped":
+        weight_parts = operand.for_input_sums(launches, layer.hidden_weight, m, d, "split")
+    neuron_blocks, part_size = launch.blocks(m, config.rows), n * k + 1 if setup.order else n * k
+    partial = launches.empty("partial outputs", neuron_blocks * part_size)
+    launches.add(
+        kernel,
+        neuron_blocks * launch.blocks(n, config.columns),
+        config,
+        *(x, layer.hidden_weight, weight_parts, layer.hidden_bias, layer.output_weight),
+        *(partial, layer.saved, n, d, m, k),
+        PRECISION=tiling.precision,
         STACKED=tiling.loop == "stacked",
-        ORDER=order,
-        NORM_IN_LOOP=order != 0 and tiling.norm_in_loop,
-        NEURONS=tile.rows,
-        SAMPLES=tile.columns,
-        DEPTH=tile.depth,
+        ORDER=setup.order,
+        NORM_IN_LOOP=setup.order != 0 and tiling.norm_in_loop,
+        D_ALIGN=launch.alignment(d),
+        **own_constants,
+        NEURONS=config.rows,
+        SAMPLES=config.columns,
+        DEPTH=config.depth,
     )
-    y = x.new_empty(n, k)
-    norm = partial.new_empty(()) if order else None
-    reduce(partial, output_bias, y, norm)
-    return y, norm
+    return Parts(partial, neuron_blocks), x

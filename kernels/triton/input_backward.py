@@ -1,18 +1,17 @@
-"""What both routes' input gradients share: a product whose terms are the neurons.
+"""What both routes' input gradients share: a matmul that sums over the neurons.
 
 A program owns a block of samples and of inputs. A small batch has too few such blocks to fill a
-card, so the neurons are then cut into ranges, whose results `reduce` adds.
+GPU, so the neurons are then cut into ranges, whose results `reduce` adds.
 """
 
-import torch
-from torch import Tensor
+from collections.abc import Sequence
 
 import triton
 import triton.language as tl
 from pathnet.kernels.triton import arithmetic as ar
 from pathnet.kernels.triton import launch
-from pathnet.kernels.triton.call import Backward
-from pathnet.kernels.triton.operand import Operand
+from pathnet.kernels.triton.call import Backward, Parts
+from pathnet.kernels.triton.launch import Pointer
 from pathnet.kernels.triton.reduce import reduce
 
 
@@ -20,7 +19,7 @@ from pathnet.kernels.triton.reduce import reduce
 def place(
     n: int, d: int, ranges: int, SAMPLES: tl.constexpr, INPUTS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """This program's range of neurons, block of samples, and inputs."""
+    """Return this program's range of neurons, its block of samples, and its inputs."""
     sample_blocks = tl.cdiv(n, SAMPLES)
     row_block, input_block = ar.block_of(ranges * sample_blocks, tl.cdiv(d, INPUTS))
     inputs = input_block * INPUTS + tl.arange(0, INPUTS)
@@ -46,24 +45,33 @@ def put(
         tl.store(partial + part.to(tl.int64) * n * d + at, total, mask)
 
 
-def run(
-    kernel: launch.Kernel, call: Backward, right: Operand, grad_x: Tensor, *left: Tensor
+def input_backward(
+    kernel: launch.Kernel,
+    call: Backward,
+    left: Sequence[Pointer | None],
+    right: Pointer,
+    grad_x: Pointer,
 ) -> None:
-    (n, d), m, tile = grad_x.shape, call.weights.hidden_weight.shape[0], call.tiling.input_backward
-    programs = launch.blocks(n, tile.rows) * launch.blocks(d, tile.columns)
-    all_steps = launch.blocks(m, tile.depth)
-    steps = launch.steps_for_each(all_steps, programs, grad_x.device)
+    """`left` holds the arrays from which the kernel makes its left operand."""
+    launches, (n, d, m, _), tiling = call.launches, call.sizes, call.setup.tiling
+    config = tiling.input_backward
+    programs = launch.blocks(n, config.rows) * launch.blocks(d, config.columns)
+    all_steps = launch.blocks(m, config.depth)
+    steps = launch.steps_for_each(all_steps, programs, launches.gpu)
     ranges = launch.blocks(all_steps, steps)
-    partial = grad_x.new_empty((ranges, n * d) if ranges > 1 else 1, dtype=torch.float32)
-    kernel(
+    partial = launches.empty("partial grad_x", ranges * n * d if ranges > 1 else 1)
+    launches.add(
+        kernel,
         ranges * programs,
-        tile,
-        *(*left, right.data, grad_x, partial),
-        *(n, d, m, ranges, steps, right.row_stride, right.columns),
-        SPLIT=call.tiling.precision == "split",
-        SAMPLES=tile.rows,
-        INPUTS=tile.columns,
-        DEPTH=tile.depth,
+        config,
+        *(*left, right, grad_x, partial),
+        *(n, d, m, ranges, steps, call.setup.output_scale),
+        PRECISION=tiling.precision,
+        D_ALIGN=launch.alignment(d),
+        M_ALIGN=launch.alignment(m),
+        SAMPLES=config.rows,
+        INPUTS=config.columns,
+        DEPTH=config.depth,
     )
     if ranges > 1:
-        reduce(partial, None, grad_x, None)
+        reduce(launches, Parts(partial, ranges), grad_x, n, d)

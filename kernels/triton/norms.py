@@ -38,13 +38,13 @@ def row_sums(
     ORDER: tl.constexpr,
     INPUTS: tl.constexpr,
 ) -> tl.tensor:
-    """The sums of the hidden weights' terms, without the bias."""
+    """Return the sums of the hidden weights' terms, without the bias."""
     inputs = tl.arange(0, INPUTS)
     rows = hidden_weight + ar.offsets(ar.clamped(neurons, m), d, inputs)
     dtype: tl.constexpr = hidden_weight.dtype.element_ty
     if ORDER == 1 and dtype != tl.float32 and neurons.shape[0] >= 64:
-        # Tensor cores add 16-bit sizes as they are, in half the instructions. Each step subtracts:
-        # Triton would move an addition into them, where it truncates.
+        # Tensor cores add 16-bit magnitudes in half the instructions. Each step subtracts, since
+        # Triton would move an addition into the tensor cores, which truncate.
         totals = tl.zeros((neurons.shape[0], 16), tl.float32)
         minus_ones = tl.full((INPUTS, 16), -1.0, tl.float32).to(dtype)
         for first in range(0, d, INPUTS):

@@ -3,6 +3,8 @@
 A program owns a few neurons.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -15,10 +17,10 @@ from pathnet.kernels.triton import launch, norms
 
 __all__ = ["path_norm", "path_norm_backward", "prox_"]
 
-TILES = launch.Tiles(8, 256, 32, 4, 1)  # neurons, inputs and outputs
+CONFIG = launch.Config(8, 256, 32, 4, 1)  # neurons, inputs and outputs
 
 
-@launch.kernel("m")
+@launch.Kernel
 def masses_kernel(
     hidden_weight: tl.tensor,
     hidden_bias: tl.tensor,
@@ -28,10 +30,12 @@ def masses_kernel(
     m: int,
     k: int,
     ORDER: tl.constexpr,
+    D_ALIGN: tl.constexpr,
     NEURONS: tl.constexpr,
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
 ) -> None:
+    d = ar.multiple_of(d, D_ALIGN)
     neurons = tl.program_id(0) * NEURONS + tl.arange(0, NEURONS)
     sums = norms.row_sums(hidden_weight, neurons, d, m, ORDER, INPUTS)
     if hidden_bias is not None:
@@ -48,7 +52,7 @@ def _put(to: tl.tensor, mask: tl.tensor, gradient: tl.tensor, ACCUMULATE: tl.con
     ar.store(to, gradient, mask)
 
 
-@launch.kernel("m")
+@launch.Kernel
 def subgradient_kernel(
     hidden_weight: tl.tensor,
     hidden_bias: tl.tensor,
@@ -62,10 +66,12 @@ def subgradient_kernel(
     k: int,
     ACCUMULATE: tl.constexpr,
     ORDER: tl.constexpr,
+    D_ALIGN: tl.constexpr,
     NEURONS: tl.constexpr,
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
 ) -> None:
+    d = ar.multiple_of(d, D_ALIGN)
     neurons = tl.program_id(0) * NEURONS + tl.arange(0, NEURONS)
     live, p = neurons < m, tl.load(grad_norm)
     sums = norms.row_sums(hidden_weight, neurons, d, m, ORDER, INPUTS)
@@ -94,13 +100,29 @@ def subgradient_kernel(
             _put(grad_output_weight + where, real, grad_a, ACCUMULATE)
 
 
+def _describe(launches: launch.Launches, numbers: Any, *pointers: Any) -> None:
+    kernel, (m, d), k, *constants = numbers
+    launches.add(
+        kernel,
+        launch.blocks(m, CONFIG.rows),
+        CONFIG,
+        *(*pointers, d, m, k),
+        **dict(constants),
+        D_ALIGN=launch.alignment(d),
+        NEURONS=CONFIG.rows,
+        INPUTS=CONFIG.columns,
+        OUTPUTS=CONFIG.depth,
+    )
+
+
+_LAUNCHER = launch.Launcher(_describe)
+
+
 def _launch(
     kernel: launch.Kernel, weights: Weights, *tensors: Tensor | None, **constants: int
 ) -> None:
-    (m, d), k = weights.hidden_weight.shape, weights.output_weight.shape[0]
-    sizes = {"NEURONS": TILES.rows, "INPUTS": TILES.columns, "OUTPUTS": TILES.depth}
-    arguments = *weights[:3], *tensors, d, m, k
-    kernel(launch.blocks(m, TILES.rows), TILES, *arguments, **constants, **sizes)
+    shape, k = weights.hidden_weight.shape, weights.output_weight.shape[0]
+    _LAUNCHER((kernel, shape, k, *constants.items()), *weights[:3], *tensors)
 
 
 def path_norm(weights: Weights, order: int) -> Tensor:

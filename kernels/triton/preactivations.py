@@ -1,10 +1,11 @@
 """A tile of z = W xᵀ + c, by one of three loops over the inputs.
 
-`plain` serves every precision. In float32 an H100 waits after each of its six products, which costs
+`plain` serves every precision. In float32 an H100 waits after each of its six matmuls, which costs
 little only while other programs share the multiprocessor. `stacked` lays the parts side by side, so
 that the six run as two. `overlapped` takes weights that were split beforehand, and hardly waits.
 
-`left` and `right` point to the rows of W and the columns of xᵀ. The latter is an `Operand`'s.
+`left` and `right` point to the rows of W and the columns of xᵀ. `columns` is the stride between
+the parts of a split operand.
 """
 
 import triton
@@ -13,20 +14,20 @@ from pathnet.kernels.triton import arithmetic as ar
 from pathnet.kernels.triton import norms
 
 SPAN = tl.constexpr(256)
-"""The inputs whose largest products the overlapped loop sums inside the tensor cores."""
+"""The inputs whose largest matmuls the overlapped loop sums inside the tensor cores."""
 
-# The five small products, by the parts that they pair, from the last digit. Part 0 is the highest.
+# The five small matmuls, by the parts that they pair, from the last digit. Part 0 is the highest.
 LEFT_PARTS, RIGHT_PARTS = tl.constexpr(0x01102), tl.constexpr(0x10120)
 
 
 @triton.jit
-def _part(digits: tl.constexpr, product: tl.tensor) -> tl.tensor:
-    return (tl.full((), digits, tl.int32) >> (4 * product)) & 3
+def _part(digits: tl.constexpr, matmul: tl.tensor) -> tl.tensor:
+    return (tl.full((), digits, tl.int32) >> (4 * matmul)) & 3
 
 
 @triton.jit
 def _no_terms(left: tl.tensor, DEPTH: tl.constexpr) -> tl.tensor:
-    """A sum for each 16 bytes of a row, which one thread holds. So no step shuffles."""
+    """Start a sum for each 16 bytes of a row. One thread holds those, so no step shuffles."""
     pieces: tl.constexpr = DEPTH * left.dtype.element_ty.primitive_bitwidth // 128
     return tl.zeros((left.shape[0], pieces), tl.float32)
 
@@ -45,18 +46,18 @@ def plain(
     right: tl.tensor,
     d: int,
     columns: int,
-    SPLIT: tl.constexpr,
+    PRECISION: tl.constexpr,
     ORDER: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """z plus the product, and each row's sum of the terms of the norm of this ORDER."""
-    dtype: tl.constexpr = tl.float32 if SPLIT else right.dtype.element_ty
+    """Return z plus the matmul, and each row's sum of the terms of the norm of this ORDER."""
+    dtype: tl.constexpr = tl.float32 if PRECISION == "split" else right.dtype.element_ty
     inputs, sums = tl.arange(0, DEPTH), _no_terms(left, DEPTH)
     left, right = left + inputs[None, :], right + inputs[:, None]
     for first in range(0, d, DEPTH):
         weights = tl.load(left + first, (inputs < d - first)[None, :], 0.0)
         present = (inputs < columns - first)[:, None]
-        z = ar.add_product(z, weights, right + first, present, columns, dtype, SPLIT, False)
+        z = ar.add_matmul(z, weights, right + first, present, columns, dtype, PRECISION, False)
         if ORDER != 0:
             z, sums = ar.waited_for(z), _add_terms(sums, weights, ORDER)
     return z, tl.sum(sums, 1)
@@ -74,21 +75,22 @@ def stacked(
     left: tl.tensor,
     right: tl.tensor,
     d: int,
+    columns: int,
     ORDER: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """As `plain`, for float32 rows with no padding. The four smallest products come first."""
+    """Do what `plain` does in float32, in two matmuls. The four smallest come first."""
     inputs, four, two = tl.arange(0, DEPTH), tl.arange(0, 4 * DEPTH), tl.arange(0, 2 * DEPTH)
     left += inputs[None, :]
-    small = right + (_part(RIGHT_PARTS, four // DEPTH) * d + four % DEPTH)[:, None]
-    large = right + ((1 - two // DEPTH) * d + two % DEPTH)[:, None]
+    small = right + (_part(RIGHT_PARTS, four // DEPTH) * columns + four % DEPTH)[:, None]
+    large = right + ((1 - two // DEPTH) * columns + two % DEPTH)[:, None]
     sums = _no_terms(left, DEPTH)
     for first in range(0, d, DEPTH):
         weights = tl.load(left + first, (inputs < d - first)[None, :], 0.0)
         high, middle, low = ar.split(weights)
-        theirs = tl.load(small + first, (four % DEPTH < d - first)[:, None], 0.0)
+        theirs = tl.load(small + first, (four % DEPTH < columns - first)[:, None], 0.0)
         short = ar.dot(_beside(_beside(low, high), _beside(middle, middle)), theirs, None)
-        theirs = tl.load(large + first, (two % DEPTH < d - first)[:, None], 0.0)
+        theirs = tl.load(large + first, (two % DEPTH < columns - first)[:, None], 0.0)
         z += ar.dot(_beside(high, high), theirs, short)
         if ORDER != 0:
             sums = _add_terms(sums, weights, ORDER)
@@ -99,14 +101,14 @@ def stacked(
 def overlapped(
     z: tl.tensor, left: tl.tensor, right: tl.tensor, columns: int, DEPTH: tl.constexpr
 ) -> tl.tensor:
-    """Triton leaves a product in flight only if it alone uses its accumulator in a loop."""
+    """Triton leaves a matmul in flight only if it alone uses its accumulator in a loop."""
     inputs, short = tl.arange(0, DEPTH), tl.zeros_like(z)
     left, right = left + inputs[None, :], right + inputs[:, None]
     for step in range(5 * tl.cdiv(columns, DEPTH)):
-        first, product = step // 5 * DEPTH, step % 5
+        first, matmul = step // 5 * DEPTH, step % 5
         present = inputs < columns - first
-        ours = left + _part(LEFT_PARTS, product) * columns + first
-        theirs = right + _part(RIGHT_PARTS, product) * columns + first
+        ours = left + _part(LEFT_PARTS, matmul) * columns + first
+        theirs = right + _part(RIGHT_PARTS, matmul) * columns + first
         short = ar.dot(
             tl.load(ours, present[None, :], 0.0), tl.load(theirs, present[:, None], 0.0), short
         )

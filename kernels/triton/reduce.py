@@ -1,19 +1,19 @@
-"""out = the sum of partial results, in a fixed order: no atomics, so the same bits every time.
+"""out = scale · the sum of partial results + bias. The order is fixed, and so are the bits.
 
-partial is (parts, n * k), with one more column for the norm if there is one, and out is (n, k).
+partial is (parts, n · k), with one more column for the norm if there is one, and out is (n, k).
 A program owns a run of columns.
 """
-
-from torch import Tensor
 
 import triton.language as tl
 from pathnet.kernels.triton import arithmetic as ar
 from pathnet.kernels.triton import launch
+from pathnet.kernels.triton.call import Parts
+from pathnet.kernels.triton.launch import Launches, Pointer
 
-TILES = launch.Tiles(16, 128, 1, 4, 1)
+CONFIG = launch.Config(1, 128, 16, 4, 1)
 
 
-@launch.kernel("parts", "n", "k", "with_norm")
+@launch.Kernel
 def reduce_kernel(
     partial: tl.tensor,
     bias: tl.tensor,
@@ -23,31 +23,37 @@ def reduce_kernel(
     n: int,
     k: int,
     with_norm: int,
-    ROWS: tl.constexpr,
+    scale: float,
     COLUMNS: tl.constexpr,
+    PARTS: tl.constexpr,
 ) -> None:
     size = tl.cast(n, tl.int64) * k
     stride = size + with_norm
     columns = tl.program_id(0).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
-    totals = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for first in range(0, parts, ROWS):
-        rows = first + tl.arange(0, ROWS)
-        mask = (rows < parts)[:, None] & (columns < stride)[None, :]
-        totals += ar.load(partial + ar.offsets(rows, stride, columns), mask)
-    total = tl.sum(totals, 0)
+    total = scale * ar.sum_parts(partial + columns, columns < stride, parts, stride, PARTS)
     tl.store(norm + (columns - size), total, (columns == size) & (columns < stride))
     if bias is not None:
         total += ar.load(bias + columns % k, columns < size)
     ar.store(out + columns, total, columns < size)
 
 
-def reduce(partial: Tensor, bias: Tensor | None, out: Tensor, norm: Tensor | None) -> None:
-    parts, stride = partial.shape
-    reduce_kernel(
-        launch.blocks(stride, TILES.columns),
-        TILES,
-        *(partial, bias, out, partial if norm is None else norm),
-        *(parts, *out.shape, int(norm is not None)),
-        ROWS=TILES.rows,
-        COLUMNS=TILES.columns,
+def reduce(
+    launches: Launches,
+    partial: Parts,
+    out: Pointer,
+    n: int,
+    k: int,
+    scale: float = 1.0,
+    bias: Pointer | None = None,
+    norm: Pointer | None = None,
+) -> None:
+    with_norm = int(norm is not None)
+    launches.add(
+        reduce_kernel,
+        launch.blocks(n * k + with_norm, CONFIG.columns),
+        CONFIG,
+        *(partial.data, bias, out, norm or partial.data),
+        *(partial.number, n, k, with_norm, scale),
+        COLUMNS=CONFIG.columns,
+        PARTS=CONFIG.depth,
     )

@@ -1,4 +1,4 @@
-"""Each product's tiles: a default, as a plain function of the request, and candidates for `tune`.
+"""Each matmul's tiles: a default, as a plain function of the request, and candidates for `tune`.
 
 The defaults come from the compiler's resource reports: the largest tiles that fit in shared memory
 with no spills. The batch size decides only whether the forward takes half as many neurons at a
@@ -11,60 +11,65 @@ import torch
 
 from pathnet.kernels.contract import Request
 from pathnet.kernels.triton import launch
-from pathnet.kernels.triton.launch import Tiles
+from pathnet.kernels.triton.launch import Config
 
 Precision = Literal["split", "tf32", "half"]
 
 NARROW = 2048
-"""Up to this width, blocks of 128 neurons would leave most of a card idle."""
+"""Up to this width, blocks of 128 neurons would leave most of a GPU idle."""
 
 LONG_BATCH = 512
-"""From this many samples, a backward with few programs shares them out."""
+"""From this many samples, a backward with few programs cuts the samples into ranges."""
 
-SMALL = Tiles(64, 64, 32, 4, 3)
+SMALL = Config(64, 64, 32, 4, 3)
 
 
 class Tiling(NamedTuple):
     precision: Precision
-    forward: Tiles  # neurons by samples, summed over inputs
-    weight_backward: Tiles  # neurons by inputs, summed over samples, 32 at a time
-    input_backward: Tiles  # samples by inputs, summed over neurons
+    forward: Config  # neurons by samples, summed over inputs
+    weight_backward: Config  # neurons by inputs, summed over samples, 32 at a time
+    input_backward: Config  # samples by inputs, summed over neurons, 32 at a time
     split_samples: bool
     loop: Literal["plain", "stacked", "overlapped"]  # the forward's, in preactivations.py
     norm_in_loop: bool  # or else only the first samples' programs sum it, and read W again
 
 
 def tilings(request: Request, dense: bool) -> dict[str, Tiling]:
-    """float32 is split into three bfloat16 parts, unless the user has allowed TF32."""
+    """Return the tilings by name, with the default first.
+
+    float32 is split into three bfloat16 parts, unless the user has allowed TF32.
+    """
     precision: Precision = "half"
     if request.dtype == torch.float32:
         precision = "tf32" if request.tf32 else "split"
-    card, n = launch.card(request.device), request.n or LONG_BATCH
-    roomy = card.architecture == 90  # 227 KB of shared memory, and operands outside registers
-    # Rows that are not aligned move one element at a time, each with an address in a register.
-    ragged = request.d % 16 != 0
+    gpu, n = launch.gpu(request.device), request.n or LONG_BATCH
+    roomy = gpu.architecture == 90  # 227 KB of shared memory, and operands outside registers
+    # Rows with no 16-byte alignment move in small pieces, each with an address in a register.
+    ragged = request.d * request.dtype.itemsize % 16 != 0
+    ragged_activations = dense and request.m * request.dtype.itemsize % 16 != 0
+    stays_small = dense and (ragged or ragged_activations or not roomy)
     depth = 32 if request.weight_dtypes[0] == torch.float32 else 64
-    large = Tiles(128, 128, 32, 8, 4) if roomy else Tiles(128, 64, 32, 8, 3)
-    if precision == "half":  # so that two share a multiprocessor, and hide each other's waits
+    large = Config(128, 128, 32, 8, 4) if roomy else Config(128, 64, 32, 8, 3)
+    if precision != "split":  # so that two share a multiprocessor, and hide each other's waits
         large = large._replace(registers=128)
 
-    def tiling(forward: Tiles, weights: Tiles, short_batch: bool = False) -> Tiling:
+    def tiling(forward: Config, weights: Config, short_batch: bool = False) -> Tiling:
+        if stays_small:
+            forward = weights = SMALL
         if ragged:
-            forward = Tiles(64, 32 if dense and not roomy else 64, 16, 4, 4)
+            forward = Config(64, 32 if dense and not roomy else 64, 16, 4, 4)
         elif dense and not roomy:
-            forward = Tiles(64, 32, depth, 4, 3)
+            forward = Config(64, 32, depth, 4, 3)
         else:
-            forward = (SMALL if dense else forward)._replace(depth=depth, stages=3)
-        if dense:
-            weights = SMALL
+            forward = forward._replace(depth=depth, stages=3)
         if ragged and request.rule == "adam":  # whose moments need addresses too
             weights = weights._replace(columns=32, warps=8)
-        few = 2 * _programs(weights, request.m, request.d) <= card.multiprocessors
+        few = 2 * _programs(weights, request.m, request.d) <= gpu.multiprocessors
         return Tiling(
             precision,
             forward,
             weights,
-            SMALL if dense or ragged else large,
+            SMALL if stays_small or ragged else large,
             few and n >= LONG_BATCH,
             "stacked" if precision == "split" and roomy and forward.rows == large.rows else "plain",
             precision == "split" or (short_batch and not dense),
@@ -74,14 +79,15 @@ def tilings(request: Request, dense: bool) -> dict[str, Tiling]:
     large_weights = large if request.rule == "store" else SMALL
     if request.m <= NARROW:
         default = tiling(SMALL, SMALL)
-    elif ragged or _programs(large, request.m, n) >= 0.9 * card.multiprocessors:
+    elif ragged or _programs(large, request.m, n) >= 0.9 * gpu.multiprocessors:
         default = tiling(large, large_weights)
     else:
-        default = tiling(SMALL._replace(columns=large.columns), large_weights, short_batch=True)
+        forward = SMALL if dense else SMALL._replace(columns=large.columns)
+        default = tiling(forward, large_weights, short_batch=True)
     found = {"default": default}
     if precision == "split":
         found["norm apart"] = default._replace(norm_in_loop=not request.order)
-        overlapped = Tiles(64, 32, 64, 4, 3) if dense else large._replace(depth=64, stages=3)
+        overlapped = Config(64, 32, 64, 4, 3) if dense else large._replace(depth=64, stages=3)
         found["overlapped"] = default._replace(
             forward=overlapped, loop="overlapped", norm_in_loop=False
         )
@@ -90,5 +96,5 @@ def tilings(request: Request, dense: bool) -> dict[str, Tiling]:
     return found
 
 
-def _programs(tiles: Tiles, rows: int, columns: int) -> int:
-    return launch.blocks(rows, tiles.rows) * launch.blocks(columns, tiles.columns)
+def _programs(config: Config, rows: int, columns: int) -> int:
+    return launch.blocks(rows, config.rows) * launch.blocks(columns, config.columns)

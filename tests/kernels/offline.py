@@ -1,34 +1,68 @@
-"""Compiling the Triton kernels for a card that is not there.
+"""Compiling the Triton kernels for any architecture, with no GPU.
 
-The real launchers run on meta tensors, and Triton's own JIT specialises and compiles each launch,
-so what is checked is what a GPU would load.
+The real passes are described for meta tensors, and Triton's own JIT compiles each launch, so what
+is checked is what a GPU would load. Nothing runs.
 """
 
 from contextlib import contextmanager
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import CompiledKernel
 
-from benchmarks import absent_card
+from benchmarks.machine_code import resources
 from pathnet.kernels import passes
-from pathnet.kernels.contract import Request, Settings, State, Step, Weights
+from pathnet.kernels.contract import Objective, Request, Settings, State, Step, Weights
 from pathnet.kernels.triton import launch
 from pathnet.kernels.triton.backend import BACKEND
+
+SHARED_BYTES = {80: 166_912, 86: 101_376, 89: 101_376, 90: 232_448, 100: 232_448, 120: 101_376}
+"""The most that a program can have, for each architecture."""
+
+
+class Compiled(list):
+    """The compiled kernel of each launch. `launches` has each `launch.Launch`, with its grid."""
+
+    def __init__(self):
+        self.launches = []
 
 
 @contextmanager
 def compiling(architecture):
-    """Yields a list, which gets the compiled kernel of each launch."""
-    compiled = []
+    """Yields a `Compiled`, which gets the launches of every pass that is called."""
+    found = Compiled()
 
-    def compile_only(kernel, programs, tile, *arguments, **constants):
-        assert 0 < programs < 2**31
-        options = kernel.options(tile, *arguments, **constants)
-        compiled.append(kernel.jit.warmup(*arguments, grid=(programs,), **constants, **options))
+    def describe_only(launcher, numbers, *tensors):
+        launches = launcher.describe(numbers, tensors)
+        assert all(0 < each.programs < 2**31 for each in launches.items)
+        found.launches += launches.items
+        found.extend(each.compiled for each in launches.items)
 
-    card = absent_card.AbsentCard(architecture)
-    with absent_card.installed(card), mock.patch.object(launch.Kernel, "__call__", compile_only):
-        yield compiled
+    def read_resources(compiled):
+        """In the place of loading the code on a GPU."""
+        used = resources(compiled.asm["cubin"])
+        compiled.n_regs, compiled.n_spills = used.registers, used.stack_bytes // 4
+        compiled._run = object()
+
+    def uncached(kernel, device, *request):
+        return kernel._compile(*request)
+
+    driver = SimpleNamespace(
+        get_current_device=lambda: f"sm_{architecture}",  # Triton keeps its code under this key
+        get_current_stream=lambda _: 0,
+        get_current_target=lambda: GPUTarget("cuda", architecture, 32),
+    )
+    with (
+        mock.patch.object(triton.runtime.driver, "_active", driver),
+        mock.patch.object(CompiledKernel, "_init_handles", read_resources),
+        mock.patch.object(launch, "gpu", return_value=launch.Gpu(architecture, 132)),
+        mock.patch.object(launch.Kernel, "compile", uncached),
+        mock.patch.object(launch.Launcher, "__call__", describe_only),
+    ):
+        yield found
 
 
 def launch_all(
@@ -44,7 +78,10 @@ def launch_all(
     rules=("store", "adam"),
     tilings=("default",),
 ):
-    """A forward and backward for each rule and tiling. None stands for all tilings."""
+    """Describe a forward and a backward for each rule and tiling. None stands for all tilings.
+
+    A rule that steps also gets a whole step with a built-in loss.
+    """
 
     def empty(*shape, dtype=weight_dtype or dtype):
         return torch.empty(shape, dtype=dtype, device="meta")
@@ -76,4 +113,6 @@ def launch_all(
             table, count = empty(4, 6, dtype=torch.float64), empty(dtype=torch.int64)
             step = Step(rule, states, [Settings(0.1)] * 4, table, count, scalar, scalar, centre)
             route.backward(x, weights, saved, grad_y, grad_norm, None, step)
+            objective = Objective((0, 0.0), empty(n, k), None, scalar, 0.0)
+            route.train_step(x, weights, objective, grad_y, None, step)
     return weights

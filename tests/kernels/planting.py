@@ -4,7 +4,8 @@ import ast
 import importlib
 import sys
 import tempfile
-from contextlib import contextmanager
+from collections import defaultdict
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from unittest import mock
 
@@ -26,27 +27,32 @@ def planted(module_name, old, new):
         defined, right = {}, getattr(module, changed.name)
         exec(compile(Path(file.name).read_text(), file.name, "exec"), vars(module), defined)
         faulty = defined[changed.name]
-        if isinstance(right, launch.Kernel):  # which others hold by now
-            patch = mock.patch.object(right, "jit", faulty.jit)
-        else:
-            patch = mock.patch.object(module, changed.name, faulty)
-        with patch, _hashed_afresh():
+        with ExitStack() as stack:
+            if isinstance(right, launch.Kernel):  # which others hold by now
+                stack.enter_context(mock.patch.object(right, "jit", faulty.jit))
+            else:
+                for each in _modules():
+                    if vars(each).get(changed.name) is right:
+                        stack.enter_context(mock.patch.object(each, changed.name, faulty))
+            stack.enter_context(_compiled_afresh())
             yield
 
 
-@contextmanager
-def _hashed_afresh():
-    """Triton keeps each function's hash, which covers those that it calls, and finds code by it."""
+def _modules():
+    return [each for name, each in sys.modules.items() if name.startswith(launch.__package__)]
 
-    def forget():
-        own = [each for name, each in sys.modules.items() if name.startswith(launch.__package__)]
-        for value in (value for module in own for value in vars(module).values()):
+
+@contextmanager
+def _compiled_afresh():
+    """Set aside all compiled code, and each function's hash, which covers those that it calls."""
+    values = {id(each): each for module in _modules() for each in vars(module).values()}.values()
+    with ExitStack() as stack:
+        for value in values:
+            if isinstance(value, launch.Kernel | launch.Launcher):
+                stack.enter_context(mock.patch.object(value, "cache", {}))
             function = value.jit if isinstance(value, launch.Kernel) else value
             if isinstance(function, triton.JITFunction):
-                function.hash, function.used_global_vals = None, {}
-
-    forget()
-    try:
+                fresh = {"hash": None, "used_global_vals": {}}
+                fresh["device_caches"] = defaultdict(function.create_binder)
+                stack.enter_context(mock.patch.multiple(function, **fresh))
         yield
-    finally:
-        forget()

@@ -1,5 +1,6 @@
 """The fused optimisers' steps on every back end, against their torch.optim twins."""
 
+import contextlib
 import copy
 import math
 
@@ -8,6 +9,13 @@ import torch
 import torch.nn.functional as F
 
 import pathnet
+from pathnet.kernels.contract import ORDERS, Settings
+from pathnet.optim import losses
+from pathnet.optim import update as updates
+from pathnet.optim.batch import Batch
+from pathnet.optim.penalty import Penalty
+from pathnet.optim.runner import StepRunner
+from pathnet.optim.update import DeviceSettings, Update
 from tests.oracle import assert_as_accurate, assert_equal, eager, layer_of, problem
 
 
@@ -90,10 +98,19 @@ def assert_matches_centred_adam(layer, x, target):
     centre = torch.linspace(-1, 2, x.shape[1], device=x.device)
     theirs = centred_steps(layer, x, target, centre)
     wide = (t.double() for t in (copy.deepcopy(layer), x, target, centre))
-    exact, optimizer = centred_steps(*wide), pathnet.FusedAdam(layer, penalty=0.01, eps=1e-3)
-    optimizer.join_run(None, False, centre)
+    exact, weights, settings = (
+        centred_steps(*wide),
+        layer.weights.map(torch.detach),
+        DeviceSettings(x, 0),
+    )
+    settings.set([Settings(1e-3, 0.9, 0.999, 1e-3)] * 4, Penalty(0.01))
+    states = [updates.state_of("adam", weight, {}) for weight in weights]
+    update, runner = (
+        Update(weights, ORDERS[layer.norm], "adam", states, settings, centre, 1),
+        StepRunner(False),
+    )
     for _ in range(3):
-        optimizer.train_step(x, target)
+        runner.step(update, Batch(x, target, "squared", None))
     for index, results in enumerate(zip(layer.weights, theirs, exact, strict=True)):
         assert_as_accurate(*results, str(index), scale=1.0)
 
@@ -126,6 +143,72 @@ def test_any_loss_and_settings(device):
     tensors, _ = problem(20, 11, 40, 5, device=device, biases=(False, False))
     labels = torch.randint(5, (20,), device=device)
     assert_matches_adam(layer_of(tensors), tensors[0], labels, F.cross_entropy, betas=(0.0, 0.9))
+
+
+LOSSES = {  # each built-in loss, and its terms in PyTorch's own functions
+    "squared": ("squared", lambda y, t: (y - t) ** 2),
+    "truncated": (losses.TruncatedSquared(0.7), lambda y, t: ((y - t) ** 2).clamp(max=0.49)),
+    "logistic": ("logistic", lambda y, t: F.softplus(torch.where(t > 0, -y, y))),
+    "hinge": (losses.Hinge(0.5), lambda y, t: (0.5 + torch.where(t > 0, -y, y)).relu()),
+    "probabilities": ("cross_entropy", lambda y, t: -(y.log_softmax(1) * t).sum(1, keepdim=True)),
+    "labels": ("cross_entropy", lambda y, t: -y.log_softmax(1).gather(1, t.long().view(-1, 1))),
+}
+
+
+def assert_loss_matches(name, shape, device, weighted, steps=2, scale=0.3):
+    """SGD with an output scale. The target is strided, and the sample weights are integers."""
+    (tensors, target), n = problem(*shape, device=device), shape[0]
+    x, (loss_fn, terms), target = tensors[0], LOSSES[name], target.T.contiguous().T
+    if name in ("probabilities", "labels"):
+        target = target.softmax(1) if name == "probabilities" else target.argmax(1)
+    weight = torch.arange(n, device=device) % 3 if weighted else None
+
+    def by_autograd(dtype):
+        weights, values = [w.to(dtype, copy=True).requires_grad_() for w in tensors[1:]], []
+        optimizer = torch.optim.SGD(weights, lr=0.1)
+        for _ in range(steps):
+            optimizer.zero_grad()
+            y, norm = eager(x.to(dtype), *weights[:2], scale * weights[2], weights[3])
+            each = terms(y, target.to(dtype))
+            values.append((each if weight is None else each * weight[:, None]).mean())
+            (values[-1] + 0.01 * norm).backward()
+            optimizer.step()
+        return [t.detach() for t in (*values, *weights)]
+
+    layer = pathnet.TwoLayerReLU.from_weights(*(w.clone() for w in tensors[1:]), output_scale=scale)
+    optimizer = pathnet.FusedSGD(layer, lr=0.1, penalty=0.01)
+    ours = [
+        *(optimizer.train_step(x, target, loss_fn, weight) for _ in range(steps)),
+        *layer.weights,
+    ]
+    expected = by_autograd(torch.float32), by_autograd(torch.float64)
+    for index, results in enumerate(zip(ours, *expected, strict=True)):
+        assert_as_accurate(*results, str(index), scale=1.0)
+
+
+@pytest.mark.parametrize(
+    ("name", "k", "weighted"),
+    [
+        ("squared", 1, True),
+        ("truncated", 3, False),
+        ("logistic", 1, False),
+        ("hinge", 2, True),
+        ("probabilities", 16, False),
+        ("labels", 5, True),
+    ],
+)
+def test_each_built_in_loss(device, name, k, weighted):
+    assert_loss_matches(name, (35, 11, 24, k), device, weighted)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("label", [-1, 3])
+def test_a_label_that_is_no_class_changes_nothing(device, label):
+    tensors, _ = problem(2, 5, 12, 3, device=device)
+    layer, labels = layer_of(tensors), torch.tensor([0, label], device=device)
+    with contextlib.suppress(RuntimeError, ValueError):  # a GPU cannot raise without waiting
+        assert pathnet.FusedAdam(layer).train_step(tensors[0], labels, "cross_entropy").isnan()
+    assert_equal(layer.weights, tensors[1:])
 
 
 @pytest.mark.parametrize("allowance", [1.0, 1e6])

@@ -7,17 +7,16 @@ import pytest
 pytest.importorskip("triton")
 
 import pathnet
-from benchmarks.absent_card import SHARED_BYTES
 from benchmarks.machine_code import disassemble, resources
 from pathnet.kernels.planning import first_use
 from pathnet.kernels.triton.streamed import pair_sum as kernel
-from tests.emulator.card import emulated
 from tests.emulator.races import races
-from tests.kernels.offline import compiling
+from tests.kernels.offline import SHARED_BYTES, compiling
 from tests.kernels.test_emulated import ARCHITECTURES, cases
 from tests.kernels.test_pair_sum import DTYPES, assert_exact, assert_sees_the_same_kink, operands
 from tests.oracle import problem
 from tests.pathnet.test_derivatives import assert_three_orders
+from tests.simulated_gpu import emulated
 
 F32, F64 = DTYPES
 D = kernel.MOST_FEATURES - 1
@@ -52,11 +51,13 @@ def test_it_stays_in_registers_and_has_no_race(architecture, variant, dtype):
     cases(ARCHITECTURES, VARIANTS, DTYPES, sample=[(90, "mask", F32), (90, "layer", F64)]),
     ids=str,
 )
-def test_it_passes_its_check_on_the_emulator(architecture, variant, dtype, monkeypatch):
+@pytest.mark.simulated
+def test_it_passes_its_check_on_the_emulator(architecture, variant, dtype, unchecked_kernels):
     power, widths, outputs = VARIANTS[variant]
-    monkeypatch.setattr(first_use, "faults", {})
-    with emulated(architecture) as launched:
-        assert_exact(first_use.CheckedPairSum(kernel.pair_sum), power, 3, 5, widths, outputs, dtype)
+    with emulated(architecture, checks=True) as launched:
+        assert_exact(
+            first_use.CheckedPairSum(kernel.pair_sum), power, 3, 5, widths, outputs, dtype, "cuda"
+        )
     assert list(first_use.faults.values()) == [None]
     assert [each.hash for each in launched] == [launched[0].hash] * 2
 
@@ -64,9 +65,10 @@ def test_it_passes_its_check_on_the_emulator(architecture, variant, dtype, monke
 @pytest.mark.parametrize(
     ("architecture", "dtype"), cases(ARCHITECTURES, DTYPES, sample=[]), ids=str
 )
+@pytest.mark.simulated
 def test_both_sides_see_the_same_kink(architecture, dtype):
     with emulated(architecture):
-        assert_sees_the_same_kink(kernel.pair_sum, dtype, "cpu", 9, 11)
+        assert_sees_the_same_kink(kernel.pair_sum, dtype, "cuda", 9, 11)
 
 
 @pytest.mark.parametrize(
@@ -74,7 +76,8 @@ def test_both_sides_see_the_same_kink(architecture, dtype):
     cases([86, 90], [1, 2], [1, 3], DTYPES, sample=[]),
     ids=str,
 )
+@pytest.mark.simulated
 def test_three_orders_on_the_emulator(architecture, k, power, dtype):
     with emulated(architecture) as launched, pathnet.use_route("streamed"):
-        assert_three_orders(problem(9, 2, 11, k, dtype=dtype)[0], power=power)
+        assert_three_orders(problem(9, 2, 11, k, dtype=dtype, device="cuda")[0], power=power)
     assert "pair_sum_kernel" in {each.name for each in launched}

@@ -7,7 +7,7 @@ pytest.importorskip("triton")
 
 import pathnet
 from pathnet.kernels.triton import preactivations, tiles
-from tests.conftest import INTERPRETING
+from tests.conftest import FULL_IF_SIMULATED, INTERPRETING
 from tests.kernels.test_blocks import CUSTOMARY, check
 from tests.oracle import (
     assert_matches_eager,
@@ -22,7 +22,7 @@ from tests.oracle import (
 )
 
 DEVICE = "cpu" if INTERPRETING else "cuda"
-pytestmark = [] if INTERPRETING else pytest.mark.gpu
+pytestmark = [] if INTERPRETING else [pytest.mark.gpu, *FULL_IF_SIMULATED]
 
 
 @pytest.fixture
@@ -78,8 +78,8 @@ def test_the_forwards_variants(forced, route, k, tiling):
 
 
 @pytest.mark.parametrize("k", [1, 3])
-def test_tf32_is_rounded_and_not_truncated(forced, k):
-    """On positive numbers, truncation makes each product about 7e-4 too small."""
+def test_tf32_is_rounded_and_not_truncated(forced, tritons_own_arithmetic, k):
+    """On positive numbers, truncation makes each matmul about 7e-4 too small."""
     tensors, grad_y = problem(64, 64, 64, k, device=DEVICE)
     tensors, grad_y = [tensor.abs() for tensor in tensors], grad_y.abs()
     with tf32_allowed():

@@ -1,4 +1,4 @@
-"""What the Triton kernels compile to, for each card that they must fit."""
+"""What the Triton kernels compile to, for each GPU that they must fit."""
 
 import itertools
 import re
@@ -8,16 +8,14 @@ import torch
 
 pytest.importorskip("triton")
 
-import pathnet
-from benchmarks import absent_card, counts, host
-from benchmarks.absent_card import SHARED_BYTES
 from benchmarks.machine_code import disassemble, resources
 from pathnet.kernels.triton import path_norm
 from tests.emulator.races import races
-from tests.kernels.offline import compiling, launch_all
+from tests.emulator.unwritten import unwritten_reads
+from tests.kernels.offline import SHARED_BYTES, compiling, launch_all
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
-PRODUCTS = {"forward_kernel", "weight_backward_kernel", "input_backward_kernel"}
+MATMULS = {"forward_kernel", "weight_backward_kernel", "input_backward_kernel"}
 
 
 def matrix_instructions(kernel):
@@ -30,17 +28,18 @@ def assert_fits(architecture, d, m, k, *dtypes, n=100, order=1, **options):
         path_norm.path_norm_backward(
             weights, order, path_norm.path_norm(weights, order), weights, True
         )
-    assert {kernel.name for kernel in kernels} >= PRODUCTS
+    assert {kernel.name for kernel in kernels} >= MATMULS
     for kernel in {kernel.hash: kernel for kernel in kernels}.values():
         assert kernel.metadata.shared <= SHARED_BYTES[architecture], kernel.name
         used = resources(kernel.asm["cubin"])
         assert used.stack_bytes == 0, (kernel.name, used)
         assert not re.search(r"\b(atom|red)\.", kernel.asm["ptx"]), kernel.name
-        if kernel.name in PRODUCTS:
+        if kernel.name in MATMULS:
             kind = {90: "wgmma", 100: "tcgen05"}.get(architecture, "mma.sync")
             assert any(i.startswith(kind) for i in matrix_instructions(kernel)), kernel.name
         if "wgmma" in kernel.asm["ptx"]:
-            assert races(disassemble(kernel.asm["cubin"])) == [], kernel.name
+            code = disassemble(kernel.asm["cubin"])
+            assert races(code) == unwritten_reads(code) == [], kernel.name
 
 
 @pytest.mark.parametrize(
@@ -63,7 +62,7 @@ def test_a_backward_that_is_split_over_samples_fits(k):
     assert_fits(90, 64, 128, k, F32, n=60_000, order=2, rules=["store", "momentum"])
 
 
-LAYERS = [(784, 10_000), (784, 10_001), (53, 10_001), (784, 128), (53, 201), (1, 1)]
+LAYERS = [(784, 10_000), (100, 10_004), (784, 10_001), (53, 10_001), (784, 128), (53, 201), (1, 1)]
 
 
 @pytest.mark.full
@@ -101,22 +100,62 @@ def test_each_gradient_compiles_alone(only, order, k):
 def test_tf32_runs_only_when_it_is_allowed(tf32):
     with compiling(90) as kernels:
         launch_all(100, 784, 10_000, 1, F32, tf32=tf32, rules=["store"])
-    products = [kernel for kernel in kernels if kernel.name in PRODUCTS]
-    assert {any(".tf32." in i for i in matrix_instructions(each)) for each in products} == {tf32}
+    matmuls = [kernel for kernel in kernels if kernel.name in MATMULS]
+    assert {any(".tf32." in i for i in matrix_instructions(each)) for each in matmuls} == {tf32}
+
+
+def matmul_launches(n, d, k, dtype, **options):
+    """Each matmul's launch on an H100, by its kernel's name."""
+    with compiling(90) as kernels:
+        launch_all(n, d, 10_000, k, dtype, rules=["store"], **options)
+    return {each.compiled.name: each for each in kernels.launches if each.compiled.name in MATMULS}
+
+
+def main_loop(kernel):
+    code = disassemble(kernel.asm["cubin"])
+    branches = [(each.target, at) for at, each in enumerate(code) if each.target is not None]
+    loops = [code[start:end] for start, end in branches if start < end]
+    return next(loop for loop in loops if any(each.name == "HGMMA" for each in loop))
 
 
 @pytest.mark.slow
-def test_two_bfloat16_programs_share_a_multiprocessor():
-    launches = counts.layer_launches(counts.LONG_BATCH, BF16)
-    assert [launches[name].resident_blocks for name in PRODUCTS] == [2, 2, 2]
+@pytest.mark.parametrize("k", [1, 10])
+def test_two_large_bfloat16_programs_fit_on_a_multiprocessor(k):
+    for each in matmul_launches(8192, 784, k, BF16).values():
+        assert each.config[:2] == (128, 128)
+        used = resources(each.compiled.asm["cubin"])
+        assert used.stack_bytes == 0
+        assert 2 * used.registers * 32 * each.config.warps <= 65_536
+        assert 2 * (each.compiled.metadata.shared + 1024) <= 233_472
+
+
+@pytest.mark.parametrize(
+    ("d", "k", "dtype", "tf32"),
+    [
+        pytest.param(1000, 1, BF16, False, marks=pytest.mark.slow),
+        pytest.param(1000, 10, BF16, False, marks=pytest.mark.slow),
+        pytest.param(784, 1, F32, True, marks=pytest.mark.slow),
+        pytest.param(784, 10, F32, True, marks=pytest.mark.full),
+        pytest.param(100, 1, F32, False, marks=pytest.mark.full),
+        pytest.param(100, 10, F32, False, marks=pytest.mark.full),
+    ],
+    ids=str,
+)
+def test_large_tiles_copy_aligned_rows_16_bytes_at_a_time(d, k, dtype, tf32):
+    for name, each in matmul_launches(8192, d, k, dtype, tf32=tf32).items():
+        loop = main_loop(each.compiled)
+        narrow = [i for i in loop if i.name in ("LDG", "LDGSTS") and ".128" not in i.opcode]
+        assert each.config[:2] == (128, 128), name
+        # The mask route also loads the mask, and either g with its bits or a.
+        assert len(narrow) <= (0 if k > 1 or name == "forward_kernel" else 3), name
 
 
 @pytest.mark.parametrize("dtype", [F32, pytest.param(BF16, marks=pytest.mark.slow)], ids=str)
-def test_the_papers_batch_fills_the_card(dtype):
-    assert counts.layer_launches(100, dtype, backward=False)["forward_kernel"].programs >= 0.9 * 132
+def test_the_papers_batch_fills_the_gpu(dtype):
+    assert matmul_launches(100, 784, 1, dtype)["forward_kernel"].programs >= 0.9 * 132
 
 
-def test_the_overlapped_forward_leaves_products_in_flight():
+def test_the_overlapped_forward_leaves_matmuls_in_flight():
     with compiling(90) as kernels:
         launch_all(100, 784, 10_000, 1, F32, rules=["store"], tilings=["overlapped"])
     (forward,) = (kernel for kernel in kernels if kernel.name == "forward_kernel")
@@ -132,10 +171,10 @@ def test_all_batch_sizes_share_their_kernels_but_for_one_forward(k, dtype):
         for n in (1, 16, 17, 4096, 220_000):
             launch_all(n, 784, 10_000, k, dtype)
     later = {kernel.hash: kernel.name for kernel in kernels if kernel.hash not in first}
-    assert list(later.values()) == ["forward_kernel"] * (k == 1)
+    assert list(later.values()) == ["forward_kernel"]
 
 
-def test_no_product_runs_for_a_gradient_that_is_not_wanted():
+def test_no_matmul_runs_for_a_gradient_that_is_not_needed():
     with compiling(90) as kernels:
         launch_all(100, 784, 10_000, 1, F32, None, (False, False, True, False, True))
     assert {kernel.name for kernel in kernels if matrix_instructions(kernel)} == {"forward_kernel"}
@@ -143,43 +182,8 @@ def test_no_product_runs_for_a_gradient_that_is_not_wanted():
 
 @pytest.mark.parametrize("k", [1, 10])
 @pytest.mark.slow
-def test_a_long_batch_fills_the_card(k):
-    assert host.backward_programs(60_000, 64, 128, k) >= 100
-
-
-def test_a_prepared_launch_is_the_one_that_triton_would_make():
-    """The same code, grid and arguments, also for a pointer or a size of another kind."""
-    launches = []
-
-    def record(*arguments):
-        flat = [*arguments[:-1], *arguments[-1]] if isinstance(arguments[-1], tuple) else arguments
-        numbers = [a.data_ptr() if torch.is_tensor(a) else a for a in flat]
-        launches.append([a for a in numbers if isinstance(a, int)])
-
-    room, masses = torch.ones(2000), torch.empty(40)
-    calls = [
-        (room[start:][: m * d], m, d)
-        for start, m, d in [(0, 9, 16), (0, 32, 16), (1, 9, 16), (0, 9, 17)]
-    ]
-    with absent_card.as_if_on_an_h100(False, record):
-        for prepared in (False, True, True):
-            for rows, m, d in calls:
-                if not prepared:
-                    path_norm.masses_kernel._compiled.clear()
-                weights = pathnet.kernels.contract.Weights(
-                    rows.view(m, d), None, room[:m][None], None
-                )
-                path_norm._launch(path_norm.masses_kernel, weights, masses, ORDER=1)
-        assert len(path_norm.masses_kernel._compiled) == 3
-    assert launches[:4] == launches[8:]
-
-
-def test_the_first_use_check_compiles_the_very_kernels_of_the_call():
-    x = torch.randn(600, 400, requires_grad=True)
-    with absent_card.as_if_on_an_h100(computes=True) as card:
-        for layer in (pathnet.TwoLayerReLU(400, 3001), pathnet.TwoLayerReLU(400, 80, 3)):
-            assert pathnet.plan_for(layer, x, return_path_norm=True).backend == "triton"
-            checked = list(card.loaded)
-            layer(x, return_path_norm=True)[0].sum().backward()
-            assert card.loaded == checked
-    assert set(checked) >= PRODUCTS
+def test_a_long_batch_fills_the_gpu(k):
+    with compiling(90) as kernels:
+        launch_all(60_000, 64, 128, k, F32, order=2, rules=["store"])
+    over_samples = {"weight_backward_kernel", "hidden_backward_kernel"}
+    assert min(e.programs for e in kernels.launches if e.compiled.name in over_samples) >= 100

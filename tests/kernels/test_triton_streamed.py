@@ -1,7 +1,6 @@
-"""The streamed route's Triton kernel, in the interpreter or on a card, and its first-use check."""
+"""The streamed route's Triton kernel, in the interpreter or on a GPU, and its first-use check."""
 
 import itertools
-from collections import Counter
 from unittest import mock
 
 import pytest
@@ -12,7 +11,7 @@ import pathnet
 from pathnet.kernels import backends, reference
 from pathnet.kernels.planning import first_use, plan
 from pathnet.kernels.triton.streamed import pair_sum as kernel
-from tests.conftest import INTERPRETING
+from tests.conftest import FULL_IF_SIMULATED, INTERPRETING
 from tests.kernels.planting import planted
 from tests.kernels.test_pair_sum import (
     DTYPES,
@@ -28,16 +27,10 @@ F32, F64 = DTYPES
 DEVICE = "cpu" if INTERPRETING else "cuda"
 pytestmark = [
     pytest.mark.filterwarnings("ignore:invalid value"),
-    *([] if INTERPRETING else [pytest.mark.gpu]),
+    pytest.mark.usefixtures("unchecked_kernels"),
+    *([] if INTERPRETING else [pytest.mark.gpu, *FULL_IF_SIMULATED]),
 ]
 CHECKED = first_use.CheckedPairSum(kernel.pair_sum)
-
-
-@pytest.fixture(autouse=True)
-def unchecked(monkeypatch):
-    monkeypatch.setattr(first_use, "faults", {})
-    monkeypatch.setattr(first_use, "errors", Counter())
-    backends.warn_once.cache_clear()
 
 
 @pytest.mark.parametrize("more", [-1, 0, 1])
@@ -46,7 +39,7 @@ def test_each_edge_of_each_block(more):
     for terms in span, 2 * span:
         assert_exact(kernel.pair_sum, next(powers), 3, terms + more, [2], 1, F32, DEVICE)
     for widths, outputs, dtype in ([3], 2, F32), ([3, 1, 5], 3, F64), ([17, 2], 7, F64):
-        rows = kernel.tiles_for(sum(widths), outputs, dtype).rows + more
+        rows = kernel.config_for(sum(widths), outputs, dtype).rows + more
         assert_exact(kernel.pair_sum, next(powers), rows, 3, widths, outputs, dtype, DEVICE)
 
 
@@ -73,7 +66,7 @@ def test_the_planner_chooses_it_with_its_check(by_default):
     layer = pathnet.TwoLayerReLU(2, 10_000, power=2, device=DEVICE, dtype=F64)
     found = pathnet.plan_for(layer, layer.hidden_weight.new_ones(2048, 2))
     assert (found.backend, found.route, found.pair_sum) == ("triton", "streamed", CHECKED)
-    candidates = plan.distinct_candidates(found.request, backends.load("triton"))
+    candidates = plan.candidates(found.request, backends.load("triton"))
     assert ("streamed", None) in candidates
 
 
@@ -105,7 +98,7 @@ def verdict(power, widths, outputs, dtype):
     return fault
 
 
-LAYER, SLOPE, THIRD = (3, [3], 1, F32), (0, [3, 2], 2, F64), (4, [16, 15, 15], 16, F32)
+LAYER, GRADIENT, THIRD = (3, [3], 1, F32), (0, [3, 2], 2, F64), (4, [16, 15, 15], 16, F32)
 TERMS = [
     (LAYER, "hidden = ar.relu(z)", "hidden = z"),
     (LAYER, "hidden = ar.relu(z)", "hidden = tl.where(z > 0, z, 0.0)"),
@@ -118,18 +111,18 @@ TERMS = [
     (LAYER, "(totals[output] + sums[output],)", "(sums[output],)"),
     (LAYER, "column, own < rows, 0.0", "column, own < rows - 1, 0.0"),
     (LAYER, "left + own * WIDTH", "left + own % ROWS * WIDTH"),
-    (SLOPE, "ar.is_active(z)", "z > 0"),
-    (SLOPE, "ar.is_active(z)", "~(z < 0)"),
-    (SLOPE, "pairs *= z", "pairs *= z.to(tl.float32)"),
-    (SLOPE, "term * OUTPUTS + output", "term * OUTPUTS"),
-    (SLOPE, "* tl.load(term + column)", "* tl.load(term)"),
+    (GRADIENT, "ar.is_active(z)", "z > 0"),
+    (GRADIENT, "ar.is_active(z)", "~(z < 0)"),
+    (GRADIENT, "pairs *= z", "pairs *= z.to(tl.float32)"),
+    (GRADIENT, "term * OUTPUTS + output", "term * OUTPUTS"),
+    (GRADIENT, "* tl.load(term + column)", "* tl.load(term)"),
     (THIRD, "EDGES % (2 << column) == 1", "column < 32"),
     (THIRD, "pairs *= z", "pairs *= tl.abs(z)"),
     (THIRD, "first + SPAN, end", "first + SPAN, end - 1"),
 ]
 
 
-@pytest.mark.parametrize("variant", sampled([[LAYER], [SLOPE], [THIRD]], 3), ids=str)
+@pytest.mark.parametrize("variant", sampled([[LAYER], [GRADIENT], [THIRD]], 3), ids=str)
 def test_the_right_kernel_passes(variant):
     assert verdict(*variant) is None
 

@@ -21,8 +21,8 @@ from pathnet.optim import losses
 from pathnet.optim.penalty import Penalty
 from pathnet.training.checkpoints import checkpoint
 from pathnet.training.data.batches import TableSource
-from pathnet.training.width.sampler import EvalSampler
 from pathnet.training.width.objective import Objective
+from pathnet.training.width.sampler import EvalSampler
 from pathnet.training.width.solver import Solver
 from tests.oracle import assert_equal
 from tests.pathnet.test_fit import FIXTURES, PENALTY, X, Y, fit, objective

@@ -8,6 +8,8 @@ import dataclasses
 import functools
 import math
 
+import torch
+
 from pathnet.kernels import backends, passes
 from pathnet.kernels.contract import Settings, Step
 from pathnet.kernels.triton.backend import BACKEND
@@ -69,6 +71,8 @@ class TwinRoute:
     def __init__(self, route, name, request):
         fused, request = backends.load("cpu").routes[name], request._replace(device=tensors.CPU)
         self._route, self._twin = route, fused.make(request, fused.tilings(request)["default"])
+        wide = request._replace(dtype=torch.float32)
+        self._twin_in_float32 = fused.make(wide, fused.tilings(wide)["default"])
         self.layout = self._twin.layout
 
     def __getattr__(self, name):
@@ -92,10 +96,12 @@ class TwinRoute:
         kind = losses.BUILT_IN[code]
         function = kind(parameter) if dataclasses.fields(kind) else kind()
         y, norm, saved = passes.forward(self._twin, None, x, weights)
+        if y.dtype != torch.float32:  # the loss's kernel reads y before it is rounded
+            y = self._twin_in_float32.forward(x.float(), weights, None)[0]
         if not target.is_floating_point():
             is_valid = ((target >= 0) & (target < y.shape[1])).all()
             y, target = y.where(is_valid, math.nan), target * is_valid
-        loss, gradient = losses.value_and_gradient(function, y.float(), target, sample_weight)
+        loss, gradient = losses.value_and_gradient(function, y, target, sample_weight)
         grad_y.copy_(gradient)
         step, grad_norm = step._replace(loss=loss, norm=norm), penalty * (norm > allowance)
         self._twin.backward(x, weights, saved, grad_y, grad_norm, grad_x, step)

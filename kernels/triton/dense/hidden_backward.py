@@ -1,20 +1,20 @@
 """The hidden gradient (g A) ⊙ M, and the data terms of ∂A, ∂c and the output bias's gradient.
 
 A program owns a block of neurons and a range of samples, and leaves one part for
-`neuron_backward`.
+`neuron_backward`. The output scale is left to the later kernels, so that a small one cannot make a
+16-bit hidden gradient underflow.
 """
-
-from torch import Tensor
 
 import triton.language as tl
 from pathnet.kernels.triton import arithmetic as ar
 from pathnet.kernels.triton import launch, neuron_backward
-from pathnet.kernels.triton.call import Backward
+from pathnet.kernels.triton.call import Backward, Parts
+from pathnet.kernels.triton.launch import Pointer
 
-TILES = launch.Tiles(32, 16, 1, 4, 3)  # samples by neurons
+CONFIG = launch.Config(32, 16, 1, 4, 3)  # samples by neurons
 
 
-@launch.kernel("n", "steps")
+@launch.Kernel
 def hidden_backward_kernel(
     saved: tl.tensor,
     output_weight: tl.tensor,
@@ -25,10 +25,12 @@ def hidden_backward_kernel(
     m: int,
     k: int,
     steps: int,
+    M_ALIGN: tl.constexpr,
     SAMPLES: tl.constexpr,
     NEURONS: tl.constexpr,
 ) -> None:
     dtype: tl.constexpr = grad_y.dtype.element_ty
+    m = ar.multiple_of(m, M_ALIGN)
     part, block = tl.program_id(0) // tl.cdiv(m, NEURONS), tl.program_id(0) % tl.cdiv(m, NEURONS)
     neurons, outputs = block * NEURONS + tl.arange(0, NEURONS), tl.arange(0, ar.OUTPUTS)
     where, real = ar.offsets(outputs, m, neurons), (outputs < k)[:, None] & (neurons < m)[None, :]
@@ -44,9 +46,9 @@ def hidden_backward_kernel(
         hidden = tl.load(activations + at, mask, 0.0)
         g = tl.load(grad_y + ar.offsets(samples, k, outputs), live & (outputs < k)[None, :], 0.0)
         active = ar.is_active(hidden.to(tl.float32))
-        gradient = tl.where(active, ar.small_product(g, a, dtype), 0.0)
+        gradient = tl.where(active, ar.small_matmul(g, a, dtype), 0.0)
         if sums is not None:
-            grad_a += ar.small_product(tl.trans(g), hidden, dtype)
+            grad_a += ar.small_matmul(tl.trans(g), hidden, dtype)
             grad_c += gradient
             totals += g.to(tl.float32)
         if grad_hidden is not None:
@@ -58,20 +60,22 @@ def hidden_backward_kernel(
         tl.store(bias_sums + m + outputs, tl.sum(totals, 0), (outputs < k) & (block == 0))
 
 
-def hidden_backward(call: Backward, wants_hidden: bool) -> tuple[Tensor | None, Tensor | None]:
-    """The hidden gradient and the sums, where they are wanted."""
-    n, (k, m) = call.x.shape[0], call.weights.output_weight.shape
-    programs, all_steps = launch.blocks(m, TILES.columns), launch.blocks(n, TILES.rows)
-    steps = launch.steps_for_each(all_steps, programs, call.x.device)
+def hidden_backward(call: Backward, needs_hidden: bool) -> tuple[Pointer | None, Parts]:
+    """Add the launch. Return the hidden gradient and the sums, where they are needed."""
+    launches, (n, _, m, k) = call.launches, call.sizes
+    programs, all_steps = launch.blocks(m, CONFIG.columns), launch.blocks(n, CONFIG.rows)
+    steps = launch.steps_for_each(all_steps, programs, launches.gpu)
     parts = launch.blocks(all_steps, steps)
-    grad_hidden = call.grad_y.new_empty(n, m) if wants_hidden else None
-    wants_sums = neuron_backward.is_wanted(call.targets)
-    sums = neuron_backward.empty_sums(call, parts) if wants_sums else None
-    hidden_backward_kernel(
+    grad_hidden = launches.empty("grad_hidden", n * m, call.grad_y.dtype) if needs_hidden else None
+    sums = neuron_backward.empty_sums(call, parts) if call.targets.needs_sums else Parts()
+    launches.add(
+        hidden_backward_kernel,
         programs * parts,
-        TILES,
-        *(call.saved, call.weights.output_weight, call.grad_y, grad_hidden, sums, n, m, k, steps),
-        SAMPLES=TILES.rows,
-        NEURONS=TILES.columns,
+        CONFIG,
+        *(call.layer.saved, call.layer.output_weight, call.grad_y, grad_hidden, sums.data),
+        *(n, m, k, steps),
+        M_ALIGN=launch.alignment(m),
+        SAMPLES=CONFIG.rows,
+        NEURONS=CONFIG.columns,
     )
     return grad_hidden, sums

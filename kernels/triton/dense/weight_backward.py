@@ -3,16 +3,14 @@
 A program owns a block of neurons and of inputs, and sums over a range of samples.
 """
 
-from torch import Tensor
-
 import triton.language as tl
 from pathnet.kernels.triton import arithmetic as ar
-from pathnet.kernels.triton import epilogue, launch, neuron_backward
-from pathnet.kernels.triton.call import Backward
-from pathnet.kernels.triton.operand import operand
+from pathnet.kernels.triton import epilogue, launch, neuron_backward, operand
+from pathnet.kernels.triton.call import Backward, Parts, WeightGrid, weight_grid
+from pathnet.kernels.triton.launch import Pointer
 
 
-@launch.kernel("n", "range_words", "parts")
+@launch.Kernel
 def weight_backward_kernel(
     hidden_weight: tl.tensor,
     hidden_bias: tl.tensor,
@@ -25,9 +23,9 @@ def weight_backward_kernel(
     scalars: tl.tensor,
     centre: tl.tensor,
     shifts: tl.tensor,
+    partial: tl.tensor,
     x: tl.tensor,
     grad_hidden: tl.tensor,
-    partial: tl.tensor,
     sums: tl.tensor,
     n: int,
     d: int,
@@ -35,14 +33,16 @@ def weight_backward_kernel(
     k: int,
     range_words: int,
     parts: int,
-    x_stride: int,
-    x_columns: int,
-    SPLIT: tl.constexpr,
+    output_scale: float,
+    PRECISION: tl.constexpr,
     RULE: tl.constexpr,
     ORDER: tl.constexpr,
+    D_ALIGN: tl.constexpr,
+    M_ALIGN: tl.constexpr,
     NEURONS: tl.constexpr,
     INPUTS: tl.constexpr,
 ) -> None:
+    d, m = ar.multiple_of(d, D_ALIGN), ar.multiple_of(m, M_ALIGN)
     all_words, input_blocks = tl.cdiv(n, 32), tl.cdiv(d, INPUTS)
     neuron_block, part = ar.block_of(
         tl.cdiv(m, NEURONS), tl.cdiv(all_words, range_words) * input_blocks
@@ -56,40 +56,42 @@ def weight_backward_kernel(
         samples = word * 32 + tl.arange(0, 32)
         at = grad_hidden + neurons[:, None] + samples.to(tl.int64)[None, :] * m
         factors = tl.load(at, (neurons < m)[:, None] & (samples < n)[None, :], 0.0)
-        right = x + ar.offsets(samples, x_stride, inputs)
-        readable = (samples < n)[:, None] & (inputs < x_columns)[None, :]
-        total = ar.add_product(
-            total, factors, right, readable, x_columns, x.dtype.element_ty, SPLIT, False
+        right, readable, part_stride = operand.tile_for_row_sums(
+            x, samples, inputs, n, d, PRECISION
+        )
+        total = ar.add_matmul(
+            total, factors, right, readable, part_stride, x.dtype.element_ty, PRECISION, False
         )
     if partial is not None:
         epilogue.put_partial(partial, sample_range, total, neurons, inputs, d, m)
     else:
         grad_c = None
         if centre is not None:
-            grad_c = neuron_backward.bias_sums_of(sums, parts, neurons, m, k)
+            grad_c = neuron_backward.bias_sums_of(sums, parts, neurons, m, k, 4)
         epilogue.finish(
             total, grad_c, hidden_weight, hidden_bias, output_weight, saved, grad_norm,
             out, means, squares, scalars, centre, shifts,
-            neurons, input_block, d, m, k, False, RULE, ORDER,
+            neurons, input_block, d, m, k, output_scale, True, RULE, ORDER,
         )  # fmt: skip
 
 
-def weight_backward(call: Backward, grad_hidden: Tensor, sums: Tensor | None) -> None:
-    (n, d), (k, m) = call.x.shape, call.weights.output_weight.shape
-    tile, right = call.tiling.weight_backward, operand(call.x, call.tiling.precision)
-    programs = launch.blocks(m, tile.rows) * launch.blocks(d, tile.columns)
-    range_words, ranges = call.sample_ranges(programs)
-    partial, parts = call.empty_partial(ranges), 0 if sums is None else sums.shape[0]
-    weight_backward_kernel(
-        programs * ranges,
-        tile,
-        *(*call.finishing, right.data, grad_hidden, partial, sums),
-        *(n, d, m, k, range_words, parts, right.row_stride, right.columns),
-        SPLIT=call.tiling.precision == "split",
+def weight_backward(
+    call: Backward, grad_hidden: Pointer | None, x: Pointer, sums: Parts
+) -> WeightGrid:
+    (n, d, m, k), tiling, grid = call.sizes, call.setup.tiling, weight_grid(call, has_matmul=True)
+    config = tiling.weight_backward
+    call.launches.add(
+        weight_backward_kernel,
+        grid.programs,
+        config,
+        *(*epilogue.pointers(call, grid), x, grad_hidden, sums.data),
+        *(n, d, m, k, grid.range_words, sums.number, call.setup.output_scale),
+        PRECISION=tiling.precision,
         RULE=call.targets.hidden_weight.rule,
-        ORDER=call.order,
-        NEURONS=tile.rows,
-        INPUTS=tile.columns,
+        ORDER=call.setup.order,
+        D_ALIGN=launch.alignment(d),
+        M_ALIGN=launch.alignment(m),
+        NEURONS=config.rows,
+        INPUTS=config.columns,
     )
-    if partial is not None:
-        epilogue.finish_partial(call, partial, sums, scaled=False)
+    return grid

@@ -8,7 +8,7 @@ from pathnet.kernels.triton import hidden, launch
 
 @triton.jit
 def _weighted_sum(a: tl.tensor, activations: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """a @ activations, in the first of 16 rows. A sum across lanes takes far more instructions."""
+    """Return a @ activations in the first of 16 rows. A sum across lanes would take longer."""
     if dtype == tl.float32:
         rows: tl.constexpr = activations.shape[0]
         columns: tl.constexpr = activations.shape[1]
@@ -19,11 +19,11 @@ def _weighted_sum(a: tl.tensor, activations: tl.tensor, dtype: tl.constexpr) -> 
         y = ar.dot(ones, high, ar.dot(ones, middle, ar.dot(ones, low, None)))
     else:
         first = (tl.arange(0, ar.OUTPUTS) == 0)[:, None]
-        y = ar.small_product(tl.where(first, a[None, :], 0.0), activations, dtype)
+        y = ar.small_matmul(tl.where(first, a[None, :], 0.0), activations, dtype)
     return y
 
 
-@launch.kernel("n", "m")
+@launch.Kernel
 def forward_kernel(
     x: tl.tensor,
     hidden_weight: tl.tensor,
@@ -36,33 +36,31 @@ def forward_kernel(
     d: int,
     m: int,
     k: int,
-    x_stride: int,
-    x_columns: int,
-    SPLIT: tl.constexpr,
+    PRECISION: tl.constexpr,
     STACKED: tl.constexpr,
     ORDER: tl.constexpr,
     NORM_IN_LOOP: tl.constexpr,
+    D_ALIGN: tl.constexpr,
     NEURONS: tl.constexpr,
     SAMPLES: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
+    d = ar.multiple_of(d, D_ALIGN)
     neuron_block, sample_block = ar.block_of(tl.cdiv(m, NEURONS), tl.cdiv(n, SAMPLES))
     neurons = neuron_block * NEURONS + tl.arange(0, NEURONS)
     samples = sample_block * SAMPLES + tl.arange(0, SAMPLES)
     activations, sums = hidden.activations(
         x, hidden_weight, weight_parts, hidden_bias, neurons, samples, n, d, m,
-        x_stride, x_columns, SPLIT, STACKED, ORDER, NORM_IN_LOOP, DEPTH,
+        PRECISION, STACKED, ORDER, NORM_IN_LOOP, DEPTH,
     )  # fmt: skip
     live = neurons < m
     size = tl.cast(n, tl.int64) * k
-    share = partial + neuron_block * (size + (ORDER != 0))
+    part = partial + neuron_block * (size + (ORDER != 0))
 
     a = ar.load(output_weight + neurons, live)
-    y = _weighted_sum(a, activations, tl.float32 if SPLIT else x.dtype.element_ty)
+    y = _weighted_sum(a, activations, tl.float32 if PRECISION == "split" else x.dtype.element_ty)
     first = (tl.arange(0, ar.OUTPUTS) == 0)[:, None]
-    tl.store(
-        tl.broadcast_to((share + samples)[None, :], y.shape), y, first & (samples < n)[None, :]
-    )
+    tl.store(tl.broadcast_to((part + samples)[None, :], y.shape), y, first & (samples < n)[None, :])
     if saved is not None:
         bits = tl.where(ar.is_active(activations), (1 << (tl.arange(0, SAMPLES) % 32))[None, :], 0)
         words = tl.sum(tl.reshape(bits, (NEURONS, SAMPLES // 32, 32)), 2)
@@ -72,6 +70,6 @@ def forward_kernel(
     if ORDER != 0:
         if sample_block == 0:
             hidden.put_masses(
-                share + size, saved, hidden_weight, hidden_bias, sums, tl.abs(a), neurons, d, m,
+                part + size, saved, hidden_weight, hidden_bias, sums, tl.abs(a), neurons, d, m,
                 ORDER, NORM_IN_LOOP, DEPTH,
             )  # fmt: skip

@@ -1,11 +1,11 @@
-"""∂x = g ⊙ (M (a ⊙ W)), for one output."""
+"""∂x = s g ⊙ (M (a ⊙ W)), for one output and the output scale s."""
 
 import triton.language as tl
 from pathnet.kernels.triton import arithmetic as ar
-from pathnet.kernels.triton import input_backward, launch
+from pathnet.kernels.triton import input_backward, launch, operand
 
 
-@launch.kernel("n", "ranges", "steps")
+@launch.Kernel
 def input_backward_kernel(
     saved: tl.tensor,
     output_weight: tl.tensor,
@@ -18,14 +18,16 @@ def input_backward_kernel(
     m: int,
     ranges: int,
     steps: int,
-    weight_stride: int,
-    weight_columns: int,
-    SPLIT: tl.constexpr,
+    output_scale: float,
+    PRECISION: tl.constexpr,
+    D_ALIGN: tl.constexpr,
+    M_ALIGN: tl.constexpr,
     SAMPLES: tl.constexpr,
     INPUTS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
     dtype: tl.constexpr = grad_x.dtype.element_ty
+    d, m = ar.multiple_of(d, D_ALIGN), ar.multiple_of(m, M_ALIGN)
     part, sample_block, inputs = input_backward.place(n, d, ranges, SAMPLES, INPUTS)
     samples = sample_block * SAMPLES + tl.arange(0, SAMPLES)
     total = tl.zeros((SAMPLES, INPUTS), tl.float32)
@@ -37,13 +39,14 @@ def input_backward_kernel(
         words = tl.load(mask + ar.offsets(rows, m, neurons), present, 0)
         bits = words[:, None, :] & (1 << tl.arange(0, 32))[None, :, None]
         active = tl.reshape(bits, (SAMPLES, DEPTH)) != 0
-        if SPLIT:  # a is in the right operand
+        if PRECISION == "split":  # a is in the right operand
             factors = tl.where(active, 1.0, 0.0)
         else:  # M ⊙ a is exact, where a ⊙ W would round
-            a = ar.rounded(tl.load(output_weight + neurons, neurons < m, 0.0), dtype)[None, :]
+            a = ar.operand_of(tl.load(output_weight + neurons, neurons < m, 0.0), dtype)[None, :]
             factors = tl.where(active, a, 0.0)
-        right = hidden_weight + ar.offsets(neurons, weight_stride, inputs)
-        readable = (neurons < m)[:, None] & (inputs < weight_columns)[None, :]
-        total = ar.add_product(total, factors, right, readable, weight_columns, dtype, SPLIT, True)
-    total *= ar.load(grad_y + samples, samples < n)[:, None]
+        right, readable, part_stride = operand.tile_for_row_sums(
+            hidden_weight, neurons, inputs, m, d, PRECISION
+        )
+        total = ar.add_matmul(total, factors, right, readable, part_stride, dtype, PRECISION, True)
+    total *= (output_scale * ar.load(grad_y + samples, samples < n))[:, None]
     input_backward.put(grad_x, partial, total, part, ranges, samples, inputs, n, d)

@@ -2,12 +2,13 @@
 
 left and right hold their factors side by side, values is (terms, OUTPUTS), and out is
 (ranges, rows, OUTPUTS). A program owns a block of rows and a range of terms. Each thread keeps its
-rows and their sums in registers, and all threads read the same term. The products are too short
-for tensor cores.
+rows and their sums in registers, and all threads read the same term. The dot products are too
+short for tensor cores.
 """
 
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -43,7 +44,7 @@ def _activation(z: tl.tensor, POWER: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _pairs(lefts: tl.tuple, term: tl.tensor, POWER: tl.constexpr, EDGES: tl.constexpr) -> tl.tensor:
-    """Each product is one chain in the order of its columns, so both sides round it alike."""
+    """Each dot product is one chain in the order of its columns, so both sides round it alike."""
     for column in tl.static_range(len(lefts)):
         if (EDGES >> column) & 1:
             z = lefts[column] * tl.load(term + column)
@@ -57,7 +58,7 @@ def _pairs(lefts: tl.tuple, term: tl.tensor, POWER: tl.constexpr, EDGES: tl.cons
     return pairs
 
 
-@launch.kernel("rows", "terms", "range_terms")
+@launch.Kernel
 def pair_sum_kernel(
     left: tl.tensor,
     right: tl.tensor,
@@ -102,10 +103,29 @@ def pair_sum_kernel(
         tl.store(out + output, totals[output], own < rows)
 
 
-def tiles_for(width: int, outputs: int, dtype: torch.dtype) -> launch.Tiles:
+def config_for(width: int, outputs: int, dtype: torch.dtype) -> launch.Config:
     registers = (width + 2 * outputs) * dtype.itemsize // 4
     each = next((rows for rows in (4, 2) if rows * registers <= ROW_REGISTERS), 1)
-    return launch.Tiles(32 * WARPS * each, outputs, 1, WARPS, 1)
+    return launch.Config(32 * WARPS * each, outputs, 1, WARPS, 1)
+
+
+def _describe(launches: launch.Launches, numbers: Any, *pointers: Any) -> None:
+    programs, config, sizes, power, widths = numbers
+    edges = itertools.accumulate(widths, initial=0)
+    launches.add(
+        pair_sum_kernel,
+        programs,
+        config,
+        *(*pointers, *sizes),
+        POWER=power,
+        WIDTH=sum(widths),
+        EDGES=sum(1 << edge for edge in edges),
+        OUTPUTS=config.columns,
+        ROWS=config.rows,
+    )
+
+
+_LAUNCHER = launch.Launcher(_describe)
 
 
 def pair_sum(
@@ -113,21 +133,12 @@ def pair_sum(
 ) -> Tensor:
     left, right = (side[0] if len(side) == 1 else torch.cat([*side], 1) for side in (lefts, rights))
     (rows, width), (terms, outputs) = left.shape, values.shape
-    tiles = tiles_for(width, outputs, values.dtype)
-    blocks = launch.blocks(rows, tiles.rows)
-    wanted = launch.blocks(PROGRAMS_AT_ONCE * launch.card(values.device).multiprocessors, blocks)
-    range_terms = max(launch.blocks(terms, wanted), 2 * SPAN.value)
-    ranges = launch.blocks(terms, range_terms)
-    edges = itertools.accumulate((factor.shape[1] for factor in lefts), initial=0)
+    config = config_for(width, outputs, values.dtype)
+    blocks = launch.blocks(rows, config.rows)
+    filling = launch.blocks(PROGRAMS_AT_ONCE * launch.gpu(values.device).multiprocessors, blocks)
+    range_terms = max(launch.blocks(terms, filling), 2 * SPAN.value)
+    ranges, widths = launch.blocks(terms, range_terms), tuple(factor.shape[1] for factor in lefts)
     out = values.new_empty(ranges, rows, outputs)
-    pair_sum_kernel(
-        blocks * ranges,
-        tiles,
-        *(left, right, values, out, rows, terms, range_terms),
-        POWER=power,
-        WIDTH=width,
-        EDGES=sum(1 << edge for edge in edges),
-        OUTPUTS=outputs,
-        ROWS=tiles.rows,
-    )
+    numbers = blocks * ranges, config, (rows, terms, range_terms), power, widths
+    _LAUNCHER(numbers, left, right, values, out)
     return out.sum(0)
