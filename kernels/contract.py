@@ -55,20 +55,20 @@ class Request(NamedTuple):
     m: int
     k: int
     order: int
-    wanted: tuple[bool, ...]  # whether x and each weight need a gradient; none in inference
+    needs_grad: tuple[bool, ...]  # whether x and each weight need a gradient; none in inference
     rule: RuleName = "store"
     tf32: bool = False
     centred: bool = False  # whether each `Step` has a centre
     dropout: float = 0.0  # the probability, on the activations
     activity: bool = False  # each neuron's summed activations are returned, in place of the norm
-    looped: bool = False  # the caller could hand over a whole `Stretch`
+    looped: bool = False  # the caller could hand over a whole `StepRun`
     power: int = 1
     output_scale: float = 1.0  # multiplies the output weights, in the output and in the norm
     density: float = 1.0  # the fraction of x that is not zero, for the estimates of time alone
 
     @property
     def training(self) -> bool:
-        return any(self.wanted)
+        return any(self.needs_grad)
 
     @property
     def needs_activations(self) -> bool:
@@ -84,7 +84,7 @@ class Store(NamedTuple):
     gradients: Gradients
 
     @property
-    def wanted(self) -> list[bool]:
+    def needs_grad(self) -> list[bool]:
         return [gradient is not None for gradient in self.gradients]
 
 
@@ -125,14 +125,14 @@ class Step(NamedTuple):
     centre: Tensor | None = None  # (d,) float32, or the weights' dtype if that is wider
 
     @property
-    def wanted(self) -> list[bool]:
+    def needs_grad(self) -> list[bool]:
         return [state is not None for state in self.states]
 
 
 UpdateRule = Store | Step
 
 
-class Stretch(NamedTuple):
+class StepRun(NamedTuple):
     """Many steps on rows of a table, with a built-in loss. csrc/abi.h describes each field."""
 
     x: Tensor
@@ -146,7 +146,7 @@ class Stretch(NamedTuple):
     density: float
 
 
-class Objective(NamedTuple):
+class BatchLoss(NamedTuple):
     """A built-in loss's mean over a batch, plus penalty · max(norm − allowance, 0)."""
 
     loss: tuple[int, float]  # its code in csrc/abi.h, and its parameter
@@ -257,7 +257,7 @@ class ActivationRoute(Route, Protocol):
 class LoopRoute(Route, Protocol):
     """A route that has a native training loop."""
 
-    def run_stretch(self, weights: Weights, step: Step, stretch: Stretch) -> Tensor:
+    def run_steps(self, weights: Weights, step: Step, run: StepRun) -> Tensor:
         """Return each step's loss. The step's own loss and norm are not read."""
 
 
@@ -269,7 +269,7 @@ class LossRoute(Route, Protocol):
         self,
         x: Tensor,
         weights: Weights,
-        objective: Objective,
+        batch_loss: BatchLoss,
         grad_y: Tensor,
         grad_x: Tensor | None,
         step: Step,
@@ -414,10 +414,10 @@ def cast(weights: Weights, dtype: torch.dtype) -> Weights:
     return weights
 
 
-def empty_gradients(weights: Weights, wanted: Sequence[bool]) -> list[Tensor | None]:
+def empty_gradients(weights: Weights, needs_grad: Sequence[bool]) -> list[Tensor | None]:
     return [
         torch.empty_like(w, memory_format=torch.contiguous_format)
-        if want and w is not None
+        if needs and w is not None
         else None
-        for w, want in zip(weights, wanted, strict=True)
+        for w, needs in zip(weights, needs_grad, strict=True)
     ]

@@ -97,7 +97,7 @@ def backward_then_step(
     step: Step,
 ) -> None:
     """Have the route store its gradients, and take the step on those."""
-    stored = Store(empty_gradients(weights, step.wanted))
+    stored = Store(empty_gradients(weights, step.needs_grad))
     route.backward(x, weights, saved, grad_y, grad_total, grad_x, stored)
     take(weights, stored.gradients, step, only_if_finite=[x, grad_y])
 

@@ -141,8 +141,8 @@ def evaluate(
     if call.needs_copies or (call.on_gpu and not checks.are_aligned(weights)):
         weights = checks.contiguous_weights(weights)
     with internals.labelled("pathnet::layer"):
-        if any(request.wanted):
-            if not request.wanted[1]:
+        if any(request.needs_grad):
+            if not request.needs_grad[1]:
                 rows = rows.clone()  # after a frozen Linear, x may be overwritten
             y, total, _ = autograd.Layer.apply(call, rows, *weights)
         else:

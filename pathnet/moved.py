@@ -19,6 +19,7 @@ OLD_NAMES = {
     "kernels.first_use": "kernels.planning.first_use",
     "kernels.overrides": "kernels.planning.overrides",
     "kernels.plan": "kernels.planning.plan",
+    "kernels.planning.trials": "kernels.planning.probes",
     "kernels.sparse": "kernels.cpu.sparse",
     "kernels.tuned": "kernels.planning.tuned",
     "models": "modules",

@@ -18,8 +18,8 @@ from pathnet.kernels.contract import (
     Packed,
     Request,
     Step,
+    StepRun,
     Streaming,
-    Stretch,
     UpdateRule,
     Weights,
     cast,
@@ -206,8 +206,8 @@ class CpuRoute:
                 skipped = self._call("pathnet_backward", *batch, native.parameters(wide))
         self.skipped_zeros["backward"] = skipped
 
-    def run_stretch(self, weights: Weights, step: Step, stretch: Stretch) -> Tensor:
-        x, target, sample_weights, rows, factors, loss, *numbers = stretch
+    def run_steps(self, weights: Weights, step: Step, run: StepRun) -> Tensor:
+        x, target, sample_weights, rows, factors, loss, *numbers = run
         rates, losses = x.new_tensor(factors, dtype=torch.float64), step.norm.new_empty(len(rows))
         targets = (target, None) if target.is_floating_point() else (None, target)
         arrays = map(address, (x, *targets, sample_weights, rows, rates, losses))
@@ -220,5 +220,5 @@ class CpuRoute:
 def _steps_natively(weights: Weights, step: Step) -> bool:
     """A centre needs Adam on all the parameters, with a hidden bias among them."""
     present = [weight is not None for weight in weights]
-    all_adam = step.name == "adam" and present[1] and list(step.wanted) == present
+    all_adam = step.name == "adam" and present[1] and list(step.needs_grad) == present
     return step.centre is None or all_adam

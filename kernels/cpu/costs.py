@@ -127,7 +127,7 @@ class Costs:
             behind, spared = min(behind, self.seconds("dense", request)), 1 - 16 / request.k
         if spared <= 0:
             return math.inf
-        first = self.seconds("mask", request._replace(k=1, wanted=(False,) * 5))
+        first = self.seconds("mask", request._replace(k=1, needs_grad=(False,) * 5))
         look = 1e-9 * self.rates["operator"] * (50 if request.training else 15)
         return behind + look - HOPE * spared * max(0.0, behind - first)
 
@@ -183,7 +183,7 @@ class _Work:
         if not request.looped:
             self.once("kernel step" if is_step else "kernel backward")
         self.shared("neuron", m, 2**10)
-        if any(request.wanted[1:]):
+        if any(request.needs_grad[1:]):
             fraction = min(1, self.skipping_zeros(d, n) / 0.7) if dense else 1
             self.shared(kind, n * m * padded(d + 1, 16) * fraction, MATMUL_GRAIN)
             self.passes("weight updated" if is_step else "gradient written", m * (d + k))
@@ -191,7 +191,7 @@ class _Work:
         if dense:
             self.passes("saved activation", padded(n, 16) * m)
             self.shared("output multiply-add", padded(n, 16) * m * k, MATMUL_GRAIN)
-        if request.wanted[0]:
+        if request.needs_grad[0]:
             self.shared(kind, n * m * padded(d, 16), MATMUL_GRAIN)
             self.shared("pair", n * m, times=2)
             self.passes("weight read", m * d)
@@ -203,11 +203,11 @@ class _Work:
         self.norm_and_step(has_kernels=True)
         if request.training:
             self.once("products backward")
-        if any(request.wanted[1:]):
+        if any(request.needs_grad[1:]):
             self.pair_sum(m, n, 2 * d + factor)
             if factor:
                 self.pair_sum(m, n, d + k)
-        if request.wanted[0]:
+        if request.needs_grad[0]:
             self.pair_sum(n, m, 2 * d + factor)
 
     def pair_sum(self, rows: int, terms: int, columns: int) -> None:
@@ -228,10 +228,10 @@ class _Work:
             passes += 2
             self.once(f"{route} backward")
             self.matmul(n, k, m)
-        if any(request.wanted[1:]):
+        if any(request.needs_grad[1:]):
             self.matmul(k, n, m)
             self.matmul(m, n, d)
-        if request.wanted[0]:
+        if request.needs_grad[0]:
             self.matmul(n, m, d)
         if request.power > 1:
             extra = 1 if not request.training else 4 if route == "products" else 6

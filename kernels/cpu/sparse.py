@@ -203,7 +203,9 @@ class SparseRoute:
             own = saved[HEAD : HEAD + like.numel()].view(like.dtype).view(like.shape)
             self.dense.backward(x, weights, own, grad_y, grad_total, grad_x, rule)
             return
-        out = empty_gradients(weights, rule.wanted) if isinstance(rule, Step) else rule.gradients
+        out = (
+            empty_gradients(weights, rule.needs_grad) if isinstance(rule, Step) else rule.gradients
+        )
         grad_activity = grad_total if self.activity else None
         if not self.pairs.backward(x, weights, saved[HEAD:], grad_y, grad_activity, grad_x, out):
             hidden = self.activations(saved, len(x), len(weights.hidden_weight))

@@ -119,6 +119,8 @@ def streams_derivatives(request: Request, backend: Backend) -> bool:
     """Return whether further derivatives are cheaper streamed than by PyTorch's matmuls."""
     if not backend.streams(request):
         return False
-    like = request._replace(order=0, wanted=(True,) * 5, rule="store", looped=False, density=1.0)
+    like = request._replace(
+        order=0, needs_grad=(True,) * 5, rule="store", looped=False, density=1.0
+    )
     times = estimates(like, backend)
     return times["streamed"] < times["products"]

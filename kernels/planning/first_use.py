@@ -1,4 +1,4 @@
-"""Before a GPU kernel first serves a user, it must solve the small problems of `trials.py`.
+"""Before a GPU kernel first serves a user, it must solve the small problems of `probes.py`.
 
 They have the user's dtypes, tiles and kind of sizes, so they run the very code that was compiled
 for the user's call. The verdict on a right or wrong result holds for the rest of the process. An
@@ -29,9 +29,9 @@ from pathnet.kernels.contract import (
     norm_dtype,
 )
 from pathnet.kernels.native import Unavailable
-from pathnet.kernels.planning import loss_trials, trials
+from pathnet.kernels.planning import loss_probes, probes
 from pathnet.kernels.planning.overrides import Choice, forced
-from pathnet.kernels.planning.trials import TRIALS, Problem, Results
+from pathnet.kernels.planning.probes import SHAPES, Probe, Results
 from pathnet.kernels.products import LibraryProducts, chunk_rows
 
 ATTEMPTS = 3
@@ -65,7 +65,7 @@ def _recomputes(request: Request, plan: Plan) -> bool:
 
 
 def _key(request: Request, plan: Plan) -> Hashable:
-    return TRIALS[0].request(request), _recomputes(request, plan), plan.route, plan.tiles
+    return SHAPES[0].request(request), _recomputes(request, plan), plan.route, plan.tiles
 
 
 def must_wait(request: Request, plan: Plan) -> bool:
@@ -74,18 +74,18 @@ def must_wait(request: Request, plan: Plan) -> bool:
 
 def fault_in_route(request: Request, plan: Plan, route: FusedRoute) -> Fault | None:
     def solvers() -> Iterator[tuple[Solver, Solver]]:
-        plain = LibraryProducts(reference, request.order, output_scale=trials.OUTPUT_SCALE)
+        plain = LibraryProducts(reference, request.order, output_scale=probes.OUTPUT_SCALE)
         recomputes = _recomputes(request, plan)
-        for trial in TRIALS:
-            ours, exact = (Problem(trial, request, plan.route, on) for on in (request.device, None))
+        for shape in SHAPES:
+            ours, exact = (Probe(shape, request, plan.route, on) for on in (request.device, None))
             kernels = route.make(ours.request, plan.tiles)
             yield partial(ours.solve, kernels, recomputes), partial(exact.solve, plain, recomputes)
         if request.rule != "store" and request.order and isinstance(plan.kernels, LossRoute):
-            for case in loss_trials.cases(request):
-                fused: Any = route.make(case.trial.request(request), plan.tiles)
+            for case in loss_probes.cases(request):
+                fused: Any = route.make(case.shape.request(request), plan.tiles)
                 yield (
-                    loss_trials.solver(case, request, request.device, fused.train_step),
-                    loss_trials.solver(case, request, None, partial(loss_trials.exact_step, plain)),
+                    loss_probes.solver(case, request, request.device, fused.train_step),
+                    loss_probes.solver(case, request, None, partial(loss_probes.exact_step, plain)),
                 )
 
     subject = f"the {plan.route} route's kernels"
@@ -155,7 +155,7 @@ class CheckedNeurons:
         self, weights: Weights, variant: Hashable, run: Callable[[NeuronKernels, Weights], Results]
     ) -> NeuronKernels:
         d, k = weights.hidden_weight.shape[1], weights.output_weight.shape[0]
-        sizes = trials.alike(272, d), 17, 1 if k == 1 else 49  # one output has a prox of its own
+        sizes = probes.alike(272, d), 17, 1 if k == 1 else 49  # one output has a prox of its own
         device = weights.hidden_weight.device
         dtypes = tuple(None if w is None else w.dtype for w in weights)
         key = self.backend, device, dtypes, sizes, variant
@@ -163,8 +163,8 @@ class CheckedNeurons:
             return reference
 
         def solvers() -> Iterator[tuple[Solver, Solver]]:
-            drawn = trials.Draws().weights(*sizes)
-            ours, exact = (Weights._make(trials.placed(drawn, dtypes, on)) for on in (device, None))
+            drawn = probes.Draws().weights(*sizes)
+            ours, exact = (Weights._make(probes.placed(drawn, dtypes, on)) for on in (device, None))
             yield partial(run, self.backend.neurons, ours), partial(run, reference, exact)
 
         subject = f"the {self.backend.name} back end's norm kernels"
@@ -188,7 +188,7 @@ class CheckedNeurons:
             pairs = zip(small, (*needs_grad, False), strict=True)
             gradients = [3 * w + 5 if needs and w is not None else None for w, needs in pairs]
             first = small.hidden_weight
-            grad_norm = first.new_full((), trials.GRAD_NORM, dtype=norm_dtype(first.dtype))
+            grad_norm = first.new_full((), probes.GRAD_NORM, dtype=norm_dtype(first.dtype))
             on.path_norm_backward(small, order, grad_norm, gradients, accumulate)
             return gradients
 
@@ -232,7 +232,7 @@ class CheckedPairSum(NamedTuple):
             return False
 
         def solvers() -> Iterator[tuple[Solver, Solver]]:
-            ours, exact = (trials.pair_sum_operands(*shape, on) for on in (device, None))
+            ours, exact = (probes.pair_sum_operands(*shape, on) for on in (device, None))
             yield lambda: [self.kernel(power, *ours)], lambda: [reference.pair_sum(power, *exact)]
 
         if fault := _verdict(key, "the streamed route's kernel", device, solvers()):

@@ -61,7 +61,7 @@ def key(request: Request) -> Key:
     traits = {
         f"power {request.power}": request.power > 1,
         "with norm": request.order > 0,
-        "with input gradient": request.wanted[0],
+        "with input gradient": request.needs_grad[0],
         "ragged": request.d % 16 != 0,
     }
     parts += [trait for trait, applies in traits.items() if applies]

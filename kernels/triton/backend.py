@@ -7,8 +7,8 @@ from torch import Tensor
 
 from pathnet.kernels.contract import (
     Backend,
+    BatchLoss,
     FusedRoute,
-    Objective,
     Packed,
     Request,
     State,
@@ -72,7 +72,7 @@ class TritonRoute:
         self,
         x: Tensor,
         weights: Weights,
-        objective: Objective,
+        batch_loss: BatchLoss,
         grad_y: Tensor,
         grad_x: Tensor | None,
         step: Step,
@@ -80,9 +80,9 @@ class TritonRoute:
         n, _, m, _ = sizes = _sizes(x, weights)
         saved, loss = self.layout.empty(x, n, m), x.new_empty((), dtype=torch.float32)
         self._train_step(
-            (sizes, rules.codes_of(step), objective.loss, objective.allowance),
+            (sizes, rules.codes_of(step), batch_loss.loss, batch_loss.allowance),
             *(x, *weights, saved, grad_y, grad_x, loss),
-            *(objective.target, objective.sample_weight, objective.penalty),
+            *(batch_loss.target, batch_loss.sample_weight, batch_loss.penalty),
             *_tensors_of(step),
         )
         return loss

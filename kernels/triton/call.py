@@ -69,7 +69,7 @@ def weight_grid(call: Backward, has_matmul: bool) -> WeightGrid:
     programs = launch.blocks(m, config.rows) * input_blocks
     range_words, ranges, partial, shifts = words, 1, Parts(), Parts()
     if tiling.split_samples:
-        range_words = launch.steps_for_each(words, programs, launches.gpu)
+        range_words = launch.iterations_for_each(words, programs, launches.gpu)
         ranges = launch.blocks(words, range_words)
         if has_matmul:
             partial = Parts(launches.empty("partial grad_W", ranges * m * d), ranges)

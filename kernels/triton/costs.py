@@ -84,7 +84,7 @@ def _sizes(request: Request) -> tuple[int, int, int, int]:
 
 def _backward_matmuls(request: Request) -> int:
     """Return how many are as large as the forward's first: for the weights, and for x."""
-    return int(any(request.wanted[1:])) + int(request.wanted[0])
+    return int(any(request.needs_grad[1:])) + int(request.needs_grad[0])
 
 
 def _passes(elements: float, request: Request, gpu: Gpu) -> float:

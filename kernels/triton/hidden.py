@@ -33,7 +33,7 @@ def activations(
 
     The last neuron and the last sample fill the tile's spare rows and columns.
     """
-    tl.assume(d > 0)  # or the compiler prepares z twice, once for a loop of no steps
+    tl.assume(d > 0)  # or the compiler prepares z twice, once for a loop of no iterations
     x_stride, x_columns = operand.row_layout(d, PRECISION)
     neurons, samples = ar.clamped(neurons, m).to(tl.int64), ar.clamped(samples, n).to(tl.int64)
     left, right = hidden_weight + neurons[:, None] * d, x + samples[None, :] * x_stride

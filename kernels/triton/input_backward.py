@@ -56,16 +56,16 @@ def input_backward(
     launches, (n, d, m, _), tiling = call.launches, call.sizes, call.setup.tiling
     config = tiling.input_backward
     programs = launch.blocks(n, config.rows) * launch.blocks(d, config.columns)
-    all_steps = launch.blocks(m, config.depth)
-    steps = launch.steps_for_each(all_steps, programs, launches.gpu)
-    ranges = launch.blocks(all_steps, steps)
+    all_iterations = launch.blocks(m, config.depth)
+    iterations = launch.iterations_for_each(all_iterations, programs, launches.gpu)
+    ranges = launch.blocks(all_iterations, iterations)
     partial = launches.empty("partial grad_x", ranges * n * d if ranges > 1 else 1)
     launches.add(
         kernel,
         ranges * programs,
         config,
         *(*left, right, grad_x, partial),
-        *(n, d, m, ranges, steps, call.setup.output_scale),
+        *(n, d, m, ranges, iterations, call.setup.output_scale),
         PRECISION=tiling.precision,
         D_ALIGN=launch.alignment(d),
         M_ALIGN=launch.alignment(m),

@@ -269,9 +269,9 @@ def alignment(size: int) -> int:
     return math.gcd(size, 8)
 
 
-def steps_for_each(steps: int, programs: int, on: Gpu) -> int:
-    """Return how many of a loop's steps one program takes, when the loop is cut up to fill the GPU.
+def iterations_for_each(iterations: int, programs: int, on: Gpu) -> int:
+    """Return the iterations that one program takes, of a loop that is cut up to fill the GPU.
 
-    `programs` is the number that run the whole loop. At least 8 steps fill the pipeline.
+    `programs` is the number that run the whole loop. At least 8 iterations fill the pipeline.
     """
-    return max(8, blocks(steps, max(1, on.multiprocessors // programs)))
+    return max(8, blocks(iterations, max(1, on.multiprocessors // programs)))

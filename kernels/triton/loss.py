@@ -28,8 +28,8 @@ DENSE_CONFIG = launch.Config(8, 256, 32, 8, 1)
 SQUARED, TRUNCATED_SQUARED, LOGISTIC, HINGE, CROSS_ENTROPY = map(tl.constexpr, range(5))
 
 
-class Objective(NamedTuple):
-    """The contract's `Objective`, with pointers for its tensors."""
+class BatchLoss(NamedTuple):
+    """The contract's `BatchLoss`, with pointers for its tensors."""
 
     loss: tuple[int, float]
     target: Pointer
@@ -175,17 +175,17 @@ def loss_kernel(
         rules.put_check(scalars, own_loss, tl.sum(g_checks) + tl.sum(x_checks), programs)
 
 
-def loss(call: Backward, partial: Parts, objective: Objective, operands: Operands) -> None:
+def loss(call: Backward, partial: Parts, batch_loss: BatchLoss, operands: Operands) -> None:
     """Add the launch that reads the forward's `partial` outputs, and fills `operands`."""
-    (n, d, _, k), (kind, parameter), step = call.sizes, objective.loss, call.targets.step
+    (n, d, _, k), (kind, parameter), step = call.sizes, batch_loss.loss, call.targets.step
     assert step is not None
     config, most = DENSE_CONFIG if call.setup.dense else MASK_CONFIG, rules.CHECKS.value - 1
     walkers = min(launch.blocks(n, config.rows), most)
     groups = min(launch.blocks(d, config.columns), most // walkers)
-    has_labels = objective.target.dtype == torch.int64
+    has_labels = batch_loss.target.dtype == torch.int64
     # An array that is absent is never read. Another of the same dtype stands in for it.
-    targets = objective.penalty if has_labels else objective.target
-    labels = objective.target if has_labels else step.skipped
+    targets = batch_loss.penalty if has_labels else batch_loss.target
+    labels = batch_loss.target if has_labels else step.skipped
     x_out = None if call.setup.tiling.precision == "half" else operands.x
     mean_factor = 1 / (n if kind == CROSS_ENTROPY.value else n * k)
     call.launches.add(
@@ -193,12 +193,12 @@ def loss(call: Backward, partial: Parts, objective: Objective, operands: Operand
         1 + walkers * groups,
         config,
         *(partial.data, call.layer.output_bias, call.layer.x, targets, labels),
-        *(objective.sample_weight or objective.penalty, objective.penalty),
+        *(batch_loss.sample_weight or batch_loss.penalty, batch_loss.penalty),
         *(call.grad_y, call.grad_norm, x_out, operands.table),
         *(step.settings, *step.counts, call.targets.scalars),
         *(n, d, k, partial.number, walkers, groups),
-        *(int(has_labels), int(objective.sample_weight is not None), kind, float(parameter)),
-        *(mean_factor, float(objective.allowance), call.setup.output_scale),
+        *(int(has_labels), int(batch_loss.sample_weight is not None), kind, float(parameter)),
+        *(mean_factor, float(batch_loss.allowance), call.setup.output_scale),
         D_ALIGN=launch.alignment(d),
         OUTPUTS=ar.OUTPUTS.value if call.setup.dense else 1,
         SAMPLES=config.rows,

@@ -43,7 +43,7 @@ def row_sums(
     rows = hidden_weight + ar.offsets(ar.clamped(neurons, m), d, inputs)
     dtype: tl.constexpr = hidden_weight.dtype.element_ty
     if ORDER == 1 and dtype != tl.float32 and neurons.shape[0] >= 64:
-        # Tensor cores add 16-bit magnitudes in half the instructions. Each step subtracts, since
+        # Tensor cores add 16-bit magnitudes in half the instructions. The loop subtracts, since
         # Triton would move an addition into the tensor cores, which truncate.
         totals = tl.zeros((neurons.shape[0], 16), tl.float32)
         minus_ones = tl.full((INPUTS, 16), -1.0, tl.float32).to(dtype)

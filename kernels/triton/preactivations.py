@@ -27,7 +27,7 @@ def _part(digits: tl.constexpr, matmul: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _no_terms(left: tl.tensor, DEPTH: tl.constexpr) -> tl.tensor:
-    """Start a sum for each 16 bytes of a row. One thread holds those, so no step shuffles."""
+    """Start a sum for each 16 bytes of a row. One thread holds those, so none shuffles."""
     pieces: tl.constexpr = DEPTH * left.dtype.element_ty.primitive_bitwidth // 128
     return tl.zeros((left.shape[0], pieces), tl.float32)
 
@@ -104,8 +104,8 @@ def overlapped(
     """Triton leaves a matmul in flight only if it alone uses its accumulator in a loop."""
     inputs, short = tl.arange(0, DEPTH), tl.zeros_like(z)
     left, right = left + inputs[None, :], right + inputs[:, None]
-    for step in range(5 * tl.cdiv(columns, DEPTH)):
-        first, matmul = step // 5 * DEPTH, step % 5
+    for iteration in range(5 * tl.cdiv(columns, DEPTH)):
+        first, matmul = iteration // 5 * DEPTH, iteration % 5
         present = inputs < columns - first
         ours = left + _part(LEFT_PARTS, matmul) * columns + first
         theirs = right + _part(RIGHT_PARTS, matmul) * columns + first

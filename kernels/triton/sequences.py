@@ -49,14 +49,14 @@ def train_step(setup: Setup, launches: Launches, numbers: Any, *pointers: Any) -
     grad_norm = launches.empty("grad_norm", 1)
     call = Backward(launches, setup, Sizes(*sizes), layer, grad_y, grad_norm, targets)
     partial, forward_x = _partial_outputs(setup, launches, call.sizes, layer)
-    objective = loss.Objective(kind, target, sample_weight, penalty, allowance)
+    batch_loss = loss.BatchLoss(kind, target, sample_weight, penalty, allowance)
     if setup.dense:
-        loss.loss(call, partial, objective, samples.Operands())
+        loss.loss(call, partial, batch_loss, samples.Operands())
         # Only TF32 needs x in another layout for the backward.
         _dense_backward(call, grad_x, None if setup.tiling.precision == "tf32" else forward_x)
     else:
         operands = samples.empty(call)
-        loss.loss(call, partial, objective, operands)
+        loss.loss(call, partial, batch_loss, operands)
         _mask_backward(call, grad_x, operands)
 
 

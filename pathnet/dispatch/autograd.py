@@ -33,7 +33,7 @@ class Layer(torch.autograd.Function):
         if call.saved_metadata is None:
             call.saved_metadata = engine.metadata((kept, x, *weights))
         ctx.set_materialize_grads(False)
-        needs_grad = plan.request.wanted
+        needs_grad = plan.request.needs_grad
         if not needs_grad[1]:
             # The link and the activity depend on x, W and c, and the norm on W, c and A.
             sources = (
@@ -67,9 +67,9 @@ class Layer(torch.autograd.Function):
             return None, *_differentiable(plan, kept, link, inputs, grad_outputs, needs_grad)
 
         route, request = plan.kernels, plan.request
-        gradients_used = request.wanted
-        if gradients_used[0] and (gradients_used := _gradients_used(ctx)) != request.wanted:
-            route = planner.variant(plan, {"wanted": gradients_used})
+        gradients_used = request.needs_grad
+        if gradients_used[0] and (gradients_used := _gradients_used(ctx)) != request.needs_grad:
+            route = planner.variant(plan, {"needs_grad": gradients_used})
         grad_y, grad_total = checks.all_contiguous(grad_y, grad_total)
         kept, x, weights = saved[0], saved[1], checks.as_weights(saved[2:])
         with internals.labelled("pathnet::layer_backward"):
@@ -121,12 +121,12 @@ def _gradients_used(ctx: Any) -> tuple[bool, ...]:
     request = ctx.call.plan.request
     is_small = request.n * request.m * (request.d + 16) < ASKING_WORK
     if is_small and not hasattr(ctx, "is_differentiated"):
-        return request.wanted
+        return request.needs_grad
     (x_node, _), *weight_edges = ctx.next_functions
     if not internals.is_awaited(x_node):
-        return False, *request.wanted[1:]
+        return False, *request.needs_grad[1:]
     if any(internals.is_awaited(node) for node, _ in weight_edges):
-        return request.wanted
+        return request.needs_grad
     return True, False, False, False, False
 
 

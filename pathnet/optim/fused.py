@@ -12,7 +12,7 @@ from torch import Tensor
 
 from pathnet.dispatch import checks, inspection
 from pathnet.kernels import internals
-from pathnet.kernels.contract import Stretch, Weights
+from pathnet.kernels.contract import StepRun, Weights
 from pathnet.layer import TwoLayerReLU
 from pathnet.optim import graph, losses
 from pathnet.optim.batch import Batch
@@ -283,10 +283,10 @@ class FusedOptimizer(LayerOptimizer):
     def prepared_step(self, batch: Batch) -> Any:
         return None
 
-    def run_natively(self, stretch: Stretch) -> Tensor | None:
+    def run_natively(self, run: StepRun) -> Tensor | None:
         self._read_groups()
         self._device_settings(self.layer.weights)
-        return self._of_run.run_native_loop(stretch)
+        return self._of_run.run_native_loop(run)
 
 
 @functools.lru_cache(maxsize=64)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from pathnet.dispatch import checks
 from pathnet.kernels import internals
-from pathnet.kernels.contract import LossRoute, Objective, Route
+from pathnet.kernels.contract import BatchLoss, LossRoute, Route
 from pathnet.kernels.stored_step import StoringRoute
 from pathnet.optim import losses
 from pathnet.optim.losses import LossFunction
@@ -67,10 +67,10 @@ class TrainingStep:
             sample_weight = _for_kernel("sample_weight", sample_weight.float(), x)
         penalty, allowance = self.update.settings.strength, self.update.settings.penalty.allowance
         assert self._kernel_loss is not None
-        objective = Objective(self._kernel_loss, target, sample_weight, penalty, allowance)
+        batch_loss = BatchLoss(self._kernel_loss, target, sample_weight, penalty, allowance)
         with internals.labelled("pathnet::step"):
             grad_y, step = x.new_empty(n, k), self.update.step()
-            return route.train_step(x, self.update.weights, objective, grad_y, grad_x, step)
+            return route.train_step(x, self.update.weights, batch_loss, grad_y, grad_x, step)
 
     def _step_around_loss(
         self, x: Tensor, target: Tensor, sample_weight: Tensor | None, grad_x: Tensor | None

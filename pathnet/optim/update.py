@@ -17,7 +17,7 @@ from pathnet.kernels.contract import (
     Settings,
     State,
     Step,
-    Stretch,
+    StepRun,
     Weights,
     norm_dtype,
 )
@@ -128,7 +128,7 @@ class Update(NamedTuple):
             request = request._replace(density=self.density)
         return plan.make(request, forced.choice)
 
-    def run_native_loop(self, steps: Stretch) -> Tensor | None:
+    def run_native_loop(self, steps: StepRun) -> Tensor | None:
         """Take these steps in C++ and return their losses, or None if the plan has no such loop."""
         like_x = self.weights.hidden_weight[:1].expand(steps.rows.shape[1], -1)
         chosen = self.plan(like_x, looped=True)
@@ -136,7 +136,7 @@ class Update(NamedTuple):
             return None
         with internals.labelled("pathnet::steps"):
             route = typing.cast(LoopRoute, chosen.kernels)
-            return route.run_stretch(self.weights, self.step(), steps)
+            return route.run_steps(self.weights, self.step(), steps)
 
     @torch.no_grad()
     def take(self, given: Gradients, objective: Tensor | None) -> None:

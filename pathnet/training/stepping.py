@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from torch import Tensor
 
 from pathnet.dispatch import checks
-from pathnet.kernels.contract import RuleName, Settings, Stretch, Weights
+from pathnet.kernels.contract import RuleName, Settings, StepRun, Weights
 from pathnet.optim import graph, losses
 from pathnet.optim.batch import Batch
 from pathnet.optim.losses import LossFunction
@@ -146,7 +146,7 @@ class Stepper:
             return None
         self._set_rates(1.0)
         numbers = self._settings.penalty, self._settings.allowance, self._density
-        steps = Stretch(*batches.samples, batches.rows, factors, self._native_loss, *numbers)
+        steps = StepRun(*batches.samples, batches.rows, factors, self._native_loss, *numbers)
         return self._update.run_native_loop(steps)
 
     def _step(self, samples: Samples) -> Tensor:

@@ -92,7 +92,7 @@ class Problem:
             power=self.power,
             output_scale=self.output_scale,
         )
-        pairs = zip((x, *layer.weights), request.wanted, strict=True)
+        pairs = zip((x, *layer.weights), request.needs_grad, strict=True)
         leaves = [t.requires_grad_(needs_grad) for t, needs_grad in pairs if t is not None]
         leaves = [leaf for leaf in leaves if leaf.requires_grad]
         if mode == "step":

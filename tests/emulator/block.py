@@ -66,7 +66,7 @@ class Queue:
                 end()
 
 
-class Step(NamedTuple):
+class Decoded(NamedTuple):
     run: object  # None for a branch or an exit
     guard: object
     needs: str | None
@@ -89,7 +89,7 @@ class Program:
         guard = each.guard and self.reader(each.guard, "pred")
         if each.name in ("bra", "ret", "exit") and each.modifiers in ([], ["uni"]):
             target = self.entry.labels[each.operands[0]] if each.operands else None
-            return Step(None, guard, None, target)
+            return Decoded(None, guard, None, target)
         longer = ".".join([each.name, *each.modifiers[:1]])  # such as wgmma.fence
         name = longer if longer in MEANINGS else each.name
         try:
@@ -99,7 +99,7 @@ class Program:
             for modifier in each.modifiers[name != each.name :]:
                 if not known.fullmatch(modifier):
                     raise Unsupported(f"unknown modifier .{modifier}")
-            return Step(decode(each, self), guard, needs, None)
+            return Decoded(decode(each, self), guard, needs, None)
         except Unsupported as error:
             raise Unsupported(f"{error} in {self.entry.name}: {each.text}") from None
 

@@ -15,7 +15,7 @@ from triton.compiler import CompiledKernel
 
 from benchmarks.machine_code import resources
 from pathnet.kernels import passes
-from pathnet.kernels.contract import Objective, Request, Settings, State, Step, Weights
+from pathnet.kernels.contract import BatchLoss, Request, Settings, State, Step, Weights
 from pathnet.kernels.triton import launch
 from pathnet.kernels.triton.backend import BACKEND
 
@@ -113,6 +113,6 @@ def launch_all(
             table, count = empty(4, 6, dtype=torch.float64), empty(dtype=torch.int64)
             step = Step(rule, states, [Settings(0.1)] * 4, table, count, scalar, scalar, centre)
             route.backward(x, weights, saved, grad_y, grad_norm, None, step)
-            objective = Objective((0, 0.0), empty(n, k), None, scalar, 0.0)
-            route.train_step(x, weights, objective, grad_y, None, step)
+            batch_loss = BatchLoss((0, 0.0), empty(n, k), None, scalar, 0.0)
+            route.train_step(x, weights, batch_loss, grad_y, None, step)
     return weights

@@ -77,7 +77,7 @@ def faulty_variants(monkeypatch):
     """Only the kernels of the forward's own request pass their first-use check."""
 
     def fault_in_route(request, *_):
-        return None if all(request.wanted) else first_use.Fault("a variant was wrong", True)
+        return None if all(request.needs_grad) else first_use.Fault("a variant was wrong", True)
 
     monkeypatch.setattr(first_use, "applies", lambda *_: True)
     monkeypatch.setattr(first_use, "must_wait", lambda *_: False)

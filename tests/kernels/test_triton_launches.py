@@ -7,7 +7,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-triton = pytest.importorskip("triton")
+pytest.importorskip("triton")
+
+import triton
 
 import pathnet
 from pathnet.kernels.contract import Weights

@@ -21,7 +21,7 @@ from tests.routes import GRAVITON, MAC, XEON, ZEN_3, ZEN_4, planning_for, reques
 
 CPUS = {"Zen 4": ZEN_4, "Zen 3": ZEN_3, "Xeon": XEON, "Graviton": GRAVITON}
 PAPER = {"n": 100, "d": 784, "m": 10_000, "k": 1}
-INFERENCE = {"order": 0, "wanted": (False,) * 5}
+INFERENCE = {"order": 0, "needs_grad": (False,) * 5}
 
 
 def route(**options):
@@ -40,7 +40,7 @@ def test_the_benchmarks_shapes_stay_on_their_kernels(cpu, thread_count):
         for n, d in (100, 784), (1024, 784):
             assert route(n=n, d=d, m=10_000, k=10) == "dense"
         assert route(n=1000, d=784, m=1000, k=10, order=0, density=3 / 16) == "dense"
-        assert route(n=4096, d=768, m=8192, k=768, order=0, wanted=(True,) * 5) == "sparse"
+        assert route(n=4096, d=768, m=8192, k=768, order=0, needs_grad=(True,) * 5) == "sparse"
         assert route(n=100, d=784, m=10_000, k=100) in ("sparse", "dense")
         assert route(n=2, d=256, m=2048, k=256, **INFERENCE) == "formula"
 
@@ -57,7 +57,7 @@ def random_request(draw):
     dtype = draw.choice([torch.float32, torch.float32, *backends.SERVED_DTYPES])
     options = {"rule": draw.choice(["store", "store", "adam"]), "order": 1}
     if options["rule"] == "store":
-        options["wanted"] = tuple(draw.random() < 0.5 for _ in range(5))
+        options["needs_grad"] = tuple(draw.random() < 0.5 for _ in range(5))
         options |= draw.choice([{}, INFERENCE, {"order": 0, "dropout": 0.1}, {"n": None}])
     power = 1 if "dropout" in options else draw.choice([1, 1, 3])
     sizes = {"n": n, "d": d, "m": m, "k": k, "dtype": dtype, "weight_dtypes": (dtype,) * 4}

@@ -63,7 +63,7 @@ def _as_of_now(argument):
 def _written_by(rule, weights):
     if not isinstance(rule, Step):
         return rule.gradients
-    stepped = [weight for weight, wanted in zip(weights, rule.wanted, strict=True) if wanted]
+    stepped = [weight for weight, needs in zip(weights, rule.needs_grad, strict=True) if needs]
     return stepped, rule.states, rule.skipped
 
 
@@ -86,13 +86,13 @@ class TwinRoute:
         written = grad_x, _written_by(rule, weights)
         return _with_twin(self._route.backward, self._twin.backward, arguments, written)
 
-    def train_step(self, x, weights, objective, grad_y, grad_x, step):
-        arguments = x, weights, objective, grad_y, grad_x, step
+    def train_step(self, x, weights, batch_loss, grad_y, grad_x, step):
+        arguments = x, weights, batch_loss, grad_y, grad_x, step
         written = grad_y, grad_x, _written_by(step, weights)
         return _with_twin(self._route.train_step, self._step_on_the_cpu, arguments, written)
 
-    def _step_on_the_cpu(self, x, weights, objective, grad_y, grad_x, step):
-        (code, parameter), target, sample_weight, penalty, allowance = objective
+    def _step_on_the_cpu(self, x, weights, batch_loss, grad_y, grad_x, step):
+        (code, parameter), target, sample_weight, penalty, allowance = batch_loss
         kind = losses.BUILT_IN[code]
         function = kind(parameter) if dataclasses.fields(kind) else kind()
         y, norm, saved = passes.forward(self._twin, None, x, weights)

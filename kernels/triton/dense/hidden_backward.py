@@ -24,7 +24,7 @@ def hidden_backward_kernel(
     n: int,
     m: int,
     k: int,
-    steps: int,
+    iterations: int,
     M_ALIGN: tl.constexpr,
     SAMPLES: tl.constexpr,
     NEURONS: tl.constexpr,
@@ -39,8 +39,10 @@ def hidden_backward_kernel(
     grad_a = tl.zeros((ar.OUTPUTS, NEURONS), tl.float32)
     grad_c = tl.zeros((SAMPLES, NEURONS), tl.float32)
     totals = tl.zeros((SAMPLES, ar.OUTPUTS), tl.float32)
-    for step in range(part * steps, tl.minimum((part + 1) * steps, tl.cdiv(n, SAMPLES))):
-        samples = step * SAMPLES + tl.arange(0, SAMPLES)
+    for iteration in range(
+        part * iterations, tl.minimum((part + 1) * iterations, tl.cdiv(n, SAMPLES))
+    ):
+        samples = iteration * SAMPLES + tl.arange(0, SAMPLES)
         live = (samples < n)[:, None]
         at, mask = ar.offsets(samples, m, neurons), live & (neurons < m)[None, :]
         hidden = tl.load(activations + at, mask, 0.0)
@@ -63,9 +65,9 @@ def hidden_backward_kernel(
 def hidden_backward(call: Backward, needs_hidden: bool) -> tuple[Pointer | None, Parts]:
     """Add the launch. Return the hidden gradient and the sums, where they are needed."""
     launches, (n, _, m, k) = call.launches, call.sizes
-    programs, all_steps = launch.blocks(m, CONFIG.columns), launch.blocks(n, CONFIG.rows)
-    steps = launch.steps_for_each(all_steps, programs, launches.gpu)
-    parts = launch.blocks(all_steps, steps)
+    programs, all_iterations = launch.blocks(m, CONFIG.columns), launch.blocks(n, CONFIG.rows)
+    iterations = launch.iterations_for_each(all_iterations, programs, launches.gpu)
+    parts = launch.blocks(all_iterations, iterations)
     grad_hidden = launches.empty("grad_hidden", n * m, call.grad_y.dtype) if needs_hidden else None
     sums = neuron_backward.empty_sums(call, parts) if call.targets.needs_sums else Parts()
     launches.add(
@@ -73,7 +75,7 @@ def hidden_backward(call: Backward, needs_hidden: bool) -> tuple[Pointer | None,
         programs * parts,
         CONFIG,
         *(call.layer.saved, call.layer.output_weight, call.grad_y, grad_hidden, sums.data),
-        *(n, m, k, steps),
+        *(n, m, k, iterations),
         M_ALIGN=launch.alignment(m),
         SAMPLES=CONFIG.rows,
         NEURONS=CONFIG.columns,

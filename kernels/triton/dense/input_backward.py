@@ -15,7 +15,7 @@ def input_backward_kernel(
     d: int,
     m: int,
     ranges: int,
-    steps: int,
+    iterations: int,
     output_scale: float,
     PRECISION: tl.constexpr,
     D_ALIGN: tl.constexpr,
@@ -29,8 +29,10 @@ def input_backward_kernel(
     part, sample_block, inputs = input_backward.place(n, d, ranges, SAMPLES, INPUTS)
     samples = sample_block * SAMPLES + tl.arange(0, SAMPLES)
     total = tl.zeros((SAMPLES, INPUTS), tl.float32)
-    for step in range(part * steps, tl.minimum((part + 1) * steps, tl.cdiv(m, DEPTH))):
-        neurons = step * DEPTH + tl.arange(0, DEPTH)
+    for iteration in range(
+        part * iterations, tl.minimum((part + 1) * iterations, tl.cdiv(m, DEPTH))
+    ):
+        neurons = iteration * DEPTH + tl.arange(0, DEPTH)
         present = (samples < n)[:, None] & (neurons < m)[None, :]
         factors = tl.load(grad_hidden + ar.offsets(samples, m, neurons), present, 0.0)
         right, readable, part_stride = operand.tile_for_row_sums(

@@ -17,7 +17,7 @@ def input_backward_kernel(
     d: int,
     m: int,
     ranges: int,
-    steps: int,
+    iterations: int,
     output_scale: float,
     PRECISION: tl.constexpr,
     D_ALIGN: tl.constexpr,
@@ -31,8 +31,10 @@ def input_backward_kernel(
     part, sample_block, inputs = input_backward.place(n, d, ranges, SAMPLES, INPUTS)
     samples = sample_block * SAMPLES + tl.arange(0, SAMPLES)
     total = tl.zeros((SAMPLES, INPUTS), tl.float32)
-    for step in range(part * steps, tl.minimum((part + 1) * steps, tl.cdiv(m, DEPTH))):
-        neurons = step * DEPTH + tl.arange(0, DEPTH)
+    for iteration in range(
+        part * iterations, tl.minimum((part + 1) * iterations, tl.cdiv(m, DEPTH))
+    ):
+        neurons = iteration * DEPTH + tl.arange(0, DEPTH)
         rows = sample_block * (SAMPLES // 32) + tl.arange(0, SAMPLES // 32)
         present = (rows * 32 < n)[:, None] & (neurons < m)[None, :]
         mask = ar.after_norms(saved, m, tl.int32)

@@ -6,7 +6,7 @@ for each word of samples, their 32 bits and then their 32 values of g in float32
 
 The table has the bits because Triton builds a left operand directly in the tensor cores' registers
 only if all of it derives from loads, and prefetches only loads of four bytes or more. With
-`tl.arange` for the bits, M ⊙ g would pass through shared memory in each step.
+`tl.arange` for the bits, M ⊙ g would pass through shared memory in each iteration.
 """
 
 from typing import NamedTuple

@@ -156,7 +156,7 @@ def _by_kernels(
 ) -> tuple[Tensor | None, ...]:
     def backward(g: Tensor, x: Tensor, weights: Weights, *needs_grad: bool) -> list[Any]:
         dtypes = tuple(None if w is None else w.dtype for w in weights)
-        changes = {"d": x.shape[1], "weight_dtypes": dtypes, "wanted": needs_grad}
+        changes = {"d": x.shape[1], "weight_dtypes": dtypes, "needs_grad": needs_grad}
         changes |= {"order": 0, "output_scale": 1.0}
         return passes.backward(
             planner.variant(plan, changes), None, x, weights, saved, g, None, needs_grad

@@ -1,4 +1,4 @@
-"""The small problems of the first-use check, on which each term of each kernel shows.
+"""Probes: the small problems of the first-use check, on which each term of each kernel shows.
 
 Their numbers are small and whole, so every matmul and sum is exact, and one missing term stands
 out against rounding. No two scalars are alike, and none is 0 or 1.
@@ -29,22 +29,22 @@ BEYOND_FLOAT32 = 1 + 2**-30
 """This rounds to 1 in float32. In float64 its small multiples are exact."""
 
 
-class Trial(NamedTuple):
+class ProbeShape(NamedTuple):
     n: int
     d: int
     m: int
-    fractions: bool = False
-    lone: bool = False
+    fractions: bool = False  # the operands' last bits count
+    one_neuron: bool = False  # only one neuron has output weights
 
     def request(self, like: Request) -> Request:
         d, m = alike(self.d, like.d), alike(self.m, like.m)
         return like._replace(n=self.n, d=d, m=m, output_scale=OUTPUT_SCALE, density=1.0)
 
 
-TRIALS = (
-    Trial(171, 272, 144),  # many steps over the inputs, and no sum cut into ranges
-    Trial(299, 48, 1168, fractions=True),  # ranges of samples and neurons; two bands of programs
-    Trial(299, 16, 16, lone=True),  # so narrow that any GPU cuts every sum over the samples
+SHAPES = (
+    ProbeShape(171, 272, 144),  # a long loop over the inputs, and no sum cut into ranges
+    ProbeShape(299, 48, 1168, fractions=True),  # ranges of samples and of neurons; two bands
+    ProbeShape(299, 16, 16, one_neuron=True),  # any GPU splits its sums over the samples
 )
 
 
@@ -79,17 +79,19 @@ def placed(
     return [t if t is None else t.to(device or torch.float64) for t in rounded]
 
 
-class Problem:
-    """One trial's tensors, on a device or in float64. Solving it uses them up."""
+class Probe:
+    """The tensors of one problem, on a device or in float64. Solving it uses them up."""
 
-    def __init__(self, trial: Trial, request: Request, route: str, device: torch.device | None):
-        self.request, draw = trial.request(request), Draws()
-        n, d, m, k = trial.n, self.request.d, self.request.m, request.k
+    def __init__(
+        self, shape: ProbeShape, request: Request, route: str, device: torch.device | None
+    ) -> None:
+        self.request, draw = shape.request(request), Draws()
+        n, d, m, k = shape.n, self.request.d, self.request.m, request.k
         x, grad_y = draw((-1, 0, 1), n, d), draw((-2, -1, 1, 2), n, k)
         weights = draw.weights(d, m, k)
-        if trial.fractions:
+        if shape.fractions:
             _add_fractions(x, grad_y, weights, request, route)
-        if trial.lone:
+        if shape.one_neuron:
             _leave_one_neuron(weights, request)
         dtypes = request.dtype, request.dtype, *request.weight_dtypes
         self.x, self.grad_y, *rest = placed([x, grad_y, *weights], dtypes, device)
@@ -105,7 +107,7 @@ class Problem:
             decays = (own / 4, 0.0) if index % 2 or rule != "adam" else (0.0, own / 8)
             beta1 = 0.0 if rule == "sgd" else 0.3125 * own
             settings.append(Settings(own / 2, beta1, 0.875 / own, 2 * own, *decays))
-            if weight is None or not self.request.wanted[1 + index]:
+            if weight is None or not self.request.needs_grad[1 + index]:
                 states.append(None)
                 continue
             count = first.new_full((), 1 + index, dtype=torch.float32)
@@ -119,7 +121,7 @@ class Problem:
 
     def solve(self, route: Route, recomputes: bool) -> Results:
         """Return every result. With `recomputes`, also run the forward that saves nothing."""
-        x, weights, wanted = self.x, self.weights, self.request.wanted
+        x, weights, needs_grad = self.x, self.weights, self.request.needs_grad
         bad_x = x[:1] * math.nan
         if not self.request.training:
             return *route.forward(x, weights, None), route.forward(bad_x, weights, None)[0]
@@ -129,7 +131,7 @@ class Problem:
         grad_norm = self.scalar if self.request.order else None
         if self.step is None:
             given = x, weights, saved, self.grad_y, grad_norm
-            return *found, *passes.backward(route, None, *given, wanted)
+            return *found, *passes.backward(route, None, *given, needs_grad)
         step, row, grad_row, bad = self.step, x[:1], self.grad_y[:1], self.scalar * math.inf
         for rows, grad_rows, spoiled in (  # none of these may change anything
             (bad_x, grad_row, step),
@@ -138,7 +140,7 @@ class Problem:
             (row, grad_row, step._replace(norm=bad)),
         ):
             route.backward(rows, weights, bad_saved, grad_rows, grad_norm, None, spoiled)
-        grad_x = torch.empty_like(x) if wanted[0] else None
+        grad_x = torch.empty_like(x) if needs_grad[0] else None
         route.backward(x, weights, saved, self.grad_y, grad_norm, grad_x, step)
         return *found, grad_x, *self.stepped()
 

@@ -12,24 +12,24 @@ import torch
 from torch import Tensor
 
 from pathnet.kernels import passes, reference
-from pathnet.kernels.contract import Objective, Request, Route, Step, Weights
-from pathnet.kernels.planning.trials import OUTPUT_SCALE, TRIALS, Draws, Problem, Results, Trial
+from pathnet.kernels.contract import BatchLoss, Request, Route, Step, Weights
+from pathnet.kernels.planning.probes import OUTPUT_SCALE, SHAPES, Draws, Probe, ProbeShape, Results
 
 SQUARED, TRUNCATED_SQUARED, LOGISTIC, HINGE, CROSS_ENTROPY = range(5)
 PARAMETER = 1.5
-SMALL = Trial(45, 16, 16)
+SMALL = ProbeShape(45, 16, 16)
 
 
 class Case(NamedTuple):
     shows: Literal["update", "gradient", "labels", "skip"]
     loss: int = SQUARED
-    trial: Trial = SMALL
+    shape: ProbeShape = SMALL
     allowance: float = 0.75  # as a fraction of the norm
     not_finite: Literal["x", "target", "norm"] | None = None
 
 
 def cases(request: Request) -> list[Case]:
-    found = [Case("update", trial=TRIALS[0]), Case("update", allowance=1.25)]
+    found = [Case("update", shape=SHAPES[0]), Case("update", allowance=1.25)]
     found += [Case("gradient", loss) for loss in range(5)]
     found += [Case("skip", not_finite="x"), Case("skip", not_finite="norm")]
     # A huge target spoils only the squared loss's value, and only the truncated one's gradient.
@@ -41,32 +41,30 @@ def solver(
     case: Case, request: Request, device: torch.device | None, train_step: Callable[..., Tensor]
 ) -> Callable[[], Results]:
     """Return a function that solves the case on the device, or with None in float64."""
-    problem, exact = (Problem(case.trial, request, "", on) for on in (device, None))
-    for each in problem, exact:
+    probe, exact = (Probe(case.shape, request, "", on) for on in (device, None))
+    for each in probe, exact:
         each.weights.output_weight.div_(8)  # so that no loss saturates
         if case.not_finite == "x":  # ReLU hides this from the loss, and the next one too
             each.x[1, -1] = -math.inf
             each.weights.hidden_weight[:, -1] = 1
         elif case.not_finite == "norm" and each.weights.hidden_bias is not None:
             each.weights.hidden_bias[1] = -math.inf
-    objective = _objective(case, exact, problem.scalar)
-    grad_x = torch.empty_like(problem.x) if request.wanted[0] else None
+    batch_loss = _batch_loss(case, exact, probe.scalar)
+    grad_x = torch.empty_like(probe.x) if request.needs_grad[0] else None
 
     def solve() -> Results:
-        loss = train_step(
-            problem.x, problem.weights, objective, problem.grad_y, grad_x, problem.step
-        )
+        loss = train_step(probe.x, probe.weights, batch_loss, probe.grad_y, grad_x, probe.step)
         if case.shows == "update":
-            return loss, problem.grad_y, grad_x, *problem.stepped()
+            return loss, probe.grad_y, grad_x, *probe.stepped()
         if case.shows == "skip":
-            assert problem.step is not None
-            return [problem.step.skipped]
-        return loss, problem.grad_y
+            assert probe.step is not None
+            return [probe.step.skipped]
+        return loss, probe.grad_y
 
     return solve
 
 
-def _objective(case: Case, exact: Problem, penalty: Tensor) -> Objective:
+def _batch_loss(case: Case, exact: Probe, penalty: Tensor) -> BatchLoss:
     draw, (n, k) = Draws(), exact.grad_y.shape
     target, sample_weight = draw((-1, 0, 1, 2), n, k), None
     if case.shows == "update":
@@ -81,7 +79,7 @@ def _objective(case: Case, exact: Problem, penalty: Tensor) -> Objective:
         target = draw(range(k), n).to(penalty.device, torch.int64)
     norm = reference.path_norm(exact.weights, exact.request.order, output_scale=OUTPUT_SCALE)
     parameter = PARAMETER if case.loss in (TRUNCATED_SQUARED, HINGE) else 0.0
-    return Objective(
+    return BatchLoss(
         (case.loss, parameter), target, sample_weight, penalty, case.allowance * float(norm)
     )
 
@@ -90,7 +88,7 @@ def exact_step(
     route: Route,
     x: Tensor,
     weights: Weights,
-    objective: Objective,
+    batch_loss: BatchLoss,
     grad_y: Tensor,
     grad_x: Tensor | None,
     step: Step,
@@ -98,9 +96,9 @@ def exact_step(
     """Do what `LossRoute.train_step` does, with the loss in plain PyTorch."""
     y, norm, saved = passes.forward(route, None, x, weights)
     assert norm is not None
-    terms, derivatives = _terms(*objective.loss, y, objective.target)
-    weight = 1.0 if objective.sample_weight is None else objective.sample_weight[:, None]
-    loss, grad_norm = (terms * weight).mean(), objective.penalty * (norm > objective.allowance)
+    terms, derivatives = _terms(*batch_loss.loss, y, batch_loss.target)
+    weight = 1.0 if batch_loss.sample_weight is None else batch_loss.sample_weight[:, None]
+    loss, grad_norm = (terms * weight).mean(), batch_loss.penalty * (norm > batch_loss.allowance)
     grad_y.copy_(derivatives * weight / terms.numel())
     route.backward(
         x, weights, saved, grad_y, grad_norm, grad_x, step._replace(loss=loss, norm=norm)
