@@ -12,7 +12,7 @@ from torch import Tensor
 
 from pathnet.dispatch import checks, inspection
 from pathnet.kernels import internals
-from pathnet.kernels.contract import StepRun, Weights
+from pathnet.kernels.contract import Weights
 from pathnet.layer import TwoLayerReLU
 from pathnet.optim import graph, losses
 from pathnet.optim.batch import Batch
@@ -32,7 +32,7 @@ class FusedOptimizer(LayerOptimizer):
     """The steps that `FusedAdam` and `FusedSGD` share."""
 
     _ranks: Ranks | None = None
-    _warns_of_ranks = True
+    _warns_of_ranks = True  # off for the copies that `tune` times, whose steps change nothing
 
     def __init__(
         self, layer: TwoLayerReLU, lr: Rates, defaults: Group, replays: bool, group: Any
@@ -271,22 +271,6 @@ class FusedOptimizer(LayerOptimizer):
         update = self._update([gradient is not None for gradient in gradients])
         update.take(gradients, objective)
         write_back(self.layer.weights, update.weights)
-
-    # ------------------------------------------------------------------------------ for `fit` alone
-
-    def join_run(self, ranks: Ranks | None, compares_batches: bool, centre: Tensor | None) -> None:
-        """The run has checked the layer and the ranks. This also creates the state."""
-        self._ranks, self._centre, self._warns_of_ranks = ranks, centre, False
-        self._runner = StepRunner(self.graph, ranks, compares_batches)
-        self._of_run = self._update([w is not None and w.requires_grad for w in self.layer.weights])
-
-    def prepared_step(self, batch: Batch) -> Any:
-        return None
-
-    def run_natively(self, run: StepRun) -> Tensor | None:
-        self._read_groups()
-        self._device_settings(self.layer.weights)
-        return self._of_run.run_native_loop(run)
 
 
 @functools.lru_cache(maxsize=64)

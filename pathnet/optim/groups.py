@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
 
 from pathnet.dispatch import checks
 from pathnet.kernels.contract import RuleName, Settings, Weights
@@ -37,8 +36,6 @@ class LayerOptimizer(torch.optim.Optimizer):
 
     LACKS: ClassVar[tuple[str, ...]]
     """The settings of the matching `torch.optim` class that this one refuses."""
-
-    _centre: Tensor | None = None
 
     def __init__(self, layer: TwoLayerReLU, lr: Rates, defaults: Group) -> None:
         self.layer = layer
@@ -176,7 +173,7 @@ class LayerOptimizer(torch.optim.Optimizer):
             rule,
             states,
             self._device_settings(weights),
-            self._centre,
+            None,  # only fit's solver centres the inputs
             checks.power_of(layer.power),
             checks.output_scale_of(layer.output_scale),
         )
