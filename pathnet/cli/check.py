@@ -1,7 +1,6 @@
 """List each back end, whether it runs here, and its error against float64."""
 
 import argparse
-import copy
 from typing import NamedTuple
 
 import torch
@@ -12,13 +11,14 @@ from pathnet.kernels import backends, oracle
 from pathnet.kernels.cpu.backend import best_instruction_set
 from pathnet.kernels.native import Unavailable
 from pathnet.kernels.planning.tuned import hardware
+from pathnet.tuning.problem import Problem
 
 TOLERANCE = 16
-"""On the relative error of each result, in units of its dtype's last place."""
+"""The largest relative error of any result, in units of its dtype's last place."""
 
 
 class Case(NamedTuple):
-    """A problem with n samples, d inputs, m neurons and k outputs."""
+    """The options of one problem, which has n samples, d inputs, m neurons and k outputs."""
 
     dtype: torch.dtype
     n: int
@@ -63,48 +63,48 @@ MANY_BLOCKS = [
 ]
 
 
-def _results(layer: pathnet.TwoLayerReLU, x: Tensor, grad_y: Tensor) -> list[Tensor]:
+def _results(problem: Problem) -> list[Tensor]:
     """Return the results of the forward, the backward, the norm alone and a step of Adam.
 
     At power 1 they include the proximal step, and at other powers a second derivative.
     """
-    x, parameters = x.clone().requires_grad_(), list(layer.parameters())
-    y, norm = layer(x, return_path_norm=True)
-    results = [y, norm, *torch.autograd.grad([y, norm / 8], [x, *parameters], [grad_y, None])]
-    results += [layer.path_norm(), *torch.autograd.grad(layer.path_norm(), parameters[:3])]
+    layer, x = problem.layer(), problem.x.detach().requires_grad_()
+    weights, norm = list(layer.parameters())[:3], layer.path_norm()
+    results = [*problem.call("penalised")(), norm, *torch.autograd.grad(norm, weights)]
     if layer.power == 1:
-        results += pathnet.prox_(copy.deepcopy(layer), 0.01).parameters()
+        results += pathnet.prox_(layer, 0.01).parameters()
     else:
-        (grad_x,) = torch.autograd.grad(layer(x), x, grad_y, create_graph=True)
-        results += torch.autograd.grad(grad_x.square().sum(), [x, *parameters[:3]])
+        (grad_x,) = torch.autograd.grad(layer(x), x, problem.grad_y, create_graph=True)
+        results += torch.autograd.grad(grad_x.square().sum(), [x, *weights])
     if x.element_size() > 2:
-        optimizer = pathnet.FusedAdam(layer, lr=0.1, penalty=0.01, eps=1.0)
-        optimizer.train_step(x.detach(), grad_y)
-        results += [*parameters, *(optimizer.state[p]["exp_avg"] for p in parameters)]
+        results += problem.call("step", lr=0.1, betas=(0.9, 0.999), eps=1.0)()
     return [result.detach().cpu().double() for result in results]
 
 
-def error_of(name: str, case: Case) -> float:
-    """Return the named back end's largest relative error, which is NaN if any error is."""
-    generator, (dtype, n, d, m, k, density, tf32, *_) = torch.Generator().manual_seed(0), case
+def _problem(case: Case) -> Problem:
+    generator, (dtype, n, d, m, k, density, *_) = torch.Generator().manual_seed(0), case
 
     def draw(*shape: int, scale: float = 1.0) -> Tensor:
         return (scale * torch.randn(shape, generator=generator)).to(dtype)
 
-    # Whole inputs, weights in eighths and biases in between keep clear of ReLU's kink.
+    # With whole inputs and weights in eighths, each pre-activation has its sign in any precision.
     hidden = draw(m, d).round() / 8, draw(m).round() / 8 + 1 / 16
     layer = pathnet.TwoLayerReLU.from_weights(
         *hidden, draw(k, m, scale=0.1), draw(k), power=case.power, output_scale=case.output_scale
     )
     x = draw(n, d).round() * (torch.rand(n, d, generator=generator) < density)
-    grad_y = draw(n, k) + 1
+    return Problem(layer, x.requires_grad_())
+
+
+def error_of(name: str, case: Case) -> float:
+    """Return the named back end's largest relative error, which is NaN if any error is."""
+    problem, matmul = _problem(case), torch.backends.cuda.matmul
     with pathnet.use_backend("reference"):
-        exact = _results(copy.deepcopy(layer).double(), x.double(), grad_y.double())
-    device, matmul = backends.device_type(name), torch.backends.cuda.matmul
-    users, matmul.fp32_precision = matmul.fp32_precision, "tf32" if tf32 else "ieee"
+        exact = _results(problem.to(torch.float64))
+    users, matmul.fp32_precision = matmul.fp32_precision, "tf32" if case.tf32 else "ieee"
     try:
         with pathnet.use_backend(name):
-            found = _results(layer.to(device), x.to(device), grad_y.to(device))
+            found = _results(problem.to(backends.device_type(name)))
     finally:
         matmul.fp32_precision = users
     return oracle.worst_error(found, exact[: len(found)])

@@ -1,7 +1,8 @@
-"""The calls that `tune` times, made as a user makes them, on copies of a layer and a batch."""
+"""The calls that `tune` and `pathnet check` compare with float64, made as a user makes them."""
 
+import copy
 from collections.abc import Callable, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -20,12 +21,18 @@ MODES: tuple[Mode, ...] = ("inference", "training", "penalised", "step")
 
 Call = Callable[[], Sequence[Tensor]]
 
+GRAD_NORM = 0.125
+"""The gradient of the path norm. It is large enough for a wrong subgradient to show."""
+
 CPU_WORK = 1e10
 """On a CPU, a batch is cut to about this many multiply-adds, past which its time is linear."""
 
 
 class Problem:
-    """Copies of a layer and a batch, on which two right results must agree."""
+    """Copies of a layer and a batch, with a gradient of the output, on which right results agree.
+
+    Both are kept clear of ReLU's kink, where two right gradients could differ.
+    """
 
     def __init__(self, layer: TwoLayerReLU, x: Tensor) -> None:
         self.original, self.norm, self.weights = x, layer.norm, layer.weights.map(_copy)
@@ -48,6 +55,22 @@ class Problem:
         generator = torch.Generator(x.device).manual_seed(0)
         self.grad_y = self.x.new_empty(len(rows), k).normal_(0.5, generator=generator)
 
+    def to(self, *place: Any) -> "Problem":
+        """Return the same numbers on another device or in another dtype, as `Tensor.to` does."""
+        moved = copy.copy(self)
+        moved.x, moved.grad_y = self.x.to(*place), self.grad_y.to(*place)
+        moved.weights = self.weights.map(lambda weight: weight.to(*place))
+        return moved
+
+    def layer(self, copied: bool = True) -> TwoLayerReLU:
+        """Return a layer on these weights, or on copies that a step may change."""
+        return TwoLayerReLU.from_weights(
+            *self.weights.map(_copy if copied else Tensor.detach),
+            norm=self.norm,
+            power=self.power,
+            output_scale=self.output_scale,
+        )
+
     def activate_half(self) -> None:
         """Negate every other neuron's input, which makes about half of all pairs active."""
         for weight in self.weights[:2]:
@@ -55,65 +78,65 @@ class Problem:
                 weight[::2].neg_()
 
     def request(self, mode: Mode) -> Request:
-        needs_grad = [self.original.requires_grad and mode != "step", *self.trainable]
-        if mode == "inference":
-            needs_grad = [False] * 5
+        """Return what the planner is asked in this mode, for the user's whole batch."""
         order = checks.order_of(self.norm) if mode in ("penalised", "step") else 0
         rule: RuleName = "adam" if mode == "step" else "store"
-        options = order, needs_grad, rule, self.power, self.output_scale
+        options = order, self._needs_grad(mode), rule, self.power, self.output_scale
         request = planning.request_for(self.original, self.weights, *options)
         return request._replace(density=defaults.density(self.x)) if self.x.is_cpu else request
 
     def checker(self, mode: Mode) -> Callable[[Sequence[Tensor]], bool]:
         """Return a test of whether a call's results are about as accurate as plain PyTorch's."""
-        wide = self.x.double(), self.grad_y.double(), self.weights.map(Tensor.double)
         with use_route("formula"):
-            exact = self._call(mode, *wide, graph=False)()
-            eager = self._call(mode, self.x, self.grad_y, self.weights, graph=False)()
+            exact, eager = self.to(torch.float64).call(mode)(), self.call(mode)()
         return lambda results: oracle.agrees(results, eager, exact, self.precision)
 
     def work(self, mode: Mode) -> Call:
-        """Return one call as a user makes it, which returns all that it computes.
+        """Return the call to time.
 
         On a GPU, `fit` replays its steps as a CUDA graph. So a step is captured here, under the
         route that is now forced, and each call replays it.
         """
-        call = self._call(mode, self.x, self.grad_y, self.weights, graph=self.x.is_cuda)
+        call = self.call(mode, graph=self.x.is_cuda)
         if mode == "step" and self.x.is_cuda:
             call()  # the first step runs plainly, and the second is captured
             call()
         return call
 
-    def _call(self, mode: Mode, x: Tensor, grad_y: Tensor, weights: Weights, graph: bool) -> Call:
-        request, x = self.request(mode), x.detach()
-        layer = TwoLayerReLU.from_weights(
-            *weights.map(_copy if mode == "step" else Tensor.detach),
-            norm=self.norm,
-            power=self.power,
-            output_scale=self.output_scale,
-        )
-        pairs = zip((x, *layer.weights), request.needs_grad, strict=True)
+    def call(self, mode: Mode, **adam: Any) -> Call:
+        """Return one call as a user makes it, which returns all that it computes.
+
+        `adam` has options of a step's `FusedAdam`. By default its learning rate and first beta are
+        0, so that every call gives the same results, and the first moments are the gradients.
+        """
+        x, grad_y, layer = self.x.detach(), self.grad_y, self.layer(copied=mode == "step")
+        pairs = zip((x, *layer.weights), self._needs_grad(mode), strict=True)
         leaves = [t.requires_grad_(needs_grad) for t, needs_grad in pairs if t is not None]
         leaves = [leaf for leaf in leaves if leaf.requires_grad]
         if mode == "step":
-            # At this rate the weights stay, and the first moments are the gradients.
-            optimizer = FusedAdam(layer, lr=0.0, penalty=0.01, betas=(0.0, 0.999), graph=graph)
+            optimizer = FusedAdam(layer, penalty=0.01, **{"lr": 0.0, "betas": (0.0, 0.999)} | adam)
             optimizer._warns_of_ranks = False
             return lambda: [
                 optimizer.train_step(x, grad_y),
+                *leaves,
                 *(state["exp_avg"] for state in optimizer.state.values()),
             ]
         if mode == "inference":
             return lambda: [layer(x)]  # nothing needs a gradient
-        grad_norm = weights.hidden_weight.new_full((), 0.01, dtype=norm_dtype(x.dtype))
+        grad_norm = x.new_full((), GRAD_NORM, dtype=norm_dtype(x.dtype))
 
         @torch.enable_grad()
         def call() -> Sequence[Tensor]:
-            outputs = layer(x, True) if request.order else (layer(x),)
+            outputs = layer(x, True) if mode == "penalised" else (layer(x),)
             roots = [output for output in outputs if output.requires_grad]
             return *outputs, *torch.autograd.grad(roots, leaves, (grad_y, grad_norm)[: len(roots)])
 
         return call
+
+    def _needs_grad(self, mode: Mode) -> list[bool]:
+        if mode == "inference":
+            return [False] * 5
+        return [self.original.requires_grad and mode != "step", *self.trainable]
 
 
 def _copy(tensor: Tensor) -> Tensor:
