@@ -75,7 +75,7 @@ test-old-torch: setup
 	.venv-old/bin/pip install --quiet torch==$(OLD_TORCH) 'numpy<2.4' -e '.[dev]'
 	$(MAKE) --old-file=setup test BIN=.venv-old/bin
 
-# Each release schedules the products in its own way, so each gets the race scan and the emulator.
+# Each release schedules the matmuls in its own way, so each gets the race scan and the emulator.
 test-old-triton: setup
 	for version in 3.6.0 3.7.1; do \
 		$(BIN)/pip install --quiet --no-deps --upgrade --target build/triton-$$version triton==$$version && \

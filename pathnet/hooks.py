@@ -62,19 +62,20 @@ def weights_that_run(
     check_own_forward(layer, user)
     if not (hooks := inspection.forward_hooks(layer)):
         return stored_weights(layer, user) if stored else weights_of(layer, user)
+    like = next(layer.parameters(), layer.hidden_weight)
+    is_computed = not layer._parameters.keys() >= set(Weights._fields)
+
+    def used_on(x: Tensor) -> Weights:
+        return _watched_call(layer, x.to(like, copy=True), user, stored)[1]
+
     first: Weights | None = None
     with torch.inference_mode(False), torch.no_grad():
-        like = next(layer.parameters(), layer.hidden_weight)
-        is_computed = not layer._parameters.keys() >= set(Weights._fields)
         for x in batches:
-            if first is None and is_computed:  # a hook may set another weight at each call
-                first = _watched_call(layer, x.to(like, copy=True), user, stored)[1].map(
-                    torch.clone
-                )
-            weights = _watched_call(layer, x.to(like, copy=True), user, stored)[1]
             if first is None:
-                first = weights.map(torch.clone)
-            _check_unchanged(first, weights, user)
+                first = used_on(x).map(torch.clone)
+                if not is_computed:  # a computed weight may differ at each call, so it gets two
+                    continue
+            _check_unchanged(first, used_on(x), user)
     if first is None:
         raise ValueError(
             f"{user} has no data on which to see that the hook {_name(hooks[0])} only observes; "

@@ -32,7 +32,7 @@ def number(group: Group, name: str) -> float:
 
 
 class LayerOptimizer(torch.optim.Optimizer):
-    """A subclass says which settings a group has, and which rule applies them."""
+    """An optimiser of one layer. A subclass names a group's settings, and the update rule."""
 
     LACKS: ClassVar[tuple[str, ...]]
     """The settings of the matching `torch.optim` class that this one refuses."""

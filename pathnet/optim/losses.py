@@ -5,6 +5,7 @@ A built-in loss computes its own gradient, which spares a narrow layer's step th
 
 import functools
 import math
+import reprlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeGuard
@@ -39,7 +40,7 @@ class Loss:
 
 @dataclass(frozen=True)
 class Squared(Loss):
-    """(y − target)²"""
+    """The loss (y − target)²."""
 
     def terms(self, y: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         error = y - target
@@ -110,7 +111,7 @@ class BinaryLoss(Loss):
 
 @dataclass(frozen=True)
 class Logistic(BinaryLoss):
-    """ln(1 + exp(∓y))"""
+    """The loss ln(1 + exp(−y)) for the label 1, and ln(1 + exp(y)) for the label 0 or −1."""
 
     def terms(self, y: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         flip = -self.signs(target)
@@ -153,7 +154,7 @@ class Hinge(BinaryLoss):
 
 @dataclass(frozen=True)
 class CrossEntropy(Loss):
-    """−ln softmax(y)[target], for class indices or for (n, k) probabilities."""
+    """The loss −ln softmax(y)[target], for class indices or for (n, k) probabilities."""
 
     def terms(self, y: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         logs = y.log_softmax(-1)
@@ -202,6 +203,10 @@ def resolve(loss: str | LossFunction) -> LossFunction:
     """Return the loss that a name stands for, or the callable itself."""
     if loss is F.mse_loss:
         return LOSSES["squared"]
+    if isinstance(loss, type) and issubclass(loss, Loss | nn.Module):
+        raise TypeError(
+            f"the loss is the class {loss.__name__}; pass an instance: {loss.__name__}()"
+        )
     if callable(loss):
         return loss
     if not isinstance(loss, str) or loss not in LOSSES:
@@ -273,7 +278,14 @@ def _mean(terms: Tensor, sample_weight: Tensor | None) -> Tensor:
 
 def terms_of(loss: LossFunction, y: Tensor, target: Tensor) -> Tensor:
     """Return each sample's loss, or whatever a callable returns."""
-    return loss.terms(y, target)[0] if has_own_gradient(loss) else loss(y, target)
+    if has_own_gradient(loss):
+        return loss.terms(y, target)[0]
+    if not isinstance(terms := loss(y, target), Tensor):
+        raise TypeError(
+            f"the loss returned {reprlib.repr(terms)}; it must return a tensor, with the mean loss "
+            "or each sample's"
+        )
+    return terms
 
 
 def value(loss: LossFunction, y: Tensor, target: Tensor, sample_weight: Tensor | None) -> Tensor:
@@ -296,6 +308,11 @@ def value_and_gradient(
     with torch.enable_grad():
         y = y.detach().requires_grad_()
         mean = value(loss, y, target, sample_weight)
+    if not mean.requires_grad:
+        raise RuntimeError(
+            "the loss has no gradient; compute it from its first argument, the layer's output, "
+            "with differentiable PyTorch operations"
+        )
     refuse_other_leaves(mean, [y])
     return mean.detach(), torch.autograd.grad(mean, y)[0]
 

@@ -6,7 +6,7 @@ from torch import Tensor
 
 
 class Penalty(NamedTuple):
-    """strength · max(norm − allowance, 0). The strength may be a tensor on the device."""
+    """The term strength · max(norm − allowance, 0). The strength may be a tensor on the device."""
 
     strength: float | Tensor
     allowance: float = 0.0

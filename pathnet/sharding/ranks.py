@@ -24,9 +24,9 @@ def ranges_of(widths: Sequence[int]) -> list[range]:
     return [range(*ends) for ends in itertools.pairwise([0, *itertools.accumulate(widths)])]
 
 
-def overlap(held: range, wanted: range) -> tuple[int, int]:
-    """Return where the wanted neurons begin among the held ones, and how many they are."""
-    first, end = max(held.start, wanted.start), min(held.stop, wanted.stop)
+def overlap(held: range, needed: range) -> tuple[int, int]:
+    """Return where the needed neurons begin among the held ones, and how many they are."""
+    first, end = max(held.start, needed.start), min(held.stop, needed.stop)
     return (first - held.start, end - first) if end > first else (0, 0)
 
 
@@ -67,11 +67,11 @@ class Ranks:
                     f"{theirs.get(name)!r} on rank {rank}; each must pass the same"
                 )
 
-    def exchange(self, tensor: Tensor, axis: int, held: list[range], wanted: list[range]) -> Tensor:
-        """Move neurons along `axis`, from the ranges that the ranks hold to those they want."""
+    def exchange(self, tensor: Tensor, axis: int, held: list[range], needed: list[range]) -> Tensor:
+        """Move neurons along `axis`, from the ranges that the ranks hold to those they need."""
         rows = tensor.movedim(axis, 0)
-        sent = [overlap(held[self.rank], theirs) for theirs in wanted]
-        counts = [overlap(theirs, wanted[self.rank])[1] for theirs in held]
+        sent = [overlap(held[self.rank], theirs) for theirs in needed]
+        counts = [overlap(theirs, needed[self.rank])[1] for theirs in held]
         outgoing = torch.cat([rows.narrow(0, *part) for part in sent])
         incoming = rows.new_empty(sum(counts), *rows.shape[1:])
         dist.all_to_all_single(incoming, outgoing, counts, [count for _, count in sent], self.group)

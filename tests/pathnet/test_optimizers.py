@@ -434,6 +434,23 @@ def test_a_setting_of_the_wrong_type_is_named(setup, kind, wrong):
                 kind(setup[0], **{"lr": 0.1, name: wrong})
 
 
+@pytest.mark.parametrize(
+    ("loss", "error", "message"),
+    [
+        (torch.nn.MSELoss, TypeError, r"class MSELoss; pass an instance: MSELoss\(\)"),
+        (pathnet.Hinge, TypeError, "class Hinge"),
+        (lambda y, target: 1.0, TypeError, "the loss returned 1.0; it must return a tensor"),
+        (lambda y, target: target.mean(), RuntimeError, "the loss has no gradient"),
+    ],
+)
+def test_a_wrong_loss_is_named_and_changes_nothing(loss, error, message):
+    tensors, target = problem(5, 3, 7)
+    optimizer = pathnet.FusedAdam(layer_of(tensors))
+    with pytest.raises(error, match=message):
+        optimizer.train_step(tensors[0], target, loss)
+    assert_equal(optimizer.layer.weights, tensors[1:])
+
+
 def test_the_advice_for_a_decay_of_each_parameter_works(setup):
     layer, x, _ = setup
     with pytest.raises(TypeError, match=r"weight_decay must be one number.*pass lr as a dict"):
