@@ -42,7 +42,9 @@ class TensorGuard:
     """Tells in one native call whether tensors have the same form as some earlier ones.
 
     The form is the class, shape, strides, dtype, device, `requires_grad` and dispatch keys, which
-    include the layout and lazy negation. The guard keeps no tensor alive.
+    include the layout and lazy negation. A guard also fails in other modes than it was made in:
+    autocast, inference mode, torch.func, forward-mode AD, a tracer or a dispatch mode. It keeps no
+    tensor alive.
 
     Args:
         tensors: Two or more tensors. Later ones must have None wherever these have.
@@ -61,7 +63,7 @@ class TensorGuard:
         ).check
 
     def matches(self, tensors: Sequence[Tensor | None]) -> bool:
-        return self._check(*self._present(tensors))
+        return forward_ad._current_level < 0 and self._check(*self._present(tensors))
 
 
 def allows_tf32() -> bool:

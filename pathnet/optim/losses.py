@@ -4,6 +4,7 @@ A built-in loss computes its own gradient, which spares a narrow layer's step th
 """
 
 import functools
+import inspect
 import math
 import reprlib
 from collections.abc import Callable, Sequence
@@ -203,10 +204,9 @@ def resolve(loss: str | LossFunction) -> LossFunction:
     """Return the loss that a name stands for, or the callable itself."""
     if loss is F.mse_loss:
         return LOSSES["squared"]
-    if isinstance(loss, type) and issubclass(loss, Loss | nn.Module):
-        raise TypeError(
-            f"the loss is the class {loss.__name__}; pass an instance: {loss.__name__}()"
-        )
+    if inspect.isclass(kind := loss) and issubclass(kind, Loss | nn.Module):
+        name = kind.__name__
+        raise TypeError(f"the loss is the class {name}; pass an instance, such as {name}()")
     if callable(loss):
         return loss
     if not isinstance(loss, str) or loss not in LOSSES:

@@ -14,7 +14,7 @@ class Penalty(NamedTuple):
     def value(self, norm: Tensor) -> Tensor:
         return self.strength * (norm - self.allowance).relu()
 
-    def slope(self, norm: Tensor) -> Tensor:
+    def gradient(self, norm: Tensor) -> Tensor:
         """Return the derivative of `value` with respect to the norm."""
         # At a norm of zero the subgradient is zero too, so with no allowance there is no test.
         if not self.allowance and isinstance(self.strength, Tensor):

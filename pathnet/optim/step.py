@@ -88,7 +88,7 @@ class TrainingStep:
         output = y if as_it_is else y.view(self.output_shape).to(dtype)
         loss, grad_y = losses.value_and_gradient(self.loss, output, target, sample_weight)
         grad_y = checks.contiguous(grad_y if as_it_is else grad_y.reshape(y.shape).to(y.dtype))
-        grad_norm = update.settings.penalty.slope(norm)
+        grad_norm = update.settings.penalty.gradient(norm)
         with internals.labelled("pathnet::step"):
             route.backward(x, weights, saved, grad_y, grad_norm, grad_x, update.step(loss, norm))
         if self.ranks is not None and grad_x is not None:

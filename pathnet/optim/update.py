@@ -149,7 +149,7 @@ class Update(NamedTuple):
             if objective is None:
                 neurons = plan.for_norm(first.device, first.dtype, forced.choice, self.power)
                 norm = self.output_scale * neurons.path_norm(weights, self.order)
-                grad_norm = self.output_scale * self.settings.penalty.slope(norm)
+                grad_norm = self.output_scale * self.settings.penalty.gradient(norm)
                 neurons.path_norm_backward(weights, self.order, grad_norm, gradients, True)
             present = [gradient for gradient in gradients if gradient is not None]
             stored_step.take(weights, gradients, self.step(objective, norm), present)

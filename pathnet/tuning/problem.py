@@ -114,7 +114,8 @@ class Problem:
         leaves = [t.requires_grad_(needs_grad) for t, needs_grad in pairs if t is not None]
         leaves = [leaf for leaf in leaves if leaf.requires_grad]
         if mode == "step":
-            optimizer = FusedAdam(layer, penalty=0.01, **{"lr": 0.0, "betas": (0.0, 0.999)} | adam)
+            adam = {"lr": 0.0, "penalty": 0.01, "betas": (0.0, 0.999), **adam}
+            optimizer = FusedAdam(layer, **adam)
             optimizer._warns_of_ranks = False
             return lambda: [
                 optimizer.train_step(x, grad_y),

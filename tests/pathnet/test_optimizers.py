@@ -437,7 +437,7 @@ def test_a_setting_of_the_wrong_type_is_named(setup, kind, wrong):
 @pytest.mark.parametrize(
     ("loss", "error", "message"),
     [
-        (torch.nn.MSELoss, TypeError, r"class MSELoss; pass an instance: MSELoss\(\)"),
+        (torch.nn.MSELoss, TypeError, r"class MSELoss; pass an instance, such as MSELoss\(\)"),
         (pathnet.Hinge, TypeError, "class Hinge"),
         (lambda y, target: 1.0, TypeError, "the loss returned 1.0; it must return a tensor"),
         (lambda y, target: target.mean(), RuntimeError, "the loss has no gradient"),
