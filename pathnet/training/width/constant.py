@@ -55,7 +55,7 @@ def best_constant(
         norm = torch.linalg.vector_norm(c, objective.order)
         outward = c.sign() if objective.order == 1 else (c / norm).nan_to_num(0)
         price = objective.penalty.value(norm)
-        return float(value + price), gradient + objective.penalty.slope(norm) * outward
+        return float(value + price), gradient + objective.penalty.gradient(norm) * outward
 
     least = value_and_gradient(best)[0]
     least = math.inf if math.isnan(least) else least

@@ -23,7 +23,7 @@ def grown(
         return neurons
     y, norm = objective.output_and_norm(neurons.weights)
     added = _random(neurons.weights, width - neurons.width, objective.samples.x, generator)
-    sizes, price = objective.mass_factors(added)[0], objective.penalty.slope(norm)
+    sizes, price = objective.mass_factors(added)[0], objective.penalty.gradient(norm)
     gradient = (objective.grad_output_weight(added, objective.grad_y(y)) / sizes).nan_to_num(
         0, 0, 0
     )

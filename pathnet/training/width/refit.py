@@ -27,7 +27,7 @@ def refitted(neurons: Neurons, objective: Objective, generator: Generator) -> Ne
     incoming, outgoing = objective.mass_factors(weights)
     units, masses = incoming.where(incoming > 0, 1), incoming * outgoing
     hidden = reference.activations(objective.samples.x, weights, objective.power).div_(units)
-    outputs, price = weights.output_weight * units, objective.penalty.slope(norm)
+    outputs, price = weights.output_weight * units, objective.penalty.gradient(norm)
     outward = outputs.sign() if objective.order == 1 else (outputs / masses).nan_to_num(0, 0, 0)
     gradient = hidden.T @ grad_y + price * outward.T
     rows = hidden * _curvatures(objective, y, grad_y).sqrt()[:, None]
