@@ -10,7 +10,8 @@ PER_BACKEND := tests/kernels/test_layer.py tests/kernels/test_steps.py
 INTERPRETED := $(addprefix tests/kernels/test_,triton.py triton_streamed.py planted_terms.py)
 
 .PHONY: train setup test test-compiled test-simulated test-interpreted lint test-full
-.PHONY: test-sanitized test-old-torch test-old-triton test-platforms emulate benchmark gpu-check
+.PHONY: test-long test-exhaustive test-sanitized test-old-torch test-old-triton test-platforms
+.PHONY: emulate rehearse benchmark gpu-check
 
 # The paper's run from all 10,000 neurons. A mode in ARGS takes the place of this one.
 MODE = $(if $(filter --no-shrink,$(ARGS)),,--drop-only)
@@ -50,14 +51,28 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
 
-REHEARSED := check step headline train tests tune layer
-test-full: SLOW = 1
-test-full: test test-sanitized test-old-torch test-old-triton test-platforms
-	$(PYTEST) -m full
-	$(SIMULATED) -m '(gpu or simulated) and full'
-	TRITON_INTERPRET=1 $(PYTEST) -m full $(INTERPRETED)
-	$(MAKE) emulate
-	$(MAKE) gpu-check DEVICE=cpu PYTHON=$(BIN)/python OUT=build/rehearsal STAGES='$(REHEARSED)'
+# Two parts run at a time, and one that fails does not stop the others.
+FULL_PARTS := test-platforms test-sanitized test-old-torch test-old-triton test test-long emulate
+test-full: setup
+	$(MAKE) --keep-going --jobs=2 --output-sync=line SLOW=1 $(FULL_PARTS) rehearse
+
+LONG := full and not exhaustive
+test-long: setup
+	failed=0; \
+	$(PYTEST) -m '$(LONG)' || failed=1; \
+	$(SIMULATED) -m '(gpu or simulated) and $(LONG)' || failed=1; \
+	TRITON_INTERPRET=1 $(PYTEST) -m '$(LONG)' $(INTERPRETED) || failed=1; \
+	exit $$failed
+
+# The combinations of architectures, dtypes and shapes that test-full leaves out. It takes hours.
+test-exhaustive: setup
+	$(PYTEST) -m exhaustive
+	$(SIMULATED) -m '(gpu or simulated) and exhaustive'
+
+# One call for each stage, since a call leaves out a stage for which it has too little time left.
+rehearse: setup
+	for stage in check step headline train tests tune layer; do \
+		$(MAKE) gpu-check DEVICE=cpu PYTHON=$(BIN)/python OUT=build/rehearsal STAGES=$$stage || exit; done
 
 SANITIZE := -O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all
 test-sanitized: setup
@@ -68,19 +83,26 @@ test-sanitized: setup
 		tests/kernels/test_sparse.py tests/kernels/test_pair_sum.py tests/pathnet/test_solver.py \
 		-k 'not reference and not checked and not two_to_the_31'
 
-# Triton 3.6's interpreter needs numpy under 2.4.
+# The oldest PyTorch brings Triton 3.6, whose interpreter needs numpy under 2.4.
 OLD_TORCH ?= 2.11.0
-test-old-torch: setup
-	$(PYTHON) -m venv .venv-old
-	.venv-old/bin/pip install --quiet torch==$(OLD_TORCH) 'numpy<2.4' -e '.[dev]'
-	$(MAKE) --old-file=setup test BIN=.venv-old/bin
+OLD_VENV ?= .venv-old
+$(OLD_VENV)/installed: pyproject.toml setup.py | setup
+	$(PYTHON) -m venv $(OLD_VENV)
+	$(OLD_VENV)/bin/pip install --quiet torch==$(OLD_TORCH) 'numpy<2.4' -e '.[dev]'
+	touch $@
 
-# Each release schedules the matmuls in its own way, so each gets the race scan and the emulator.
+# The default tests, and then every GPU test but the emulator's long ones.
+test-old-torch: $(OLD_VENV)/installed
+	$(MAKE) --old-file=setup BIN=$(OLD_VENV)/bin SLOW= test-compiled test-interpreted
+	$(MAKE) --old-file=setup BIN=$(OLD_VENV)/bin MARKS='(not full or gpu and not exhaustive)' test-simulated
+
+# Each release schedules the matmuls in its own way, so each gets the scans and the emulator.
+FOR_SM_90 := -m 'not full' -k 90 $(addprefix tests/kernels/test_,triton_compiles.py streamed_compiled.py)
 test-old-triton: setup
 	for version in 3.6.0 3.7.1; do \
 		$(BIN)/pip install --quiet --no-deps --upgrade --target build/triton-$$version triton==$$version && \
-		PYTHONPATH=build/triton-$$version $(PYTEST) -m '' -k '90 and not first_use' \
-			$(addprefix tests/kernels/test_,triton_compiles.py emulated.py streamed_compiled.py) || exit; done
+		PYTHONPATH=build/triton-$$version $(PYTEST) $(FOR_SM_90) || exit; done
+	PYTHONPATH=build/triton-3.7.1 $(SIMULATED) -m 'not full' -k 90 tests/kernels/test_emulated.py
 
 # Installs its compilers and emulators with apt. TARGETS="arm windows" picks some.
 TARGETS ?= all
