@@ -17,9 +17,10 @@ from pathnet.dispatch import planning
 from pathnet.functional import NormName
 from pathnet.kernels.contract import Plan
 from pathnet.modules import finding, forwards
-from pathnet.modules.blocks import DROPOUT, Block, class_name
+from pathnet.modules.blocks import DROPOUT, Block, class_name, layer_call
 from pathnet.modules.finding import UNFUSED_CLASS
 from pathnet.modules.forwards import Method
+from pathnet.modules.rewriting import Roles
 
 _METHODS = ("forward", "_ff_block")
 
@@ -31,11 +32,13 @@ class Mark(NamedTuple):
         norm: the blocks' norm in `total_path_norm`.
         blocks: the names of the parts of each block that `fuse` found.
         named: the block that the user named, if any.
+        roles: the roles of the attributes that the module's own code mentions.
     """
 
     norm: NormName | None = None
     blocks: tuple[tuple[str, ...], ...] = ()
     named: tuple[str, ...] | None = None
+    roles: Roles = ()
 
     @staticmethod
     def plan_for(model: nn.Module, x: Tensor, compiled: bool) -> Plan:
@@ -67,7 +70,7 @@ def _plan_of(block: Block, x: Tensor, compiled: bool) -> Plan:
             "plan_for cannot know the rate that a forward will give to F.dropout; hold an "
             "nn.Dropout in the module instead"
         )
-    if (call := block.as_layer(x)) is None:
+    if (call := layer_call(block.names, block.parts, x)) is None:
         return Plan("reference", "formula", block.why_not_fusable() or "its modules must be called")
     if compiled:
         return Plan(*planning.traced_plan(x, call[0], 0, call[1]))

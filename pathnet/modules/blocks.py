@@ -1,13 +1,13 @@
-"""A block is Linear, ReLU, Linear, with or without dropout. This file checks and runs one."""
+"""A block is Linear, ReLU, Linear, with or without dropout. This file inspects one."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import nn
 from torch.nn import Dropout, Linear, ReLU
 
-from pathnet import functional
 from pathnet.dispatch import checks, inspection, patches
 from pathnet.kernels import internals
 from pathnet.kernels.contract import Weights
@@ -20,8 +20,13 @@ MIDDLES = (("relu",), ("relu", "dropout"), ("dropout", "relu"))
 """The roles that may lie between a block's two Linears."""
 
 _ROLES: dict[type, str] = {Linear: "linear", ReLU: "relu", Dropout: "dropout"}
-_FUNCTIONS = {RELU: torch.relu, DROPOUT: F.dropout}
-_ONE_DTYPE = [{dtype} for dtype in checks.FLOAT_DTYPES]
+_FUNCTIONS = {RELU: ReLU(), DROPOUT: Dropout(0.0)}
+"""Stand-ins for those calls. The caller of `F.dropout` adds its own rate."""
+
+_NOT_PLAIN = "its parts are no plain Linears and ReLU"
+
+Call = tuple[Weights, float]
+"""The weights and the dropout rate with which the layer computes a block."""
 
 
 def check_model(model: object) -> None:
@@ -50,6 +55,62 @@ def class_name(cls: type) -> str:
     return f"{cls.__module__.partition('.')[0]}.{cls.__name__}"
 
 
+def parts_of(owner: nn.Module, names: Sequence[str]) -> list[Any]:
+    modules = owner._modules
+    return [
+        modules[name] if name in modules else _FUNCTIONS.get(name) or getattr(owner, name, None)
+        for name in names
+    ]
+
+
+def layer_call(names: Sequence[str], parts: Sequence[Any], x: Any) -> Call | None:
+    """Return how the layer computes these parts on x, or None if the parts must be called."""
+    if type(x) not in checks.PLAIN or x.is_nested:
+        return None
+    if internals.is_exporting() or inspection.has_global_hooks():
+        return None
+    call = _read(names, parts)
+    return None if isinstance(call, str) else call
+
+
+def _read(names: Sequence[str], parts: Sequence[Any]) -> Call | str:
+    """Return the parts' weights and dropout rate, or why the layer cannot stand in for them.
+
+    This runs in every call of a fused block, so it makes few calls of its own.
+    """
+    first, *middle, last = parts
+    if type(first) is not Linear or type(last) is not Linear:
+        return _NOT_PLAIN
+    has_relu, dropout = False, 0.0
+    for part in middle:
+        if type(part) is ReLU or role_of(part) == "relu":
+            has_relu = True
+        elif type(part) is Dropout:
+            dropout = part.p if part.training else 0.0
+        else:
+            return _NOT_PLAIN
+    hidden, output = first._parameters, last._parameters
+    if not (has_relu and "weight" in hidden and "weight" in output):
+        return _NOT_PLAIN
+    if not ("bias" in hidden and "bias" in output):
+        return _NOT_PLAIN
+    for part in parts:
+        if type(part) in _ROLES and (
+            inspection.has_hooks(part) or ("forward" in vars(part) and inspection.is_patched(part))
+        ):
+            return f"{names[parts.index(part)]} has a hook"
+    weights = Weights(hidden["weight"], hidden["bias"], output["weight"], output["bias"])
+    dtype = weights[0].dtype
+    for weight in weights:
+        if weight is not None and (type(weight) not in checks.PLAIN or weight.dtype != dtype):
+            return "its weights are quantised, sharded or of mixed dtypes"
+    if dtype not in checks.FLOAT_DTYPES:
+        return f"its weights are {dtype}"
+    if patched := patches.patched_torch_code():
+        return f"{patched} has been patched"
+    return weights, dropout
+
+
 class Block:
     """The attributes of a module that may form a block, as they are now. Make one for each use.
 
@@ -61,37 +122,7 @@ class Block:
         self, owner: nn.Module, names: tuple[str, ...], skip_reason: str | None = None
     ) -> None:
         self.owner, self.names, self.skip_reason = owner, names, skip_reason
-        modules = owner._modules
-        self.parts: list[Any] = [
-            modules[name] if name in modules else _FUNCTIONS.get(name) or getattr(owner, name, None)
-            for name in names
-        ]
-
-    def __call__(self, x: Any, dropout: float = 0.0) -> Any:
-        """Return what calling the parts in a row gives. `dropout` is the rate of `F.dropout`."""
-        if (call := self.as_layer(x, dropout)) is not None:
-            return functional.evaluate(x, call[0], 0, call[1])[0]
-        for name, part in zip(self.names, self.parts, strict=True):
-            x = F.dropout(x, dropout) if name == DROPOUT else part(x)
-        return x
-
-    def as_layer(self, x: Any, dropout: float = 0.0) -> tuple[Weights, float] | None:
-        """Return the weights and dropout rate of this call, or None if the parts must be called."""
-        if not isinstance(x, Tensor) or x.is_nested or not checks.are_plain(x):
-            return None
-        is_traced = not torch.compiler.is_compiling() and internals.is_transformed()
-        if is_traced or internals.is_exporting():
-            return None
-        if inspection.has_global_hooks() or self.why_not_fusable():
-            return None
-        for part in self.parts:
-            if type(part) is Dropout and part.training:
-                dropout += part.p
-        return self._weights(), dropout
-
-    def _weights(self) -> Weights:
-        first, last = self.parts[0]._parameters, self.parts[-1]._parameters
-        return Weights(first["weight"], first["bias"], last["weight"], last["bias"])
+        self.parts = parts_of(owner, names)
 
     def why_no_relu(self) -> str | None:
         """Return why the activation is no ReLU. Such parts are no block, and have no path norm."""
@@ -113,24 +144,11 @@ class Block:
                 return f"{name} is a {class_name(type(part))}, and no plain Linear"
             if "weight" not in part._parameters or "bias" not in part._parameters:
                 return f"{name} has weights that a mask or a hook computes"
-        weights = self._weights()
-        if weights.hidden_weight.shape[0] != weights.output_weight.shape[-1]:
+        if self.parts[0].weight.shape[0] != self.parts[-1].weight.shape[-1]:
             return f"{self.names[0]} and {self.names[-1]} differ in width"
         return None
 
     def why_not_fusable(self) -> str | None:
         """Return why a call must run the original code."""
-        if reason := self.why_not_plain():
-            return reason
-        if patched := patches.patched_torch_code():
-            return f"{patched} has been patched"
-        for name, part in zip(self.names, self.parts, strict=True):
-            if isinstance(part, nn.Module) and (
-                inspection.has_hooks(part) or inspection.is_patched(part)
-            ):
-                return f"{name} has a hook"
-        weights = self._weights()
-        dtypes = {weight.dtype for weight in weights if weight is not None}
-        if not checks.are_plain(*weights) or dtypes not in _ONE_DTYPE:
-            return "its weights are quantised, complex, sharded or of mixed dtypes"
-        return None
+        call = self.why_not_plain() or _read(self.names, self.parts)
+        return call if isinstance(call, str) else None

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from types import FunctionType
 from typing import Any
 
@@ -65,7 +65,7 @@ def block_method(cls: type) -> str:
         return "forward"
     if is_library_method(cls, "forward", ENCODER_LAYER):  # whose fast path mentions linear1
         return "_ff_block"
-    return "forward" if "linear1" in names_in(original_method(cls, "forward")) else "_ff_block"
+    return "forward" if "linear1" in _names_in(original_method(cls, "forward")) else "_ff_block"
 
 
 @internals.constant_when_compiled
@@ -77,9 +77,9 @@ def has_known_code(cls: type) -> bool:
     return known is not None and is_library_method(cls, block_method(cls), known)
 
 
-def spans_in(sequential: nn.Module) -> tuple[tuple[int, int, bool], ...]:
+def spans_in(parts: Iterable[Any]) -> tuple[tuple[int, int, bool], ...]:
     """Return (start, stop, has_relu) for each two Linears with one or two modules between them."""
-    return _spans(tuple([role_of(module) for module in sequential._modules.values()]))
+    return _spans(tuple(map(role_of, parts)))
 
 
 @internals.constant_when_compiled
@@ -101,20 +101,23 @@ def _cached_spans(roles: tuple[str | None, ...]) -> tuple[tuple[int, int, bool],
     return tuple(spans)
 
 
-def names_in(method: Any) -> tuple[str, ...]:
+def _names_in(method: Any) -> tuple[str, ...]:
     """Return the globals and attributes that a method mentions, under its decorators."""
     if hasattr(method, "__wrapped__"):
         method = inspect.unwrap(method)
     return method.__code__.co_names if isinstance(method, FunctionType) else ()
 
 
-def roles_in(
-    module: nn.Module, mentioned: tuple[str, ...], named: tuple[str, ...] | None
-) -> rewriting.Roles:
-    """Return the roles of the mentioned attributes, or none if they cannot form a block."""
-    roles, modules, attributes = [], module._modules, module.__dict__
+@internals.constant_when_compiled
+def _mentioned_by(cls: type) -> tuple[str, ...]:
+    return _names_in(original_method(cls, block_method(cls)))
+
+
+def roles_in(module: nn.Module, named: tuple[str, ...] | None = None) -> rewriting.Roles:
+    """Return the roles of the attributes that `block_method` mentions, if they can form a block."""
+    mentioned, roles = _mentioned_by(type(module)), []
     for name in mentioned:
-        part = modules[name] if name in modules else attributes.get(name)
+        part = module._modules[name] if name in module._modules else module.__dict__.get(name)
         role = role_of(part) if callable(part) else None
         if role == "dropout" and not isinstance(part, nn.Module):
             continue
@@ -125,18 +128,10 @@ def roles_in(
     return tuple(roles) if has_relu and found.count("linear") > 1 else ()
 
 
-def rewrite_of(
-    module: nn.Module, named: tuple[str, ...] | None = None, method: Any = None
-) -> rewriting.Rewrite:
-    """Return the rewrite of one of the module's methods, by default its `block_method`."""
-    method = method or original_method(type(module), block_method(type(module)))
-    return rewriting.rewrite(method, roles_in(module, names_in(method), named))
-
-
-# torch.compile holds the results of these two as constants, since it cannot trace them.
-@internals.constant_when_compiled
-def _mentioned_by(cls: type) -> tuple[str, ...]:
-    return names_in(original_method(cls, block_method(cls)))
+def rewrite_of(module: nn.Module, named: tuple[str, ...] | None = None) -> rewriting.Rewrite:
+    """Return the rewrite of the module's `block_method`."""
+    method = original_method(type(module), block_method(type(module)))
+    return rewriting.rewrite(method, roles_in(module, named))
 
 
 @internals.constant_when_compiled
@@ -152,11 +147,12 @@ def blocks_of(module: nn.Module, named: tuple[str, ...] | None) -> list[Block]:
     cls = type(module)
     known = known_class(cls)
     if has_known_code(cls):
-        listed = [KNOWN[known]] if known else [tuple(module._modules)[i:j] for i, j, _ in spans_in(module)]
+        names, spans = tuple(module._modules), spans_in(module._modules.values())
+        listed = [KNOWN[known]] if known else [names[start:stop] for start, stop, _ in spans]
         if not named or (named[0], named[-1]) in [(each[0], each[-1]) for each in listed]:
             return [Block(module, each) for each in listed]
     named = named or (KNOWN[known] if known else None)
-    in_source, skip_reason = _blocks_in_source(cls, roles_in(module, _mentioned_by(cls), named))
+    in_source, skip_reason = _blocks_in_source(cls, roles_in(module, named))
     if named and not in_source:
         return [Block(module, named, skip_reason)]
     return [Block(module, each) for each in in_source]

@@ -10,7 +10,7 @@ from torch import nn
 
 from pathnet.dispatch import checks, inspection
 from pathnet.functional import NormName
-from pathnet.modules import adapters, finding
+from pathnet.modules import adapters, finding, rewriting
 from pathnet.modules.adapters import Mark, mark_of
 from pathnet.modules.blocks import DROPOUT, RELU, Block, check_model, role_of
 from pathnet.modules.finding import Named
@@ -86,7 +86,8 @@ def fuse(model: nn.Module, *, blocks: Named | None = None, norm: NormName = "l1"
         candidates = finding.blocks_of(module, named)
         found = [block for block in candidates if not block.why_no_relu()]
         if candidates or mark_of(module).norm or module is model:
-            module.__dict__["_pathnet"] = Mark(norm, tuple(block.names for block in found), named)
+            names, roles = tuple(block.names for block in found), finding.roles_in(module, named)
+            module.__dict__["_pathnet"] = Mark(norm, names, named, roles)
         for block in found:
             in_blocks |= {id(block.parts[0]), id(block.parts[-1])}
             if reason := _why_skipped(block, named) or _fuse_owner(block):
@@ -111,10 +112,10 @@ def fuse(model: nn.Module, *, blocks: Named | None = None, norm: NormName = "l1"
 def _why_skipped(block: Block, named: tuple[str, ...] | None) -> str | None:
     owner, cls = block.owner, type(block.owner)
     method = finding.block_method(cls)
-    if reason := block.why_not_fusable():
-        return reason
     if block.skip_reason:
         return f"it counts in the norm, but runs its own code: {block.skip_reason}"
+    if reason := block.why_not_fusable():
+        return reason
     if inspection.is_patched(owner, method) and not adapters.is_fused(owner):
         return f"{cls.__name__}'s {method} has been replaced"
     if not finding.has_known_code(cls) and finding.rewrite_of(owner, named).reads_class:
@@ -135,13 +136,13 @@ def _notes(module: nn.Module, prefix: str, candidates: list[Block]) -> dict[str,
     """Return what is known of why some of the module's Linears are in no block, by their names."""
     if candidates:
         return {prefix + block.names[0]: block.why_no_relu() or "" for block in candidates}
-    method = finding.original_method(type(module), finding.block_method(type(module)))
-    roles = finding.roles_in(module, finding.names_in(method), None)
+    roles = finding.roles_in(module)
     if not roles:
         return {}
-    note = finding.rewrite_of(module).skip_reason
+    method = finding.original_method(type(module), finding.block_method(type(module)))
+    note = rewriting.rewrite(method, roles).skip_reason
     # Code is suggested only for a block that the source shows, under a decorator.
-    match finding.rewrite_of(module, method=inspect.unwrap(method)).blocks:
+    match rewriting.rewrite(inspect.unwrap(method), roles).blocks:
         case [names]:
             named = {prefix[:-1]: tuple(name for name in names if name not in (RELU, DROPOUT))}
             return {prefix + names[0]: f"{note}; if it is a block, name it with blocks={named}"}

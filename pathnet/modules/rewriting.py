@@ -29,8 +29,9 @@ class Rewrite(NamedTuple):
 
     Attributes:
         blocks: the names of each block's parts.
-        function: the method, with `pathnet_block(self, names)(x, rate)` for each block. It takes
-            `pathnet_block` as a keyword. `rate` is that of a call of `F.dropout`, if there is one.
+        function: the method, with `pathnet_block(self, names, x, original, rate)` for each block.
+            It takes `pathnet_block` as a keyword. `original(x)` is the block's own expression, and
+            `rate` is that of a call of `F.dropout`, if there is one.
         skip_reason: why no block was found, if none was.
         functions: dotted names such as ("F", "relu"), with the role that each was taken to have.
         reads_class: whether the method uses the class of `self`, which `fuse` would change.
@@ -225,11 +226,14 @@ class _Rewriter(ast.NodeTransformer):
         if not last or tuple(step.role for step in steps[1:]) not in MIDDLES:
             return node
         self.blocks.append(names := tuple(step.name for step in (*steps, last)))
-        block = ast.parse(f"pathnet_block({self.owner}, {names})", mode="eval").body
-        for each in ast.walk(block):
+        source = f"pathnet_block({self.owner}, {names}, pathnet_x, lambda pathnet_x: None)"
+        call: Any = ast.parse(source, mode="eval").body
+        for each in ast.walk(call):
             ast.copy_location(each, node)
-        arguments = [steps[0].input, *(step.rate for step in steps if step.rate)]
-        return ast.copy_location(ast.Call(block, arguments, []), node)
+        call.args[2] = steps[0].swap_input(call.args[2])
+        call.args[3].body = node
+        call.args += [step.rate for step in steps if step.rate]
+        return call
 
     def _join(self, before: Any, statement: Any, later: list[ast.stmt]) -> None:
         """Move the steps of `h = relu(self.up(x))` to the one use of h, in the next statement."""
