@@ -6,9 +6,9 @@ instance's attributes would be shared with shallow copies, and run the original'
 
 import copyreg
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from types import MethodType
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
@@ -25,7 +25,7 @@ from pathnet.modules.rewriting import Roles
 _METHODS = ("forward", "_ff_block")
 
 
-class Mark(NamedTuple):
+class Mark:
     """The attribute `_pathnet` of a model that was given to `fuse`, and of each block's owner.
 
     Attributes:
@@ -33,12 +33,24 @@ class Mark(NamedTuple):
         blocks: the names of the parts of each block that `fuse` found.
         named: the block that the user named, if any.
         roles: the roles of the attributes that the module's own code mentions.
+        plain_calls: for each kind of call so far, whether the planner left it to PyTorch.
     """
 
-    norm: NormName | None = None
-    blocks: tuple[tuple[str, ...], ...] = ()
-    named: tuple[str, ...] | None = None
-    roles: Roles = ()
+    norm: NormName | None
+    blocks: tuple[tuple[str, ...], ...]
+    named: tuple[str, ...] | None
+    roles: Roles
+    plain_calls: dict[Hashable, bool]
+
+    # Pickles of release 0.3 call only __new__, with three arguments.
+    def __new__(cls, norm: Any, blocks: Any, named: Any, roles: Roles = ()) -> "Mark":
+        mark = super().__new__(cls)
+        mark.norm, mark.blocks, mark.named, mark.roles = norm, blocks, named, roles
+        mark.plain_calls = {}
+        return mark
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Mark, (self.norm, self.blocks, self.named, self.roles)
 
     @staticmethod
     def plan_for(model: nn.Module, x: Tensor, compiled: bool) -> Plan:
@@ -50,8 +62,11 @@ class Mark(NamedTuple):
         raise ValueError("the model has no fused block; the report of pathnet.fuse says why")
 
 
+_NO_MARK = Mark(None, (), None)
+
+
 def mark_of(module: nn.Module) -> Mark:
-    return module.__dict__.get("_pathnet", Mark())
+    return module.__dict__.get("_pathnet", _NO_MARK)
 
 
 def is_fused(module: nn.Module) -> bool:
@@ -70,7 +85,7 @@ def _plan_of(block: Block, x: Tensor, compiled: bool) -> Plan:
             "plan_for cannot know the rate that a forward will give to F.dropout; hold an "
             "nn.Dropout in the module instead"
         )
-    if (call := layer_call(block.names, block.parts, x)) is None:
+    if (call := layer_call(block.parts, x)) is None:
         return Plan("reference", "formula", block.why_not_fusable() or "its modules must be called")
     if compiled:
         return Plan(*planning.traced_plan(x, call[0], 0, call[1]))

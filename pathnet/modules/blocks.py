@@ -19,7 +19,7 @@ RELU, DROPOUT = "relu()", "dropout()"
 MIDDLES = (("relu",), ("relu", "dropout"), ("dropout", "relu"))
 """The roles that may lie between a block's two Linears."""
 
-_ROLES: dict[type, str] = {Linear: "linear", ReLU: "relu", Dropout: "dropout"}
+PLAIN_ROLES: dict[type, str] = {Linear: "linear", ReLU: "relu", Dropout: "dropout"}
 _FUNCTIONS = {RELU: ReLU(), DROPOUT: Dropout(0.0)}
 """Stand-ins for those calls. The caller of `F.dropout` adds its own rate."""
 
@@ -36,7 +36,7 @@ def check_model(model: object) -> None:
 
 def role_of(part: object) -> str | None:
     """Return "linear", "relu", "dropout" or None. Adapters and quantised Linears are "linear"."""
-    if role := _ROLES.get(type(part)):
+    if role := PLAIN_ROLES.get(type(part)):
         return role
     if part is F.relu or part is torch.relu or part is torch.relu_:
         return "relu"
@@ -63,21 +63,19 @@ def parts_of(owner: nn.Module, names: Sequence[str]) -> list[Any]:
     ]
 
 
-def layer_call(names: Sequence[str], parts: Sequence[Any], x: Any) -> Call | None:
+def layer_call(parts: Sequence[Any], x: Any) -> Call | None:
     """Return how the layer computes these parts on x, or None if the parts must be called."""
     if type(x) not in checks.PLAIN or x.is_nested:
         return None
-    if internals.is_exporting() or inspection.has_global_hooks():
+    is_traced = not torch.compiler.is_compiling() and internals.is_transformed()
+    if is_traced or internals.is_exporting() or inspection.has_global_hooks():
         return None
-    call = _read(names, parts)
+    call = _read(parts)
     return None if isinstance(call, str) else call
 
 
-def _read(names: Sequence[str], parts: Sequence[Any]) -> Call | str:
-    """Return the parts' weights and dropout rate, or why the layer cannot stand in for them.
-
-    This runs in every call of a fused block, so it makes few calls of its own.
-    """
+def _read(parts: Sequence[Any], names: Sequence[str] = ()) -> Call | str:
+    """Return the parts' weights and dropout rate, or why the layer cannot stand in for them."""
     first, *middle, last = parts
     if type(first) is not Linear or type(last) is not Linear:
         return _NOT_PLAIN
@@ -95,10 +93,10 @@ def _read(names: Sequence[str], parts: Sequence[Any]) -> Call | str:
     if not ("bias" in hidden and "bias" in output):
         return _NOT_PLAIN
     for part in parts:
-        if type(part) in _ROLES and (
-            inspection.has_hooks(part) or ("forward" in vars(part) and inspection.is_patched(part))
+        if type(part) in PLAIN_ROLES and (
+            inspection.has_hooks(part) or inspection.is_patched(part)
         ):
-            return f"{names[parts.index(part)]} has a hook"
+            return f"{names[parts.index(part)] if names else 'a part'} has a hook"
     weights = Weights(hidden["weight"], hidden["bias"], output["weight"], output["bias"])
     dtype = weights[0].dtype
     for weight in weights:
@@ -150,5 +148,5 @@ class Block:
 
     def why_not_fusable(self) -> str | None:
         """Return why a call must run the original code."""
-        call = self.why_not_plain() or _read(self.names, self.parts)
+        call = self.why_not_plain() or _read(self.parts, self.names)
         return call if isinstance(call, str) else None

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from types import FunctionType
 from typing import Any
 
@@ -77,13 +77,9 @@ def has_known_code(cls: type) -> bool:
     return known is not None and is_library_method(cls, block_method(cls), known)
 
 
-def spans_in(parts: Iterable[Any]) -> tuple[tuple[int, int, bool], ...]:
-    """Return (start, stop, has_relu) for each two Linears with one or two modules between them."""
-    return _spans(tuple(map(role_of, parts)))
-
-
 @internals.constant_when_compiled
-def _spans(roles: tuple[str | None, ...]) -> tuple[tuple[int, int, bool], ...]:
+def spans_of(roles: tuple[str | None, ...]) -> tuple[tuple[int, int, bool], ...]:
+    """Return (start, stop, has_relu) for each two Linears with one or two modules between them."""
     return _cached_spans(roles)
 
 
@@ -147,7 +143,8 @@ def blocks_of(module: nn.Module, named: tuple[str, ...] | None) -> list[Block]:
     cls = type(module)
     known = known_class(cls)
     if has_known_code(cls):
-        names, spans = tuple(module._modules), spans_in(module._modules.values())
+        names = tuple(module._modules)
+        spans = spans_of(tuple([role_of(part) for part in module._modules.values()]))
         listed = [KNOWN[known]] if known else [names[start:stop] for start, stop, _ in spans]
         if not named or (named[0], named[-1]) in [(each[0], each[-1]) for each in listed]:
             return [Block(module, each) for each in listed]

@@ -21,6 +21,8 @@ from torch.utils.checkpoint import checkpoint
 import pathnet
 from pathnet import functional
 from pathnet.kernels.cpu import sparse
+from pathnet.kernels.planning import plan as planner
+from tests import routes
 from tests.conftest import ROOT
 from tests.pathnet.models import MODELS, TOKENS, Own, mlp, on_numbers, on_tokens, opt, results, t5
 from tests.pathnet.test_fit import FIXTURES
@@ -94,6 +96,7 @@ def test_the_kernels_serve_both_passes_and_show_in_the_profiler(name, route, on_
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/models.md"])
+@routes.planning_for(routes.ZEN_4)
 def test_the_manuals_fused_model_runs_a_kernel(page, tmp_path):
     script = tmp_path / "example.py"
     script.write_text((ROOT / page).read_text().split("```python")[1].split("```")[0])
@@ -104,6 +107,7 @@ def test_the_manuals_fused_model_runs_a_kernel(page, tmp_path):
     assert pathnet.plan_for(scope["model"], scope["x"]).route == "dense"
 
 
+@routes.planning_for(routes.ZEN_4)
 def test_a_wide_block_with_few_active_pairs_takes_the_sparse_route_by_itself():
     plain = nn.TransformerEncoderLayer(256, 4, dropout=0, batch_first=True)
     x = torch.randn(8, 32, 256, requires_grad=True)
@@ -198,6 +202,46 @@ def test_it_compiles_whole(name):
     assert_close(results(compiled, on_numbers), results(plain, on_numbers), **CLOSE)
     assert ("pathnet.layer" in graphs[0]) == (name != "own")
     assert (pathnet.plan_for(compiled, torch.ones(2, 8)).route == "formula") == (name == "own")
+
+
+def test_a_warm_block_takes_the_route_that_a_fresh_one_would(fused_calls):
+    """Only calls on four rows, in eval mode and with all weights trained, are left to PyTorch."""
+
+    def choose(request, choice, backend):
+        is_plain = request.n == 4 and request.m == 40 and all(request.wanted[1:]) and not is_tuned
+        is_plain = is_plain and request.dtype == torch.float32 and not request.dropout
+        route = "formula" if is_plain else "products"
+        return route if choice.route is None else choice.route, None, "a test", False
+
+    def is_planned(rows=4):
+        """Whether the second of two calls still reaches the layer."""
+        model(torch.ones(rows, 8))
+        fused_calls.reset_mock()
+        model(torch.ones(rows, 8))
+        return fused_calls.called
+
+    pathnet.fuse(model := mlp()[:4].eval())
+    is_tuned = False
+    try:
+        with mock.patch.object(planner, "_choose", choose):
+            planner.forget()
+            assert not is_planned()
+            assert is_planned(rows=5)
+            for context in (torch.no_grad(), torch.autocast("cpu"), pathnet.use_route("dense")):
+                with context:
+                    assert is_planned()
+            for switch in (model.train, lambda on: model[0].bias.requires_grad_(not on)):
+                switch(True)
+                assert is_planned()
+                switch(False)
+                assert not is_planned()
+            first, last, model[0], model[3] = model[0], model[3], nn.Linear(8, 9), nn.Linear(9, 8)
+            assert is_planned()
+            model[0], model[3], is_tuned = first, last, True
+            planner.forget()
+            assert is_planned()
+    finally:
+        planner.forget()
 
 
 def test_the_plan_of_a_model_is_its_first_blocks():

@@ -77,7 +77,8 @@ def test_every_copy_runs_its_own_weights(name, fused_calls):  # noqa: F811
             for key, weight in module.named_parameters(recurse=False):
                 module._parameters[key] = nn.Parameter(weight.detach().flip(0))
         fused_calls.reset_mock()
-        found, expected = results(copies[1], call), results(copies[0], call)
+        with pathnet.use_route("dense"):
+            found, expected = results(copies[1], call), results(copies[0], call)
         assert_close(found, expected, **CLOSE, msg=how)
         assert not torch.allclose(expected[0], original[0], **CLOSE), how
         assert fused_calls.call_count == (0 if how == "higher" else len(blocks)), how

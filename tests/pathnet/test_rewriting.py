@@ -213,7 +213,8 @@ def test_a_reloaded_forward_runs(edit, reload, fuse_again, tmp_path, fused_calls
     if fuse_again:
         pathnet.fuse(model)
     fused_calls.reset_mock()
-    assert_close(model(x), plain(x))
+    with pathnet.use_route("dense"):
+        assert_close(model(x), plain(x))
     assert not torch.allclose(plain(x), before)
     assert fused_calls.call_count == ("relu" not in edit)
 
