@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 def _weights(layer: TwoLayerReLU, user: str) -> Weights:
     """Return the function's weights in float64. Like the norm, masses ignore forward hooks."""
-    return exact.widened(hooks.weights_of(layer, user))
+    return exact.scaled(hooks.stored_weights(layer, user), layer.output_scale)
 
 
 def neuron_masses(layer: TwoLayerReLU) -> Tensor:

@@ -38,7 +38,8 @@ def prune(layer: TwoLayerReLU, tolerance: float, input_bound: float = 1.0) -> Tw
     """
     checks.check_nonnegative("tolerance", tolerance)
     checks.check_positive("input_bound", input_bound)
-    hidden_weight, hidden_bias, output_weight, _ = exact.widened(hooks.weights_of(layer, "prune"))
+    weights = exact.scaled(hooks.stored_weights(layer, "prune"), layer.output_scale)
+    hidden_weight, hidden_bias, output_weight, _ = weights
     reach = input_bound * hidden_weight.abs().sum(1)
     reach = (reach if hidden_bias is None else reach + hidden_bias).relu() ** layer.power
     # A neuron moves each output one way only, so up and down have a budget each.
@@ -84,7 +85,7 @@ def subsample(
     """
     checks.check_count("width", width)
     checks.check_generator(generator)
-    weights = exact.widened(hooks.weights_of(layer, "subsample"))
+    weights = exact.scaled(hooks.stored_weights(layer, "subsample"), layer.output_scale)
     masses = reference.masses(weights, 1, layer.power).cpu()
     ends = masses.cumsum(0)
     checks.check_nonnegative("the path norm", float(ends[-1]))

@@ -23,11 +23,6 @@ PLAIN_ROLES: dict[type, str] = {Linear: "linear", ReLU: "relu", Dropout: "dropou
 _FUNCTIONS = {RELU: ReLU(), DROPOUT: Dropout(0.0)}
 """Stand-ins for those calls. The caller of `F.dropout` adds its own rate."""
 
-_NOT_PLAIN = "its parts are no plain Linears and ReLU"
-
-Call = tuple[Weights, float]
-"""The weights and the dropout rate with which the layer computes a block."""
-
 
 def check_model(model: object) -> None:
     if not isinstance(model, nn.Module):
@@ -63,50 +58,53 @@ def parts_of(owner: nn.Module, names: Sequence[str]) -> list[Any]:
     ]
 
 
-def layer_call(parts: Sequence[Any], x: Any) -> Call | None:
-    """Return how the layer computes these parts on x, or None if the parts must be called."""
+def layer_call(parts: Sequence[Any], x: Any) -> tuple[Weights, float] | None:
+    """Return the weights and dropout rate of a block's call, or None if its parts must run."""
     if type(x) not in checks.PLAIN or x.is_nested:
         return None
     is_traced = not torch.compiler.is_compiling() and internals.is_transformed()
     if is_traced or internals.is_exporting() or inspection.has_global_hooks():
         return None
-    call = _read(parts)
-    return None if isinstance(call, str) else call
-
-
-def _read(parts: Sequence[Any], names: Sequence[str] = ()) -> Call | str:
-    """Return the parts' weights and dropout rate, or why the layer cannot stand in for them."""
-    first, *middle, last = parts
-    if type(first) is not Linear or type(last) is not Linear:
-        return _NOT_PLAIN
     has_relu, dropout = False, 0.0
-    for part in middle:
-        if type(part) is ReLU or role_of(part) == "relu":
-            has_relu = True
-        elif type(part) is Dropout:
+    for part in parts[1:-1]:
+        if type(part) is Dropout:
             dropout = part.p if part.training else 0.0
+        elif role_of(part) == "relu":
+            has_relu = True
         else:
-            return _NOT_PLAIN
-    hidden, output = first._parameters, last._parameters
-    if not (has_relu and "weight" in hidden and "weight" in output):
-        return _NOT_PLAIN
-    if not ("bias" in hidden and "bias" in output):
-        return _NOT_PLAIN
-    for part in parts:
-        if type(part) in PLAIN_ROLES and (
-            inspection.has_hooks(part) or inspection.is_patched(part)
-        ):
-            return f"{names[parts.index(part)] if names else 'a part'} has a hook"
-    weights = Weights(hidden["weight"], hidden["bias"], output["weight"], output["bias"])
-    dtype = weights[0].dtype
+            return None
+    if not has_relu or _why_not_linear(parts[0]) or _why_not_linear(parts[-1]):
+        return None
+    if any(map(_is_hooked, parts)) or patches.patched_torch_code():
+        return None
+    weights = _weights_of(parts)
+    return (weights, dropout) if _are_ordinary(weights) else None
+
+
+def _why_not_linear(part: Any) -> str | None:
+    """Return why the part's own parameters do not describe it, as the end of a sentence."""
+    if type(part) is not Linear:
+        return f"is a {class_name(type(part))}, and no plain Linear"
+    if "weight" not in part._parameters or "bias" not in part._parameters:
+        return "has weights that a mask or a hook computes"
+    return None
+
+
+def _is_hooked(part: Any) -> bool:
+    return type(part) in PLAIN_ROLES and (inspection.has_hooks(part) or inspection.is_patched(part))
+
+
+def _weights_of(parts: Sequence[Any]) -> Weights:
+    first, last = parts[0]._parameters, parts[-1]._parameters
+    return Weights(first["weight"], first["bias"], last["weight"], last["bias"])
+
+
+def _are_ordinary(weights: Weights) -> bool:
+    dtype = weights.hidden_weight.dtype
     for weight in weights:
         if weight is not None and (type(weight) not in checks.PLAIN or weight.dtype != dtype):
-            return "its weights are quantised, sharded or of mixed dtypes"
-    if dtype not in checks.FLOAT_DTYPES:
-        return f"its weights are {dtype}"
-    if patched := patches.patched_torch_code():
-        return f"{patched} has been patched"
-    return weights, dropout
+            return False
+    return dtype in checks.FLOAT_DTYPES
 
 
 class Block:
@@ -138,15 +136,21 @@ class Block:
         if reason := self.why_no_relu():
             return reason
         for name, part in ((self.names[0], self.parts[0]), (self.names[-1], self.parts[-1])):
-            if type(part) is not Linear:
-                return f"{name} is a {class_name(type(part))}, and no plain Linear"
-            if "weight" not in part._parameters or "bias" not in part._parameters:
-                return f"{name} has weights that a mask or a hook computes"
+            if reason := _why_not_linear(part):
+                return f"{name} {reason}"
         if self.parts[0].weight.shape[0] != self.parts[-1].weight.shape[-1]:
             return f"{self.names[0]} and {self.names[-1]} differ in width"
         return None
 
     def why_not_fusable(self) -> str | None:
         """Return why a call must run the original code."""
-        call = self.why_not_plain() or _read(self.parts, self.names)
-        return call if isinstance(call, str) else None
+        if reason := self.why_not_plain():
+            return reason
+        if patched := patches.patched_torch_code():
+            return f"{patched} has been patched"
+        for name, part in zip(self.names, self.parts, strict=True):
+            if _is_hooked(part):
+                return f"{name} has a hook"
+        if not _are_ordinary(_weights_of(self.parts)):
+            return "its weights are quantised, complex, sharded or of mixed dtypes"
+        return None

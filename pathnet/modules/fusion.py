@@ -80,7 +80,8 @@ def fuse(model: nn.Module, *, blocks: Named | None = None, norm: NormName = "l1"
     """
     check_model(model)
     checks.order_of(norm)
-    report, in_blocks, notes = FuseReport(), set(), {}
+    report, in_blocks = FuseReport(), set()
+    notes: dict[str, str] = {}
     for prefix, module, named in list(finding.named_modules(model, blocks or {})):
         named = named or mark_of(module).named
         candidates = finding.blocks_of(module, named)

@@ -103,7 +103,8 @@ def test_a_forward(body, named, written, fused_calls):  # noqa: F811
         model.up.requires_grad_(False)
     expected = observed(copy.deepcopy(model))
     report = pathnet.fuse(model, blocks={"": ("up", "down")} if named else None)
-    assert_close(observed(model), expected)
+    with pathnet.use_route("formula"):  # which rounds and draws dropout as the modules do
+        assert_close(observed(model), expected)
     assert len(report.fused) == fused_calls.call_count == (body in REWRITTEN)
     if named or body in REWRITTEN:
         norm = pathnet.functional.path_norm(model.up.weight, model.up.bias, model.down.weight)
