@@ -102,7 +102,7 @@ def norm_of(weights: Weights, order: int, power: int = 1, output_scale: float = 
     checks.check_weights(weights, mixed_dtypes=True)
     weights = _gathered(weights)
     first = weights.hidden_weight
-    if torch.compiler.is_compiling() or planning.why_formula(first, weights):
+    if torch.compiler.is_compiling() or planning.fallback_reason(first, weights):
         return reference.path_norm(weights, order, power, output_scale)
     neurons = planner.for_norm(first.device, first.dtype, forced.choice)
     if power > 1 or neurons is reference:
@@ -136,9 +136,11 @@ def evaluate(
     route, request = call.plan.kernels, call.plan.request
     if route is None or request is None:
         return _fallback(x, weights, order, dropout, activity, int(power), float(output_scale))
-    is_matrix = x.dim() == 2
-    (rows,) = checks.all_contiguous(x if is_matrix and x.dtype is request.dtype else as_rows(x))
-    if call.needs_copies or (call.on_gpu and not checks.are_aligned(weights)):
+    is_unaligned = call.on_gpu and not checks.are_aligned((x, *weights))
+    rows = x
+    if call.converts_input or is_unaligned or not x.is_contiguous():
+        rows = checks.contiguous(as_rows(x))
+    if call.copies_weights or is_unaligned:
         weights = checks.contiguous_weights(weights)
     with internals.labelled("pathnet::layer"):
         if any(request.needs_grad):
@@ -147,7 +149,7 @@ def evaluate(
             y, total, _ = autograd.Layer.apply(call, rows, *weights)
         else:
             y, total = route.forward(rows, weights, None)
-    return y if is_matrix else y.view(*x.shape[:-1], -1), total
+    return y if rows is x or x.dim() == 2 else y.view(*x.shape[:-1], -1), total
 
 
 def as_rows(x: Tensor) -> Tensor:

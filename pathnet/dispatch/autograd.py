@@ -12,10 +12,10 @@ from pathnet.kernels import internals, passes, reference, streamed
 from pathnet.kernels.contract import NeuronKernels, Weights
 from pathnet.kernels.planning import plan as planner
 
-ASKING_WORK = 2**26
-"""From this many multiply-adds, a first derivative asks autograd which gradients its pass uses.
+MIN_WORK_TO_SKIP_GRADIENTS = 2**26
+"""From this many multiply-adds, a backward asks autograd which gradients it may skip.
 
-Asking can take 70 µs.
+On a smaller call, asking would take longer than computing them.
 """
 
 
@@ -24,13 +24,14 @@ class Layer(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, call: Any, x: Tensor, *weights: Any) -> tuple[Tensor | None, ...]:
-        """Return the output, the total (the norm or the activity), and the link of `stored`."""
+        """Return the output, the total (the norm or the activity), and `stored.link_for`."""
         plan = call.plan
         y, total, kept = passes.forward(plan.kernels, plan.most_kept, x, checks.as_weights(weights))
         ctx.call = call  # the backward may run on another thread, outside use_backend
+        ctx.kept_shape = kept.shape  # which depends on the values, on the sparse route
         link = stored.link_for(plan, x)
         ctx.save_for_backward(link, kept, x, *weights)
-        if call.saved_metadata is None:
+        if not call.saved_metadata:
             call.saved_metadata = engine.metadata((kept, x, *weights))
         ctx.set_materialize_grads(False)
         needs_grad = plan.request.needs_grad
@@ -48,39 +49,41 @@ class Layer(torch.autograd.Function):
     def backward(
         ctx: Any, grad_y: Any, grad_total: Any, grad_link: Any
     ) -> tuple[Tensor | None, ...]:
-        (link, *saved), call = ctx.saved_tensors, ctx.call
-        plan, guard = call.plan, call.saved_guard
-        if not (guard and guard.matches(saved)) or (call.on_gpu and not checks.are_aligned(saved)):
-            saved = _checked_saved(call, saved)
-        if grad_y is None and grad_total is None and grad_link is None:
-            return (None,) * 6
-        if grad_link is not None and grad_y is not None and stored.is_kink(grad_link):
-            grad_link = None
-        if (
-            grad_link is not None
-            or torch.is_grad_enabled()
-            or engine.needs_fallback(grad_y, grad_total)
-        ):
-            ctx.is_differentiated, (kept, *inputs) = True, saved
-            grad_outputs = grad_y, grad_total, grad_link
-            needs_grad = engine.needs_grad(ctx, inputs)
-            return None, *_differentiable(plan, kept, link, inputs, grad_outputs, needs_grad)
+        link, *saved = ctx.saved_tensors
+        call, tensors = ctx.call, (grad_y, grad_total, *saved)
+        guard, needs_copies = call.backward_guards.get(grad_total is None, (None, True))
+        is_warm = guard is not None and guard.matches(tensors)
+        if not is_warm or grad_link is not None or torch.is_grad_enabled():
+            engine.check_unchanged(saved, [ctx.kept_shape, *call.saved_metadata[1:]])
+            if grad_y is None and grad_total is None and grad_link is None:
+                return (None,) * 6
+            if grad_y is not None and stored.is_mask_derivative(grad_link):
+                grad_link = None
+            is_higher_order = grad_link is not None or torch.is_grad_enabled()
+            if is_higher_order or engine.needs_fallback(grad_y, grad_total):
+                return None, *_differentiable(ctx, link, saved, (grad_y, grad_total, grad_link))
+            # A saved-tensor hook may hand back another layout than the forward saw.
+            needs_copies = not checks.are_contiguous(tensors)
+            if grad_y is not None:
+                guard = internals.TensorGuard(tensors)
+                call.backward_guards[grad_total is None] = guard, needs_copies
+        if needs_copies or (call.on_gpu and not checks.are_aligned(tensors)):
+            grad_y, grad_total, *saved = checks.all_contiguous(*tensors)
 
+        plan, kept, x, weights = call.plan, saved[0], saved[1], checks.as_weights(saved[2:])
         route, request = plan.kernels, plan.request
-        gradients_used = request.needs_grad
-        if gradients_used[0] and (gradients_used := _gradients_used(ctx)) != request.needs_grad:
-            route = planner.variant(plan, {"needs_grad": gradients_used})
-        grad_y, grad_total = checks.all_contiguous(grad_y, grad_total)
-        kept, x, weights = saved[0], saved[1], checks.as_weights(saved[2:])
+        needs_grad = request.needs_grad
+        if needs_grad[0] and (needs_grad := _gradients_used(ctx)) != request.needs_grad:
+            route = planner.variant(plan, {"needs_grad": needs_grad})
         with internals.labelled("pathnet::layer_backward"):
             if grad_y is None and request.order:
                 grad_norm = reference.scaled(grad_total, request.output_scale)
-                arguments = weights, request.order, grad_norm, gradients_used[1:]
+                arguments = weights, request.order, grad_norm, needs_grad[1:]
                 return None, None, *passes.norm_backward(plan.neurons, *arguments)
             if grad_y is None:
                 grad_y = x.new_zeros(len(x), request.k)
             batch = x, weights, kept, grad_y, grad_total
-            return None, *passes.backward(route, plan.most_kept, *batch, gradients_used)
+            return None, *passes.backward(route, plan.most_kept, *batch, needs_grad)
 
 
 class PathNorm(torch.autograd.Function):
@@ -102,24 +105,13 @@ class PathNorm(torch.autograd.Function):
         return None, None, *gradients
 
 
-def _checked_saved(call: Any, saved: list[Any]) -> list[Any]:
-    """Return the saved tensors as the kernels need them, and let the call recognise such tensors.
-
-    A saved-tensor hook may hand back another layout than the forward saw.
-    """
-    engine.check_unchanged(saved, call.saved_metadata)
-    saved = checks.all_contiguous(*saved)
-    call.saved_guard = internals.TensorGuard(saved)
-    return saved
-
-
 def _gradients_used(ctx: Any) -> tuple[bool, ...]:
     """Return the request's gradients, without x's or without the weights' if this pass drops them.
 
     The weights share one matmul, and asking about each would cost a small call too much.
     """
     request = ctx.call.plan.request
-    is_small = request.n * request.m * (request.d + 16) < ASKING_WORK
+    is_small = request.n * request.m * (request.d + 16) < MIN_WORK_TO_SKIP_GRADIENTS
     if is_small and not hasattr(ctx, "is_differentiated"):
         return request.needs_grad
     (x_node, _), *weight_edges = ctx.next_functions
@@ -131,24 +123,20 @@ def _gradients_used(ctx: Any) -> tuple[bool, ...]:
 
 
 def _differentiable(
-    plan: Any,
-    saved: Tensor,
-    link: Tensor | None,
-    inputs: Sequence[Tensor | None],
-    grad_outputs: Sequence[Any],
-    needs_grad: Sequence[bool],
+    ctx: Any, link: Tensor | None, saved: Sequence[Tensor | None], grad_outputs: Sequence[Any]
 ) -> list[Tensor | None]:
     """Return the gradients of x and of each weight, where a route's backward cannot give them.
 
     `grad_outputs` holds the gradients of the output, the total and the link.
     """
-    request = plan.request
+    plan, (kept, *inputs) = ctx.call.plan, checks.all_contiguous(*saved)
+    request, needs_grad, ctx.is_differentiated = plan.request, engine.needs_grad(ctx, inputs), True
     x, *tensors = map(engine.alias, inputs)
     weights, (grad_y, grad_total, grad_link) = Weights(*tensors), grad_outputs
     grad_y, grad_total = engine.alias(grad_y), engine.alias(grad_total)
     grad_norm, grad_activity = (grad_total, None) if request.order else (None, grad_total)
 
-    # The output bias and the scale are dealt with here, so that no way below needs to know them.
+    # The output bias and the scale are dealt with here, so the functions below never see them.
     grad_output_bias = grad_y.sum(0) if grad_y is not None and needs_grad[4] else None
     needs_grad = [*needs_grad[:4], False]
     if grad_y is not None:
@@ -157,13 +145,13 @@ def _differentiable(
     found: list[Tensor | None] = [None] * 5
     on_kernels = grad_y is not None and not engine.needs_fallback(grad_y)
     if on_kernels and plan.route == "mask":
-        found = masked.gradients(plan, saved, x, weights, grad_y, needs_grad)
+        found = masked.gradients(plan, kept, x, weights, grad_y, needs_grad)
     elif on_kernels and plan.pair_sum:
         sums = pair_sums.Differentiable(plan.pair_sum)
         found = streamed.gradients(sums, request.power, x, weights, grad_y, needs_grad)
     elif grad_y is not None or grad_activity is not None or grad_link is not None:
         grad_outputs = grad_y, grad_activity, grad_link
-        found = stored.gradients(plan, saved, link, x, weights, grad_outputs, needs_grad)
+        found = stored.gradients(plan, kept, link, x, weights, grad_outputs, needs_grad)
     if grad_norm is not None:
         grad_norm = reference.scaled(grad_norm, request.output_scale)
         arguments = weights, request.order, request.power, grad_norm, needs_grad[1:]

@@ -174,6 +174,11 @@ def all_contiguous(*tensors: Tensor | None) -> list[Any]:
     return found
 
 
+def are_contiguous(tensors: Iterable[Tensor | None]) -> bool:
+    """Return whether each tensor has its values in memory, in row-major order."""
+    return all(t is None or (t.is_contiguous() and not t.is_neg()) for t in tensors)
+
+
 def are_aligned(tensors: Iterable[Tensor | None]) -> bool:
     """Return whether each tensor starts at a multiple of 16 bytes, as it must on a GPU."""
     addresses = 0
@@ -191,9 +196,6 @@ def contiguous(tensor: Tensor) -> Tensor:
 def contiguous_weights(weights: Weights) -> Weights:
     """Return `all_contiguous` of the weights."""
     return Weights(*all_contiguous(*weights))
-
-
-dense, dense_weights = contiguous, contiguous_weights
 
 
 def as_numbers(name: str, values: Any) -> np.ndarray:

@@ -16,7 +16,6 @@ from torch.nn.utils import parametrize, prune
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
-from pathnet.dispatch.patches import patched_torch_code as patched_torch_code
 from pathnet.kernels.contract import Weights
 
 Layer = TypeVar("Layer", bound=nn.Module)

@@ -1,6 +1,6 @@
-"""From a call's tensors to its request, and so to its plan.
+"""Turns a call's tensors into a request, and the request into a plan.
 
-Each kind of call is checked once, whatever its batch size, and each batch size is planned once.
+An eager call is checked once, whatever its batch size, and each batch size is planned once.
 """
 
 from collections.abc import Hashable, Sequence
@@ -92,7 +92,7 @@ def first_proxy(*tensors: object) -> Proxy | None:
     return None
 
 
-def why_formula(x: Tensor, weights: Weights) -> str | None:
+def fallback_reason(x: Tensor, weights: Weights) -> str | None:
     """Return why a call must run in plain PyTorch, or None if the planner may choose."""
     if internals.is_exporting():
         return "an exported program holds only PyTorch's operators"
@@ -105,97 +105,112 @@ def why_formula(x: Tensor, weights: Weights) -> str | None:
     return None
 
 
+class Signature:
+    """What eager calls that have passed the checks have in common, at any batch size.
+
+    Attributes:
+        request: Their request, with the first call's batch size.
+        guard: Recognises their tensors. It fails under a transform or a tracer.
+        converts_input: Whether even a contiguous x must be reshaped, cast or copied.
+        copies_weights: Whether some weight must be copied, because it is not contiguous.
+    """
+
+    def __init__(self, x: Tensor, weights: Weights, request: Request) -> None:
+        self.request, self.guard = request, internals.TensorGuard((x, *weights), any_batch=True)
+        self.converts_input = x.dim() != 2 or x.dtype != request.dtype or x.is_neg()
+        self.copies_weights = not checks.are_contiguous(weights)
+
+
 class Call:
-    """All that is worked out once for eager calls of one kind and batch size.
+    """What is worked out once for the eager calls of one signature and batch size.
 
     Attributes:
         plan: How they run.
-        needs_copies: Whether some weight is not contiguous.
+        converts_input, copies_weights: As in their `Signature`.
         on_gpu: Whether the tensors must also be aligned, which only each call's addresses show.
-        saved_metadata: What the forward saves, as `autograd.Layer` noted it in the first call.
-        saved_guard: Recognises saved tensors that a backward has found fit for the kernels.
+        saved_metadata: The shapes, dtypes and devices of what the first forward saved.
+        backward_guards: A guard for the tensors of the last backward that was checked, and whether
+            they need copies. The key is whether the norm or the activity has no gradient.
     """
 
-    def __init__(self, plan: Plan, needs_copies: bool = True) -> None:
-        self.plan, self.needs_copies = plan, needs_copies
+    def __init__(self, plan: Plan, signature: Signature | None = None) -> None:
+        self.plan = plan
+        self.converts_input = signature is None or signature.converts_input
+        self.copies_weights = signature is None or signature.copies_weights
         self.on_gpu = plan.request is not None and plan.request.device.type == "cuda"
-        self.saved_metadata: list[Any] | None = None
-        self.saved_guard: internals.TensorGuard | None = None
+        self.saved_metadata: list[Any] = []
+        self.backward_guards: dict[bool, tuple[internals.TensorGuard, bool]] = {}
 
 
-class _Kind:
-    """A kind of call that has passed the checks, at any batch size."""
+MAX_SIGNATURES_PER_KEY = 16
 
-    def __init__(self, x: Tensor, weights: Weights, request: Request) -> None:
-        self.guard, self.request = internals.TensorGuard((x, *weights), any_batch=True), request
-        self.needs_copies = any(
-            w is not None and (not w.is_contiguous() or w.is_neg()) for w in weights
-        )
-
-
-MOST_ALIKE = 16
-"""How many kinds of call are remembered that share their settings and hidden weight's shape."""
-
-_kinds: dict[Hashable, list[_Kind]] = {}
+_signatures: dict[Hashable, list[Signature]] = {}
 _calls: dict[Hashable, Call] = {}
 
 
 def eager_call(x: Tensor, weights: Weights, settings: Settings) -> Call:
     """Return how to run a call in eager mode, or raise if an argument is wrong."""
-    order, dropout, activity, power, output_scale = settings
-    if type(power) is not int or type(output_scale) is not float:  # True would hash as 1
-        power, output_scale = checks.power_of(power), checks.output_scale_of(output_scale)
-        settings = order, dropout, activity, power, output_scale
+    if type(settings[3]) is not int or type(settings[4]) is not float:  # True would hash as 1
+        settings = *settings[:3], checks.power_of(settings[3]), checks.output_scale_of(settings[4])
 
-    key = kind = None
-    if type(x) in PLAIN and not internals.is_transformed():
-        hidden_weight, hidden_bias, _, output_bias = weights
-        modes = torch.is_grad_enabled(), checks.autocast_dtype(x), internals.allows_tf32()
-        shape = getattr(hidden_weight, "shape", None)
-        key, tensors = (
-            (settings, modes, shape, hidden_bias is None, output_bias is None),
-            (x, *weights),
+    key: Hashable = None
+    hidden_weight, hidden_bias, _, output_bias = weights
+    if type(x) in PLAIN and type(hidden_weight) in PLAIN:
+        key = (
+            settings,
+            hidden_weight.shape,
+            hidden_bias is None,
+            output_bias is None,
+            torch.is_grad_enabled(),
+            checks.autocast_dtype(x),
+            internals.allows_tf32(),
         )
-        for known in _kinds.get(key, ()):
-            if known.guard.matches(tensors):
-                kind = known
-                break
-    if kind is None or not (size := x.numel()):
-        if reason := _checked_why_formula(x, weights, settings):
+    for signature in _signatures.get(key, ()):
+        if signature.guard.matches((x, *weights)) and (size := x.numel()):
+            break
+    else:
+        if reason := _check(x, weights, settings):
             return Call(Plan("reference", "formula", reason, lasting=False))
-        kind, size = _new_kind(key, x, weights, settings), x.numel()
+        signature, size = _new_signature(key, x, weights, settings), x.numel()
 
-    key = kind, size, forced.choice, torch.get_num_threads(), planner.generation
-    call = _calls.get(key)
-    if call is None:
-        n = size // kind.request.d
-        checks.check_rows(n)
-        call = Call(planner.make(kind.request._replace(n=n), forced.choice), kind.needs_copies)
-        if call.plan.lasting:
-            _remember(_calls, key, call)
-    for_input = call.plan.for_input
-    return call if for_input is None else Call(for_input(x), kind.needs_copies)
+    key = signature, size, forced.choice, torch.get_num_threads(), planner.generation
+    if (call := _calls.get(key)) is None:
+        checks.check_rows(n := size // signature.request.d)
+        plan = planner.make(signature.request._replace(n=n), forced.choice)
+        call = _new_call(signature, plan, key)
+    if call.plan.for_input is None:
+        return call
+    plan = call.plan.for_input(x)  # the zeros in x choose among a few plans
+    return _calls.get((signature, plan)) or _new_call(signature, plan, (signature, plan))
 
 
-def _checked_why_formula(x: Tensor, weights: Weights, settings: Settings) -> str | None:
+def _check(x: Tensor, weights: Weights, settings: Settings) -> str | None:
+    """Raise if an argument is wrong. Return why the call must run in plain PyTorch, or None."""
     _, dropout, _, power, output_scale = settings
     checks.power_of(power)
     checks.output_scale_of(output_scale)
     if first_proxy(x, *weights) is not None:
         return "torch.fx must see each operation"
     checks.check_call(x, weights, dropout)
-    return why_formula(x, weights)
+    return fallback_reason(x, weights)
 
 
-def _new_kind(key: Hashable, x: Tensor, weights: Weights, settings: Settings) -> _Kind:
+def _new_signature(key: Hashable, x: Tensor, weights: Weights, settings: Settings) -> Signature:
     order, dropout, activity, power, output_scale = settings
     request = request_for(x, weights, order, needs_grad(x, weights), "store", power, output_scale)
-    kind = _Kind(x, weights, request._replace(dropout=dropout, activity=activity))
-    _remember(_kinds, key, [kind, *_kinds.get(key, ())][:MOST_ALIKE])
-    return kind
+    signature = Signature(x, weights, request._replace(dropout=dropout, activity=activity))
+    _remember(_signatures, key, [signature, *_signatures.get(key, ())][:MAX_SIGNATURES_PER_KEY])
+    return signature
 
 
-def _remember(cache: dict[Hashable, Any], key: Hashable, value: Any) -> None:
+def _new_call(signature: Signature, plan: Plan, key: Hashable) -> Call:
+    call = Call(plan, signature)
+    if plan.lasting:
+        _remember(_calls, key, call)
+    return call
+
+
+def _remember(cache: dict[Any, Any], key: Hashable, value: Any) -> None:
     if len(cache) >= planner.MOST_PLANS:
         cache.clear()
     cache[key] = value
@@ -227,7 +242,7 @@ def traced_plan(
     from torch.fx.experimental.symbolic_shapes import guard_scalar
 
     checks.check_call(x, weights, dropout)
-    if reason := why_formula(x, weights):
+    if reason := fallback_reason(x, weights):
         return "reference", "formula", reason, None
     sizes = [guard_scalar(size) for size in (x.shape[-1], *weights.output_weight.shape)]
     dtypes = tuple([None if w is None else w.dtype for w in weights])

@@ -138,7 +138,7 @@ def _remember(
     plain_calls: dict[Hashable, bool], key: Hashable, x: Tensor, weights: Weights, dropout: float
 ) -> None:
     """Note whether every call with this key runs on plain PyTorch, whatever the values in x."""
-    if planning.why_formula(x, weights):
+    if planning.fallback_reason(x, weights):
         return
     request = planning.request_for(x, weights, 0, planning.needs_grad(x, weights))
     plan = planner.make(request._replace(dropout=dropout), forced.choice)

@@ -118,7 +118,7 @@ def tune(
         raise ValueError(f"modes is {modes!r}; pass a list of some of {', '.join(MODES)}")
     checks.check_positive("seconds", seconds)
     checks.check_call(x, layer.weights)
-    if reason := planning.why_formula(x, layer.weights):
+    if reason := planning.fallback_reason(x, layer.weights):
         raise ValueError(f"there is nothing to tune: {reason}")
     if forced.choice != Choice():
         raise ValueError("tune compares all routes; call it outside use_backend and use_route")

@@ -208,8 +208,8 @@ def test_a_warm_block_takes_the_route_that_a_fresh_one_would(fused_calls):
     """Only calls on four rows, in eval mode and with all weights trained, are left to PyTorch."""
 
     def choose(request, choice, backend):
-        is_plain = request.n == 4 and request.m == 40 and all(request.wanted[1:]) and not is_tuned
-        is_plain = is_plain and request.dtype == torch.float32 and not request.dropout
+        is_plain = request.n == 4 and request.m == 40 and all(request.needs_grad[1:])
+        is_plain &= request.dtype == torch.float32 and not request.dropout and not is_tuned
         route = "formula" if is_plain else "products"
         return route if choice.route is None else choice.route, None, "a test", False
 

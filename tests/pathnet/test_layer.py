@@ -15,11 +15,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils import prune
 from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
 
 import pathnet
 from pathnet import TwoLayerReLU
 from pathnet.dispatch import checks, inspection, planning
 from pathnet.kernels import products
+from pathnet.kernels.cpu.backend import CpuKernels
 from pathnet.kernels.planning import plan
 from tests.kernels.test_layer import negated_lazily, offset, sliced, transposed
 from tests.oracle import (
@@ -271,7 +273,7 @@ def test_a_warm_call_is_planned_as_a_first_one(monkeypatch):
     warm = [outcome(call) for call in calls]
     for call, found in zip(calls, warm, strict=True):
         plan.forget()
-        planning._kinds.clear()
+        planning._signatures.clear()
         assert outcome(call) == found, call
 
 
@@ -316,6 +318,52 @@ def test_a_warm_call_notices_each_change_of_a_tensor(device, changed, when):
         elif pathnet.backend_for(tensors[0]) != "reference":
             with pytest.raises(RuntimeError, match="changed its shape, dtype or device"):
                 gradients()
+
+
+@pytest.mark.parametrize("route", ["mask", "dense", "sparse", "streamed", "products"])
+def test_warm_calls_on_other_values_and_other_grad_outputs(route):
+    """What the sparse route saves has another size in each call."""
+    draws, k = random.Random(0), 1 if route == "mask" else 3
+    layouts = [Tensor.clone, transposed, sliced, negated_lazily, lambda g: g[:1].expand_as(g)]
+    for seed in range(30):
+        tensors, grad_y = integer_problem(40, 4, 60, k, seed=seed)
+        tensors[2].fill_(-draws.randrange(10))
+        grad_outputs = draws.choice(layouts)(grad_y), draws.choice([None, 2.0])
+        with pathnet.use_route(route):
+            assert_equal(run(fused, tensors, *grad_outputs), run(eager, tensors, *grad_outputs))
+
+
+def in_context(context):
+    def run_in(function, x):
+        with context():
+            return function(x)
+
+    return run_in
+
+
+TRANSFORMS = {
+    "torch.func": lambda function, x: torch.func.vmap(lambda _: function(x))(torch.ones(1))[0],
+    "forward-mode AD": in_context(torch.autograd.forward_ad.dual_level),
+    "a dispatch mode": in_context(lambda: FlopCounterMode(display=False)),
+    "torch.jit.trace": lambda function, x: torch.jit.trace(function, x, check_trace=False)(x),
+}
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit", "ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("name", TRANSFORMS)
+def test_a_warm_call_under_a_transform_runs_no_kernel(name):
+    layer, x = TwoLayerReLU(3, 4).requires_grad_(False), torch.randn(5, 3, requires_grad=True)
+    with pathnet.use_route("mask"):
+        y = layer(x)
+
+        def backward(grad_y):
+            return torch.autograd.grad(y, x, grad_y, retain_graph=True)[0]
+
+        passes = [(layer, x), (backward, torch.ones(5, 1))]
+        for function, given in passes[:1] if name == "torch.jit.trace" else passes:
+            expected = function(given)
+            with mock.patch.object(CpuKernels, "call", side_effect=AssertionError):
+                assert_close(TRANSFORMS[name](function, given), expected)
 
 
 def suggested_code(message):

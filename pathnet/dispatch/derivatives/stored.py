@@ -31,7 +31,7 @@ def link_for(plan: Any, x: Tensor) -> Tensor | None:
     return x.new_empty_strided((n, m), (0, 0))
 
 
-def is_kink(grad_link: Tensor | None) -> bool:
+def is_mask_derivative(grad_link: Tensor | None) -> bool:
     """Return whether this is the zero derivative of ReLU's mask, the only expanded gradient."""
     return grad_link is not None and grad_link.stride() == (0, 0)
 
@@ -50,7 +50,7 @@ def gradients(
     `grad_outputs` holds the gradients of the output, the activity and the link.
     """
     grad_y, grad_activity, grad_link = grad_outputs
-    if grad_y is None and grad_activity is None and is_kink(grad_link):
+    if grad_y is None and grad_activity is None and is_mask_derivative(grad_link):
         return [*kink.gradients([x, *weights[:2]], needs_grad[:3]), None, None]
     weights, power, kept = cast(weights, x.dtype), plan.request.power, 1 - plan.request.dropout
     hidden = _activations(
