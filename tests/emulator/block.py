@@ -70,7 +70,7 @@ class Decoded(NamedTuple):
     run: object  # None for a branch or an exit
     guard: object
     needs: str | None
-    target: int | None
+    jump: object  # for those: from a block and its threads to pairs of a place and who goes there
 
 
 class Program:
@@ -89,7 +89,9 @@ class Program:
         guard = each.guard and self.reader(each.guard, "pred")
         if each.name in ("bra", "ret", "exit") and each.modifiers in ([], ["uni"]):
             target = self.entry.labels[each.operands[0]] if each.operands else None
-            return Decoded(None, guard, None, target)
+            return Decoded(None, guard, None, lambda block, on: [(target, on)])
+        if each.name == "brx" and each.modifiers in (["idx"], ["idx", "uni"]):
+            return Decoded(None, guard, None, self._indexed_jump(*each.operands))
         longer = ".".join([each.name, *each.modifiers[:1]])  # such as wgmma.fence
         name = longer if longer in MEANINGS else each.name
         try:
@@ -102,6 +104,17 @@ class Program:
             return Decoded(decode(each, self), guard, needs, None)
         except Unsupported as error:
             raise Unsupported(f"{error} in {self.entry.name}: {each.text}") from None
+
+    def _indexed_jump(self, index, table):
+        read = self.reader(index, "u32")
+        targets = [self.entry.labels[label] for label in self.entry.jump_tables[table]]
+
+        def jump(block, on):
+            if (read(block)[on] >= len(targets)).any():
+                raise Fault("out of bounds: the index of a jump table")
+            return [(target, on & (read(block) == at)) for at, target in enumerate(targets)]
+
+        return jump
 
     def bits_of(self, name):
         """The unsigned type that holds a register."""
@@ -203,11 +216,11 @@ class Block:
         steps, together = self.program.steps, None if threads.all() else threads
         try:
             while True:
-                run, guard, needs, target = steps[at]
+                run, guard, needs, jump = steps[at]
                 on = threads & guard(self) if guard else together
                 if run is None:
                     on = threads if on is None else on
-                    return (target, on), (at + 1, threads & ~on)
+                    return *jump(self, on), (at + 1, threads & ~on)
                 if not guard or on.all():
                     run(self, together)
                 elif on.any():

@@ -36,6 +36,7 @@ class Entry(NamedTuple):
     registers: dict[str, str]  # the type of each name, or of each numbered family
     instructions: list[Instruction]
     labels: dict[str, int]
+    jump_tables: dict[str, list[str]]  # the labels among which a brx.idx chooses
 
 
 _NOISE = re.compile(r"//.*|^\s*\.(?:loc|file|pragma)\b.*", re.MULTILINE)
@@ -52,7 +53,7 @@ def parse(text):
 
 
 def _entry(name, parameters, attributes, body):
-    registers, instructions, labels = {}, [], {}
+    registers, instructions, labels, jump_tables = {}, [], {}, {}
     for statement in body.split(";"):
         statement = " ".join(statement.split())
         while opening := _OPENING.match(statement):  # of a scope, or a label
@@ -62,11 +63,13 @@ def _entry(name, parameters, attributes, body):
         if declared := re.fullmatch(r"\.reg ?\.(\w+) (.*)", statement):
             names = re.sub(r"<\d+>", "", declared[2]).split(",")
             registers |= dict.fromkeys(map(str.strip, names), declared[1])
+        elif statement.startswith(".branchtargets "):
+            jump_tables[labels.popitem()[0]] = elements(statement.partition(" ")[2])
         elif statement:
             instructions.append(_instruction(statement))
     threads = int(re.search(r"\.(?:req|max)ntid (\d+)", attributes)[1])
     names = re.findall(r"\w+_param_\d+", parameters)
-    return Entry(name, names, threads, registers, instructions, labels)
+    return Entry(name, names, threads, registers, instructions, labels, jump_tables)
 
 
 def _instruction(text):

@@ -1,6 +1,5 @@
 """The compiled GPU kernels, executed on the emulator, against float64."""
 
-import itertools
 from contextlib import contextmanager
 
 import pytest
@@ -13,6 +12,7 @@ from pathnet.cli import check
 from pathnet.kernels import backends, reference
 from pathnet.kernels.contract import Weights
 from pathnet.kernels.triton import tiles
+from tests.combinations import cases
 from tests.emulator import main_job
 from tests.kernels import test_steps as steps
 from tests.oracle import (
@@ -38,16 +38,6 @@ SHAPES = {
     "long": (tiles.LONG_BATCH + 3, 16, 48),  # the backward is split over the samples
     "wide": (5, 16, 600),  # the input's gradient is split over the neurons
 }
-
-
-def cases(*axes, sample):
-    """All combinations, of which CI runs the `sample`."""
-    everything = list(itertools.product(*axes))
-    assert set(sample) <= set(everything)
-    return [
-        pytest.param(*case, marks=pytest.mark.slow if case in sample else pytest.mark.full)
-        for case in everything
-    ]
 
 
 @contextmanager

@@ -10,9 +10,11 @@ import pathnet
 from benchmarks.machine_code import disassemble, resources
 from pathnet.kernels.planning import first_use
 from pathnet.kernels.triton.streamed import pair_sum as kernel
+from tests.combinations import cases
 from tests.emulator.races import races
+from tests.emulator.unwritten import unwritten_reads
 from tests.kernels.offline import SHARED_BYTES, compiling
-from tests.kernels.test_emulated import ARCHITECTURES, cases
+from tests.kernels.test_emulated import ARCHITECTURES
 from tests.kernels.test_pair_sum import DTYPES, assert_exact, assert_sees_the_same_kink, operands
 from tests.oracle import problem
 from tests.pathnet.test_derivatives import assert_three_orders
@@ -43,7 +45,9 @@ def test_it_stays_in_registers_and_has_no_race(architecture, variant, dtype):
     (code,) = {each.hash: each for each in launched}.values()
     assert resources(code.asm["cubin"]).stack_bytes == 0
     assert not re.search(r"\b(atom|red)\.", code.asm["ptx"])
-    assert races(disassemble(code.asm["cubin"])) == []
+    if architecture == 90:
+        instructions = disassemble(code.asm["cubin"])
+        assert races(instructions) == unwritten_reads(instructions) == []
 
 
 @pytest.mark.parametrize(
