@@ -79,9 +79,12 @@ def launches_of(call: Call) -> dict[str, Any]:
 
 
 def traffic_of(call: Call, architecture: int = ARCHITECTURE) -> dict[str, traffic.Traffic]:
-    """Return the accesses of each main loop. The tensors are small, with rows aligned alike."""
+    """Return the accesses of each main loop, on small tensors whose rows are aligned alike.
+
+    Each loop is longer than its pipeline, or all of its copies would start before it.
+    """
     with simulated_gpu.emulated(architecture), traffic.counting() as found:
-        call.run(128, 128 + call.d % 16, 128 + call.m % 16)
+        call.run(256, 384 + call.d % 16, 256 + call.m % 16)
     return dict(found)
 
 
@@ -131,7 +134,7 @@ def plain_matmul() -> Any:
     side, _, depth, *_ = PLAIN_MATMUL
     arguments = *[launch.Pointer(0, torch.bfloat16)] * 3, side, D, side
     constants = {"SIDE": side, "DEPTH": depth}
-    return matmul_kernel.compile(0, PLAIN_MATMUL, arguments, constants)[1]
+    return matmul_kernel.compile(0, PLAIN_MATMUL, arguments, constants).compiled
 
 
 def graph_nodes(k: int, loss: str) -> list[str]:

@@ -6,6 +6,7 @@ piece, fill in the addresses and launch. No memory is kept between calls, so thr
 can share a `Launcher`.
 """
 
+import copy
 import functools
 import inspect
 import math
@@ -68,6 +69,37 @@ class Pointer:
         return 0 if self.is_aligned else self.dtype.itemsize
 
 
+class CLauncher(NamedTuple):
+    """Triton's launcher in C. It takes a grid, a stream, `settings` and the kernel's arguments."""
+
+    launch: Callable[..., None]
+    settings: tuple[Any, ...]
+    takes_tuple: bool  # whether the kernel's arguments come as one tuple
+
+
+class Code(NamedTuple):
+    options: dict[str, int]  # the compiler's
+    compiled: Any  # Triton's `CompiledKernel`, or None in the interpreter
+    launcher: CLauncher | None = None
+
+
+def _c_launcher(compiled: Any) -> CLauncher | None:
+    """Return the C launcher, or None if a tool has instrumented the kernel.
+
+    Triton's Python wrapper costs as much as the launch, and passes the same settings each time.
+    They differ between releases, so this records one call of it.
+    """
+    metadata, wrapper, passed = compiled.metadata, copy.copy(compiled.run), list[Any]()
+    if metadata.global_scratch_size or metadata.instrumentation_mode:
+        return None
+    wrapper.launch = lambda *arguments: passed.extend(arguments)
+    wrapper(1, 1, 1, 0, compiled.function, compiled.packed_metadata, None, None, None)
+    takes_tuple = passed[-1] == ()
+    return CLauncher(
+        compiled.run.launch, tuple(passed[4 : -1 if takes_tuple else None]), takes_tuple
+    )
+
+
 class Kernel:
     """A Triton kernel whose parameters are pointers, then numbers, then constants.
 
@@ -80,14 +112,14 @@ class Kernel:
         numbers = [p.name for p in parameters if p.annotation in (int, float)]
         self.jit = triton.jit(function, do_not_specialize=numbers)
         self.pointer_count = [p.name for p in parameters].index(numbers[0])
-        self.cache: dict[Hashable, tuple[dict[str, int], Any]] = {}
+        self.cache: dict[Hashable, Code] = {}
 
     def compile(
         self, device: int, config: Config, arguments: Sequence[Any], constants: dict[str, Any]
-    ) -> tuple[dict[str, int], Any]:
-        """Return the compiler's options, and the code loaded on that GPU. None if interpreted."""
+    ) -> Code:
+        """Return the code for these arguments, loaded on that GPU."""
         if INTERPRETED:
-            return {}, None
+            return Code({}, None)
         kinds = [p and (p.dtype, p.is_aligned) for p in arguments[: self.pointer_count]]
         key = device, config, *kinds, *constants.values()
         if key not in self.cache:
@@ -95,9 +127,7 @@ class Kernel:
                 self.cache[key] = self._compile(config, arguments, constants)
         return self.cache[key]
 
-    def _compile(
-        self, config: Config, arguments: Sequence[Any], constants: dict[str, Any]
-    ) -> tuple[dict[str, int], Any]:
+    def _compile(self, config: Config, arguments: Sequence[Any], constants: dict[str, Any]) -> Code:
         assert list(constants) == self.jit.arg_names[len(arguments) :]
 
         def load(options: dict[str, int]) -> Any:
@@ -114,7 +144,7 @@ class Kernel:
         if compiled.n_spills and compiled.n_regs < MOST_REGISTERS:
             options["maxnreg"] = MOST_REGISTERS
             compiled = load(options)
-        return options, compiled
+        return Code(options, compiled, _c_launcher(compiled))
 
 
 class Launch(NamedTuple):
@@ -123,8 +153,7 @@ class Launch(NamedTuple):
     config: Config
     arguments: Sequence[Any]
     constants: dict[str, Any]
-    options: dict[str, int]
-    compiled: Any
+    code: Code
 
 
 class ScratchArray(NamedTuple):
@@ -153,8 +182,8 @@ class Scratch:
 class Launches:
     """One pass's launches, in order. All are compiled before the first one runs.
 
-    Each launch picks its arguments from one table of values. The table starts with the stream and
-    the tensors' addresses, and goes on with scratch addresses and fixed values as they are added.
+    Each launch picks its arguments from one table of values. The table starts with the tensors'
+    addresses, and goes on with scratch addresses and fixed values as they are added.
     """
 
     def __init__(self, tensors: Sequence[Any]) -> None:
@@ -163,66 +192,69 @@ class Launches:
         self.scratch = Scratch()
         self.pointers = [
             None if t is None else Pointer(slot, t.dtype, t.data_ptr() % 16 == 0)
-            for slot, t in enumerate(tensors, 1)
+            for slot, t in enumerate(tensors)
         ]
-        self._table: list[Any] = [None] * (1 + len(tensors))
-        self._calls: list[tuple[Callable[..., None], Callable[[list[Any]], Any]]] = []
+        self._after_addresses: list[Any] = []  # the rest of the table
+        self._calls: list[tuple[Any, ...]] = []
+        self._needs_triton = False  # whether a launch has no C launcher
+
+    def _extend_table(self, *values: Any) -> list[int]:
+        """Append these values, and return their slots."""
+        first = len(self.pointers) + len(self._after_addresses)
+        self._after_addresses += values
+        return list(range(first, first + len(values)))
 
     def empty(self, name: str, count: int, dtype: torch.dtype = torch.float32) -> Pointer:
         """Reserve a scratch array of `count` elements."""
-        pointer = Pointer(len(self._table), dtype)
-        self._table.append(None)
+        (slot,) = self._extend_table(None)
+        pointer = Pointer(slot, dtype)
         self.scratch.reserve(name, count, pointer)
         return pointer
 
     def add(
         self, kernel: Kernel, programs: int, config: Config, *arguments: Any, **constants: Any
     ) -> None:
-        options, compiled = kernel.compile(self._device, config, arguments, constants)
-        self.items.append(Launch(kernel, programs, config, arguments, constants, options, compiled))
-        if compiled is None:
+        """Append a launch. The arguments are pointers or None, and then numbers."""
+        code = kernel.compile(self._device, config, arguments, constants)
+        self.items.append(Launch(kernel, programs, config, arguments, constants, code))
+        if code.launcher is None:
+            self._needs_triton = True
             return
-        # Triton's launcher takes the grid, the stream, the code, three values for a profiler, and
-        # then the kernel's own arguments.
-        head = programs, 1, 1, None, compiled.function, compiled.packed_metadata, None, None, None
-        first = len(self._table)
-        self._table += *head, *arguments, *constants.values()
-        slots = list(range(first, len(self._table)))
-        slots[3] = 0
-        for index, pointer in enumerate(arguments[: kernel.pointer_count], len(head)):
+        slots = self._extend_table(*arguments, *constants.values())
+        for index, pointer in enumerate(arguments[: kernel.pointer_count]):
             if pointer is not None:
                 slots[index] = pointer.slot
-        self._calls.append((compiled.run, operator.itemgetter(*slots)))
+        self._calls.append((*code.launcher, programs, operator.itemgetter(*slots)))
 
-    def run(self, tensors: Sequence[Any], addresses: list[int | None]) -> None:
+    def run(self, tensors: Sequence[Any], addresses: list[Any]) -> None:
         """Launch on the tensors' GPU and its current stream."""
-        scratch = self.scratch.allocate(tensors[0])
-        if INTERPRETED or _PROFILER_HOOKS.calls:
-            self._run_through_triton(tensors, scratch)
-        elif driver.active.get_current_device() == self._device:
-            self._run_compiled(addresses, scratch.data_ptr())
-        else:
+        if self._needs_triton or _PROFILER_HOOKS.calls:
+            self._run_through_triton(tensors, self.scratch.allocate(tensors[0]))
+            return
+        if torch.cuda.current_device() != self._device:
             with torch.cuda.device(self._device):
-                self._run_compiled(addresses, scratch.data_ptr())
-
-    def _run_compiled(self, addresses: list[int | None], scratch_address: int) -> None:
-        table = self._table.copy()
-        table[0] = driver.active.get_current_stream(self._device)
-        table[1 : 1 + len(addresses)] = addresses
+                self.run(tensors, addresses)
+            return
+        scratch = self.scratch.allocate(tensors[0])
+        table, base = addresses + self._after_addresses, scratch.data_ptr()
         for _, offset, _, pointer in self.scratch.arrays:
-            table[pointer.slot] = scratch_address + offset
-        for run, pick_arguments in self._calls:
-            run(*pick_arguments(table))
+            table[pointer.slot] = base + offset
+        stream = driver.active.get_current_stream(self._device)
+        for launch, settings, takes_tuple, programs, pick_arguments in self._calls:
+            if takes_tuple:
+                launch(programs, 1, 1, stream, *settings, pick_arguments(table))
+            else:
+                launch(programs, 1, 1, stream, *settings, *pick_arguments(table))
 
     def _run_through_triton(self, tensors: Sequence[Any], scratch: Tensor) -> None:
         """Only Triton's own launch interprets a kernel, or calls a profiler's hooks."""
-        by_slot, memory = dict(enumerate(tensors, 1)), scratch.view(torch.uint8)
+        by_slot, memory = dict(enumerate(tensors)), scratch.view(torch.uint8)
         for _, offset, nbytes, pointer in self.scratch.arrays:
             by_slot[pointer.slot] = memory[offset : offset + nbytes].view(pointer.dtype)
         with torch.cuda.device(self._device):
-            for kernel, programs, _, arguments, constants, options, _ in self.items:
+            for kernel, programs, _, arguments, constants, code in self.items:
                 values = [by_slot[a.slot] if isinstance(a, Pointer) else a for a in arguments]
-                kernel.jit[programs,](*values, **constants, **options)
+                kernel.jit[programs,](*values, **constants, **code.options)
 
 
 class Launcher:

@@ -39,7 +39,7 @@ def compiling(architecture):
         launches = launcher.describe(numbers, tensors)
         assert all(0 < each.programs < 2**31 for each in launches.items)
         found.launches += launches.items
-        found.extend(each.compiled for each in launches.items)
+        found.extend(each.code.compiled for each in launches.items)
 
     def read_resources(compiled):
         """In the place of loading the code on a GPU."""
@@ -60,6 +60,7 @@ def compiling(architecture):
         mock.patch.object(CompiledKernel, "_init_handles", read_resources),
         mock.patch.object(launch, "gpu", return_value=launch.Gpu(architecture, 132)),
         mock.patch.object(launch.Kernel, "compile", uncached),
+        mock.patch.object(launch, "_c_launcher", return_value=None),
         mock.patch.object(launch.Launcher, "__call__", describe_only),
     ):
         yield found

@@ -108,7 +108,11 @@ def matmul_launches(n, d, k, dtype, **options):
     """Each matmul's launch on an H100, by its kernel's name."""
     with compiling(90) as kernels:
         launch_all(n, d, 10_000, k, dtype, rules=["store"], **options)
-    return {each.compiled.name: each for each in kernels.launches if each.compiled.name in MATMULS}
+    return {
+        each.code.code.compiled.name: each
+        for each in kernels.launches
+        if each.code.compiled.name in MATMULS
+    }
 
 
 def main_loop(kernel):
@@ -123,10 +127,10 @@ def main_loop(kernel):
 def test_two_large_bfloat16_programs_fit_on_a_multiprocessor(k):
     for each in matmul_launches(8192, 784, k, BF16).values():
         assert each.config[:2] == (128, 128)
-        used = resources(each.compiled.asm["cubin"])
+        used = resources(each.code.compiled.asm["cubin"])
         assert used.stack_bytes == 0
         assert 2 * used.registers * 32 * each.config.warps <= 65_536
-        assert 2 * (each.compiled.metadata.shared + 1024) <= 233_472
+        assert 2 * (each.code.compiled.metadata.shared + 1024) <= 233_472
 
 
 @pytest.mark.parametrize(
@@ -143,7 +147,7 @@ def test_two_large_bfloat16_programs_fit_on_a_multiprocessor(k):
 )
 def test_large_tiles_copy_aligned_rows_16_bytes_at_a_time(d, k, dtype, tf32):
     for name, each in matmul_launches(8192, d, k, dtype, tf32=tf32).items():
-        loop = main_loop(each.compiled)
+        loop = main_loop(each.code.compiled)
         narrow = [i for i in loop if i.name in ("LDG", "LDGSTS") and ".128" not in i.opcode]
         assert each.config[:2] == (128, 128), name
         # The mask route also loads the mask, and either g with its bits or a.
@@ -186,4 +190,4 @@ def test_a_long_batch_fills_the_gpu(k):
     with compiling(90) as kernels:
         launch_all(60_000, 64, 128, k, F32, order=2, rules=["store"])
     over_samples = {"weight_backward_kernel", "hidden_backward_kernel"}
-    assert min(e.programs for e in kernels.launches if e.compiled.name in over_samples) >= 100
+    assert min(e.programs for e in kernels.launches if e.code.compiled.name in over_samples) >= 100
