@@ -1,4 +1,4 @@
-"""The entry point."""
+"""The `pathnet` command, which runs a subcommand and prints its errors as one line."""
 
 import argparse
 import io

@@ -27,10 +27,11 @@ def add_device_and_data(parser: argparse.ArgumentParser) -> None:
 
 
 def check_memory(d: int, width: int, k: int, device: torch.device) -> None:
-    """Linux may grant what it does not have, and then kill the process with no word."""
+    """Raise MemoryError for a layer that cannot fit, since Linux may kill the process silently."""
     copies = 4 if device.type == "cpu" else 1  # the layer, its copy and two moments
     needed, present = 4 * copies * width * (d + k + 1), psutil.virtual_memory().total
     if needed > present:
         raise MemoryError(
-            f"width {width} needs {needed / 1e9:.1f} GB, and this machine has {present / 1e9:.1f}"
+            f"width {width} needs {needed / 1e9:.1f} GB, and this machine has "
+            f"{present / 1e9:.1f} GB; lower --width"
         )

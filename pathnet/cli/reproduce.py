@@ -11,7 +11,7 @@ from pathnet.io import tables
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("name", choices=EXPERIMENTS)
+    parser.add_argument("name", choices=EXPERIMENTS, help="the experiment")
     add_device_and_data(parser)
     parser.add_argument(
         "--seeds", type=int, help="runs of each setting (default: 5; with --quick, 1)"
@@ -19,7 +19,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--quick", action="store_true", help="small sizes, in under two minutes")
     parser.add_argument("--width", type=int, help="for table2 and init, in place of 10,000")
     parser.add_argument("--no-shrink", action="store_true", help="keep dead neurons")
-    parser.add_argument("--out", type=Path, default=Path("results"), help="(default: results)")
+    parser.add_argument(
+        "--out",
+        type=Path,
+        default=Path("results"),
+        help="the folder to write to (default: results)",
+    )
     parser.add_argument(
         "--only", nargs="+", default=[], metavar="COLUMN=VALUES",
         help="run a part of the grid, such as data=mnist width=16,64",
@@ -35,7 +40,9 @@ def run(options: argparse.Namespace) -> int:
     runs = [
         {**row, "seed": seed} for seed in range(seeds) for row in experiment.grid(options.quick)
     ]
-    name = options.name + "-quick" * options.quick + "-no-shrink" * options.no_shrink
+    name = f"{options.name}-quick" if options.quick else options.name
+    if options.no_shrink:
+        name += "-no-shrink"
     if options.width is not None:
         if len({row["width"] for row in runs}) > 1:
             raise ValueError(f"{options.name} varies the width; choose some with --only width=...")
@@ -44,10 +51,15 @@ def run(options: argparse.Namespace) -> int:
         column, _, values = condition.partition("=")
         allowed = [tables.parse(value) for value in values.split(",")]
         if not (kept := [row for row in runs if row.get(column) in allowed]):
-            raise ValueError(f"no run has {condition}; the first is {runs[0]}")
+            raise ValueError(
+                f"no run has {condition}; give --only a column and a value of the grid, whose "
+                f"first run is {runs[0]}"
+            )
         runs = kept
     path = options.out / f"{name}.csv"
-    context = runner.Context(options.device, options.data_dir, not options.no_shrink and "drop")
+    context = runner.Context(
+        options.device, options.data_dir, False if options.no_shrink else "drop"
+    )
     print(runner.run(experiment, runs, path, context))
     print(f"\nWrote {path}, and the table and plot beside it.")
     return 0

@@ -16,6 +16,7 @@ from pathnet import data
 from pathnet.cli.certify import held_out_sentence, path_norm_line
 from pathnet.cli.options import add_device_and_data, check_memory
 from pathnet.data.download import download
+from pathnet.dispatch.checks import check_nonnegative
 
 MODES = {
     "full width": "full width: Adam on all the neurons, as in the paper",
@@ -30,7 +31,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             *names, type=type(default), default=default, help=f"{text} (default: {default})"
         )
 
-    parser.add_argument("--data", choices=data.NAMES, default="digits", help="(default: digits)")
+    parser.add_argument(
+        "--data", choices=data.NAMES, default="digits", help="the data set (default: digits)"
+    )
     add_device_and_data(parser)
     parser.add_argument(
         "--classes", type=int, choices=(2, 10), default=2,
@@ -67,14 +70,14 @@ def _checkpoint(options: argparse.Namespace) -> Path | None:
         return options.out
     path = options.out if options.resume is True else options.resume
     if path is None or options.out not in (None, path):
-        raise ValueError("--resume continues one file in place: give FILE, or --out FILE")
+        raise ValueError("--resume continues one file in place; give --resume FILE, or --out FILE")
     if not path.is_file():
-        raise FileNotFoundError(f"there is no checkpoint at {path}")
+        raise FileNotFoundError(f"there is no checkpoint at {path}; leave out --resume to start")
     return path
 
 
 def run(options: argparse.Namespace) -> int:
-    """Under torchrun, the neurons are sharded over the ranks."""
+    """Train, and return the exit status. Under torchrun the neurons are sharded over the ranks."""
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         return _train(options, None)
     if options.device.type == "cuda":
@@ -97,13 +100,11 @@ def _origin_of_neurons(result: pathnet.FitResult, width: int) -> str:
 
 
 def _train(options: argparse.Namespace, group: dist.ProcessGroup | None) -> int:
+    check_nonnegative("--lam λ", options.lam)
     checkpoint = _checkpoint(options)
     if group is not None:  # one rank on each machine downloads
-        if (
-            os.environ["LOCAL_RANK"] == "0"
-            and options.data_dir is None
-            and options.data != "digits"
-        ):
+        needs_download = options.data_dir is None and options.data != "digits"
+        if needs_download and os.environ["LOCAL_RANK"] == "0":
             download(options.data)
         dist.barrier(group)
     x, y, x_test, y_test = data.load(

@@ -142,7 +142,7 @@ def accuracy(layer: TwoLayerReLU, x: Any, labels: Any, *, threshold: float | Non
         return at(threshold or 0.0)
     if y[labels == 0].mean() < 0 < y[labels == 1].mean() and at(0.0) > at(0.5):
         warnings.warn(
-            "these outputs look like scores that decide at 0, but are cut at 0.5; pass threshold=",
+            "these outputs look like scores that decide at 0, but are cut at 0.5; pass threshold=0",
             stacklevel=3,
         )
     return at(0.5)

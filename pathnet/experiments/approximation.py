@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def fixed_target(d: int) -> pathnet.FourierTarget:
-    """Four waves with ‖ω‖₁ = 3 on at most two inputs each. Then |f| ≤ 1 and γ = 9."""
+    """Return four waves with ‖ω‖₁ = 3 on at most two inputs each. Then |f| ≤ 1 and γ = 9."""
     generator = torch.Generator().manual_seed(0)
     frequencies = torch.zeros(4, d)
     for row in frequencies:

@@ -21,7 +21,7 @@ NOISES = (0, 0.3)
 
 
 def _grid(quick: bool) -> list[Row]:
-    """At λ = 4 the minimiser is the zero network until n is large, so its sizes start higher."""
+    """Return the runs. Those at λ = 4 have more rows, or their best network would be zero."""
     runs = []
     for lam, noise in itertools.product(LAMBDAS, NOISES):
         sizes = [4**power for power in (range(8, 12) if lam == 4 else range(3, 8))]

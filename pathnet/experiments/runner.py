@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 
 class Context(NamedTuple):
+    """The options that all the runs of an experiment have in common."""
+
     device: torch.device
     data_dir: Path | None
     shrink: Literal["drop", False]
@@ -26,7 +28,7 @@ class Context(NamedTuple):
     def fit(
         self, layer: pathnet.TwoLayerReLU, *data: torch.Tensor, **options: Any
     ) -> pathnet.TwoLayerReLU:
-        """The paper's optimiser, from where an earlier try stopped."""
+        """Train with the paper's optimiser, and resume from the checkpoint if there is one."""
         result = pathnet.fit(
             layer.to(self.device),
             *data,
@@ -42,6 +44,8 @@ class Context(NamedTuple):
 
 
 class Experiment(NamedTuple):
+    """An experiment's runs, the measurement of one, and the table and plot of them all."""
+
     grid: Callable[[bool], list[Row]]  # each run's settings but its seed; True is --quick
     measure: Callable[[Row, Context], Row]
     table: Callable[["DataFrame"], str]
@@ -56,7 +60,7 @@ def run(experiment: Experiment, runs: Sequence[Row], path: Path, context: Contex
     path.parent.mkdir(parents=True, exist_ok=True)
     rows = tables.read(path) if path.exists() else []
     if rows and not runs[0].keys() <= rows[0].keys():
-        raise ValueError(f"{path} holds another experiment's results")
+        raise ValueError(f"{path} holds another experiment's results; choose another --out")
     missing = [run for run in runs if not any(run.items() <= row.items() for row in rows)]
 
     def checkpoint_of(settings: Row) -> Path:

@@ -12,13 +12,13 @@ if TYPE_CHECKING:
 
 
 def cell(values: "Series", form: str = ".3g") -> str:
-    """The mean, and with several seeds the standard deviation."""
+    """Format the mean, and with several seeds the standard deviation."""
     deviation = f" ± {float(f'{values.std():.2g}'):g}" if len(values) > 1 else ""
     return f"{values.mean():{form}}{deviation}"
 
 
 def slope(rows: "DataFrame", across: str, name: str) -> float:
-    """Of the mean against `across`, on logarithmic axes."""
+    """Return the slope of the mean of column `name` against column `across`, on log-log axes."""
     means = rows.groupby(across)[name].mean()
     if len(means) < 2:
         return math.nan

@@ -1,4 +1,4 @@
-"""The estimators."""
+"""A regressor and a classifier with scikit-learn's interface."""
 
 import dataclasses
 import math
@@ -92,6 +92,14 @@ class _PathNormEstimator(BaseEstimator):
             raise ValueError(
                 f"validation_fraction is {self.validation_fraction}; it must be between 0 and 1"
             )
+        try:
+            torch.empty(0, device=self.device)
+        except (RuntimeError, AssertionError, TypeError) as error:
+            reason = str(error).partition("\n")[0]
+            raise RuntimeError(
+                f'device is {self.device!r}, which is not usable here; pass "cpu" or a GPU that '
+                f"PyTorch finds ({reason})"
+            ) from None
         steps = max(200, round(2 * math.sqrt(n))) if self.steps is None else self.steps
         generator = np.random.default_rng(check_random_state(self.random_state).randint(2**31))
         return Trainer(loss, outputs, self.width, steps, self.batch_size, self.lr, generator)
@@ -418,9 +426,12 @@ class PathNormClassifier(ClassifierMixin, _PathNormEstimator):
             if self.class_weight == "balanced":
                 weight = weight / np.bincount(indices, weight).clip(1e-300)[indices]
             elif self.class_weight is not None:
-                weight = (
-                    weight * compute_class_weight(self.class_weight, classes=classes, y=y)[indices]
-                )
+                factors = compute_class_weight(self.class_weight, classes=classes, y=y)
+                weight = weight * factors[indices]
+                if (weight < 0).any():
+                    raise ValueError(
+                        f"class_weight is {self.class_weight!r}; expected weights of 0 or more"
+                    )
             self._fit(x, indices[:, None].astype(np.float64), weight, loss, outputs)
         self.classes_ = classes
         return self

@@ -106,7 +106,7 @@ def default_penalties(n: int, in_features: int) -> list[float]:
 
 @dataclass(frozen=True)
 class Trainer:
-    """Runs of `fit` on scaled samples, which all draw on one random generator."""
+    """Calls `fit` on scaled samples. All its runs take their seeds from one generator."""
 
     loss: str
     outputs: int
@@ -187,7 +187,9 @@ class Trainer:
 
     @torch.no_grad()
     def _mean_loss(self, layer: TwoLayerReLU, samples: Samples) -> float:
-        x, target, weight = samples
-        assert weight is not None
-        function = losses.resolve(self.loss)
-        return float(losses.value(function, layer(x), target, weight / weight.mean()))
+        assert samples.weight is not None
+        function, total = losses.resolve(self.loss), 0.0
+        samples = samples._replace(weight=samples.weight / samples.weight.mean())
+        for x, target, weight in samples.chunks(max(layer.width, self.outputs)):
+            total += float(losses.value(function, layer(x), target, weight)) * len(x)
+        return total / len(samples.x)

@@ -1,5 +1,6 @@
-"""`fit`: its arguments, and the training loop."""
+"""`fit` checks its arguments, and runs the training loop."""
 
+import reprlib
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
@@ -35,6 +36,7 @@ from pathnet.training.settings import (
     as_integer,
     as_number,
     as_rates,
+    as_shrink,
 )
 from pathnet.training.sharded import ShardedRun
 
@@ -86,12 +88,14 @@ def fit(
             with a DataLoader.
         penalty: the multiplier of the path norm. 0 trains on the loss alone.
         steps: the number of optimiser steps.
-        batch_size: the rows in each step. None uses all of them.
+        batch_size: the rows in each step, drawn without replacement in each epoch. None uses all
+            of them.
         lr: the learning rate, or a dict with one for each parameter by name.
         shrink: False trains all the given neurons. "drop" does the same, and removes neurons that
             have died. True is the solver: it chooses the initial weights, the step size and the
             width, up to the layer's own, and ends at an objective no higher than the layer's or
-            the best constant's.
+            the best constant's. With another method than Adam, weight decay, a learning rate for
+            each parameter, or a frozen parameter, True means "drop".
         seed: fixes the batches and the solver's new neurons. None draws a seed from PyTorch's
             global generator.
         loss: "squared", "truncated_squared", "logistic", "hinge", "cross_entropy", or a callable
@@ -136,7 +140,7 @@ def fit(
     torch.Size([397, 1])
     """
     path = saving.checked_path(checkpoint, resume)
-    if callback is not None and not callable(callback):
+    if callback and not callable(callback):
         raise TypeError(f"callback must be a function of the result so far, got {callback!r}")
     with torch.inference_mode(False):
         ranks = None if group is None else Ranks(group)
@@ -151,7 +155,7 @@ def fit(
             steps=as_integer("steps", steps),
             batch_size=None if batch_size is None else as_integer("batch_size", batch_size),
             lr=as_rates(lr),
-            shrink=shrink,
+            shrink=as_shrink(shrink),
             method=method,
             seed=_default_seed(saved, ranks) if seed is None else as_integer("seed", seed),
             loss=repr(function) if losses.native_form(function) else "callable",
@@ -187,7 +191,7 @@ def fit(
             except batches.Mismatch as error:
                 raise ValueError(
                     f"{path} is another run's checkpoint: {error}; pass that run's arguments, "
-                    "or name another file"
+                    "or name another file as checkpoint"
                 ) from None
         else:
             run.start()
@@ -202,7 +206,7 @@ def fit(
 
 def _check_layer(layer: TwoLayerReLU, ranks: Ranks | None, method: Method) -> None:
     like = writable_weights(layer, "fit").hidden_weight
-    if like.element_size() == 2:
+    if like.element_size() == 2 and method != "proximal":
         raise TypeError(
             f"the layer is {like.dtype}, in which fit's updates would vanish; keep the layer in "
             "float32, and call fit under torch.autocast"
@@ -234,7 +238,7 @@ def _default_seed(saved: storage.Content | None, ranks: Ranks | None) -> int:
 
 
 def _frozen_names(layer: TwoLayerReLU, ranks: Ranks | None) -> tuple[str, ...]:
-    """Rank 0's hold for all ranks, since only its shard has the output bias."""
+    """Return the frozen parameters' names. Rank 0 decides, since only it has the output bias."""
     named = layer.weights._asdict().items()
     frozen = tuple(name for name, w in named if w is not None and not w.requires_grad)
     return ranks.from_each(frozen)[0] if ranks else frozen
@@ -274,12 +278,14 @@ def _validation(
         if not found:
             raise TypeError("validation is a DataLoader that yields no batch; give it some rows")
         samples = batches.joined(found)
-    elif isinstance(validation, Iterable) and len(columns := [*islice(validation, 4)]) in (2, 3):
-        samples = batches.checked(layer, loss, *columns, prefix="validation ")
     else:
-        raise TypeError(
-            f"validation must be a pair (x, y) or a DataLoader, got a {type(validation).__name__}"
-        )
+        is_sequence = isinstance(validation, Iterable) and not isinstance(validation, Mapping | str)
+        columns = [*islice(validation, 4)] if is_sequence else []
+        if len(columns) not in (2, 3) or columns[1] is None:
+            raise TypeError(
+                f"validation must be a pair (x, y) or a DataLoader, got {reprlib.repr(validation)}"
+            )
+        samples = batches.checked(layer, loss, *columns, prefix="validation ")
     return samples.to(layer.hidden_weight.device)
 
 
@@ -349,7 +355,7 @@ def _train(
     callback: Callback | None,
     progress: bool,
 ) -> None:
-    """What is due follows from the run's state alone, so a resumed run does what was left."""
+    """Run the loop. Only the run's state says what is due, so a resumed run does what was left."""
     from tqdm.auto import tqdm
 
     steps, history, has_callback = run.settings.steps, run.history, run.any(callback is not None)

@@ -31,7 +31,7 @@ class History:
     Attributes:
         step: the number of steps taken.
         loss: the mean loss of the batches since the entry before, without the penalty. At step 0
-            it is the loss on all the rows of a table, or on a DataLoader's first 1,024.
+            it is the loss on all the rows of a table, or on a DataLoader's first 1,024 or so.
         norm: the path norm at that step.
         width: the number of neurons at that step.
         validation_loss: the loss on the validation data at that step, or NaN if not measured.
@@ -123,7 +123,7 @@ class RecentLosses:
                 self.skipped_in_a_row = 0 if math.isfinite(loss) else self.skipped_in_a_row + 1
 
     def take_mean(self) -> float:
-        """Return their mean, and start a new one."""
+        """Return the mean of the finite losses, and start again from none."""
         self.add_up()
         mean = self.total / self.count if self.count else math.nan
         self.total, self.count = 0.0, 0
@@ -158,16 +158,16 @@ class LogSchedule:
                 )
             count = math.ceil(PER_DECADE * math.log10(steps))
             self.chosen = sorted({round(10 ** (i / PER_DECADE)) for i in range(count)})
-        elif isinstance(record, Iterable):
-            self.chosen = sorted(set(map(_checked_step, record)))
+        elif isinstance(record, Iterable) and getattr(record, "ndim", 1):
+            self.chosen = sorted({_checked_integer("a step in record", step, 0) for step in record})
             if self.chosen and self.chosen[-1] > steps:
                 raise ValueError(
                     f"record has step {self.chosen[-1]}, but steps is {steps}; "
                     f"list only steps from 0 to {steps}"
                 )
         else:
-            checks.check_count("record", record)
-            self.chosen = range(record, steps, record)
+            spacing = _checked_integer("record", record, least=1)
+            self.chosen = range(spacing, steps, spacing)
 
     def __contains__(self, step: int) -> bool:
         return self.after(step - 1) == step
@@ -180,7 +180,7 @@ class LogSchedule:
         return step % self._between_validations == 0 or step == self._steps
 
 
-def _checked_step(step: Any) -> int:
-    step = step.item() if hasattr(step, "item") else step
-    checks.check_count("a step in record", step, least=0)
-    return step
+def _checked_integer(name: str, value: Any, least: int) -> int:
+    value = value.item() if hasattr(value, "item") else value
+    checks.check_count(name, value, least)
+    return value

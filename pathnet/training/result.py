@@ -1,4 +1,4 @@
-"""What `fit` returns."""
+"""The result of `fit`."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -44,7 +44,7 @@ class FitResult:
         if "constant" in kinds:
             return True
         # A fallback goes back to the given layer, and only the last step can undo it.
-        if "start kept" in kinds or kinds[-1:] == ["fallback"]:
+        if "start kept" in kinds or ("fallback" in kinds and kinds[-1] != "undoing"):
             return False
         return "restart" in kinds
 

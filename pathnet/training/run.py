@@ -32,6 +32,7 @@ from pathnet.training.width.policy import Policy
 from pathnet.training.width.solver import Solver
 
 _REMEDY = "lower lr, or rescale the data"
+_IN_WORDS = {"frozen": "list of frozen parameters", "width": "initial width"}
 
 
 class Run:
@@ -63,7 +64,9 @@ class Run:
         like = self._like_whole_layer()
         names = [name for name, weight in like._asdict().items() if weight is not None]
         if isinstance(settings.lr, Mapping) and settings.lr.keys() != set(names):
-            raise ValueError(f"lr has rates for {list(settings.lr)}; expected {names}")
+            raise ValueError(
+                f"lr has rates for {list(settings.lr)}; give one for each of {names}, and no other"
+            )
         self._policy = Policy(settings, self.objective)
         if settings.mode == "solver":
             with self._evaluating():
@@ -177,7 +180,7 @@ class Run:
                 return
 
     def _run_hooks(self, batch: Samples) -> None:
-        """The fused step calls no module, so hooks that observe get a call of their own."""
+        """Call the layer on this batch for its hooks, since the fused step calls no module."""
         weights = self._unfolded(self._stepper.neurons().weights).map(Tensor.contiguous)
         x = batch.x.to(weights.hidden_weight.dtype)
         hooks.show_step(self.original, weights, x, self.objective.on(batch).value, "fit")
@@ -185,7 +188,7 @@ class Run:
     # ------------------------------------------------------------------------- periodic evaluations
 
     def _evaluating(self) -> ExitStack:
-        """Use full precision. On a GPU, use plain PyTorch, so that no more kernels compile."""
+        """Return a context without autocast. On a GPU it runs plain PyTorch, to compile nothing."""
         stack = ExitStack()
         stack.enter_context(torch.no_grad())
         stack.enter_context(internals.no_autocast())
@@ -367,10 +370,10 @@ class Run:
         theirs = RunSettings.defaults() | {"frozen": ours["frozen"]} | record["settings"]
         for name, value in ours.items():
             if theirs[name] != value:
-                raise Mismatch(name, theirs[name], value)
+                raise Mismatch.of(_IN_WORDS.get(name, name), theirs[name], value)
         kinds = [self._layer_kind(w) for w in (Neurons(tensors).weights, self.original.weights)]
         if kinds[0] != kinds[1]:
-            raise Mismatch("layer, by its inputs, outputs and dtypes,", *kinds)
+            raise Mismatch.of("layer's (in_features, out_features, dtypes)", *kinds)
         tensors.pop("centred_bias", None)
         # A matmul's rounding depends on its operands' alignment, which a file does not keep.
         like = self.objective.samples.x
@@ -379,7 +382,7 @@ class Run:
         if self.source.resume(record["step"], theirs) and outputs is not None:
             saved, found = record["loss_value"], self.fingerprint_loss(outputs)
             if saved is not None and not math.isclose(saved, found or 0, rel_tol=1e-4):
-                raise Mismatch("loss, on fixed outputs,", saved, found)
+                raise Mismatch.of("callable loss at the initial outputs", saved, found)
         kept = {name: tensors.pop(name) for name in list(tensors) if "/" in name}
         self._policy.restore(kept, record.get("policy", {}))
         self._begin(Neurons(tensors))

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import operator
+import reprlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -20,6 +21,7 @@ RESPONSE_SECONDS = 0.25
 """The longest that one run of steps should keep Ctrl-C waiting."""
 
 DEFAULT_BETAS = (0.9, 0.999)
+SCHEDULES = ("steps", "linear", "constant")
 
 Shrink = bool | Literal["drop"]
 Mode = Literal["full width", "drop", "solver"]
@@ -56,19 +58,20 @@ class RunSettings:
         checks.check_count("steps", self.steps)
         if self.batch_size is not None:
             checks.check_count("batch_size", self.batch_size)
-        for rate in self.rates:
-            checks.check_nonnegative("lr", rate)
-        checks.check_positive("lr", max(self.rates, default=0))
+        if isinstance(self.lr, Mapping):
+            for name, rate in self.lr.items():
+                checks.check_nonnegative(f"lr[{name!r}]", rate)
+            if not any(self.rates):
+                raise ValueError(f"lr is {self.lr}; give some parameter a positive learning rate")
+        else:
+            checks.check_positive("lr", self.lr)
         if self.seed < 0:
             raise ValueError(f"seed is {self.seed}; expected an integer that is not negative")
-        if self.shrink not in (True, False, "drop"):
-            raise ValueError(f'shrink is {self.shrink!r}; expected True, False or "drop"')
-        if self.schedule not in (None, "steps", "linear", "constant") and not callable(
-            self.schedule
-        ):
+        is_named = isinstance(self.schedule, str) and self.schedule in SCHEDULES
+        if not (is_named or self.schedule is None or callable(self.schedule)):
             raise ValueError(
-                f'schedule is {self.schedule!r}; expected "steps", "linear", "constant" '
-                "or a function of the step"
+                f'schedule is {self.schedule!r}; expected "steps", "linear", "constant" or a '
+                "function from the step to a factor of lr, as LambdaLR takes"
             )
         if not all(0 <= beta < 1 for beta in self.betas):
             raise ValueError(f"betas is {self.betas}; expected two numbers in [0, 1)")
@@ -103,7 +106,7 @@ class RunSettings:
 
     @property
     def mode(self) -> Mode:
-        """What runs. With some settings, `shrink=True` only drops dead neurons.
+        """The algorithm that runs. With some settings, `shrink=True` only drops dead neurons.
 
         The solver rescales neurons. That would undo weight decay, a learning rate for each
         parameter, and frozen parameters.
@@ -162,8 +165,8 @@ def _two_drops(step: int, steps: int) -> float:
 def as_number(name: str, value: Any) -> float:
     try:
         return float(value)
-    except (TypeError, ValueError) as error:
-        raise type(error)(f"{name} must be a number, got {value!r}") from None
+    except (TypeError, ValueError, OverflowError) as error:
+        raise type(error)(f"{name} must be a number, got {reprlib.repr(value)}") from None
 
 
 def as_integer(name: str, value: Any) -> int:
@@ -177,6 +180,14 @@ def as_rates(lr: Any) -> float | dict[str, float]:
     if isinstance(lr, Mapping):
         return {name: as_number(f"lr[{name!r}]", rate) for name, rate in lr.items()}
     return as_number("lr", lr)
+
+
+def as_shrink(shrink: Any) -> Shrink:
+    """Return True, False or "drop" as Python's own value, which a checkpoint can hold."""
+    choices: tuple[Shrink, ...] = (True, False, "drop")
+    if getattr(shrink, "ndim", 0) or shrink not in choices:
+        raise ValueError(f'shrink is {shrink!r}; expected True, False or "drop"')
+    return choices[choices.index(shrink)]
 
 
 def as_betas(betas: Any) -> tuple[float, float]:

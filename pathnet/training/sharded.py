@@ -20,11 +20,11 @@ from pathnet.training.width.policy import Policy
 from pathnet.training.width.solver import Solver
 
 GATHERED_WEIGHTS = 2**23
-"""Up to this many, rank 0 gathers the neurons for the solver. Past it they are only dropped."""
+"""The most weights that rank 0 gathers for the solver. A larger layer only drops dead neurons."""
 
 
 class ShardedRun(Run):
-    """The original layer is whole on every rank, or is this rank's shard."""
+    """A run on several ranks. The given layer is whole on each, or is this rank's shard."""
 
     ranks: Ranks
 
@@ -65,9 +65,9 @@ class ShardedRun(Run):
     def _held(self, neurons: Neurons) -> list[range]:
         return ranges_of(self.ranks.from_each(neurons.width))
 
-    def _moved(self, neurons: Neurons, held: list[range], wanted: list[range]) -> Neurons:
+    def _moved(self, neurons: Neurons, held: list[range], needed: list[range]) -> Neurons:
         """Exchange neurons between the ranks. The output bias stays with rank 0."""
-        return neurons.map(lambda tensor, axis: self.ranks.exchange(tensor, axis, held, wanted))
+        return neurons.map(lambda tensor, axis: self.ranks.exchange(tensor, axis, held, needed))
 
     def _on_first(self, width: int) -> list[range]:
         return [range(width), *[range(0)] * (self.ranks.size - 1)]
@@ -84,7 +84,7 @@ class ShardedRun(Run):
         return self._moved(neurons, held, self.ranks.even(held[-1].stop))
 
     def _adopt(self, neurons: Neurons) -> None:
-        """A rank with no neuron left trains one of zeros, which is no part of the layer."""
+        """Train these neurons. A rank with none trains a zero one that is no part of the layer."""
         self._ranges = self._held(neurons)
         self._stepper.adopt(self._with_one_output_bias(neurons).padded(max(1, neurons.width)))
 
@@ -110,7 +110,7 @@ class ShardedRun(Run):
         return self._with_one_output_bias(neurons)
 
     def _own_part(self, neurons: Neurons) -> Neurons:
-        """Share out rank 0's copy, since rounding may make the others' differ."""
+        """Return this rank's shard of rank 0's copy, since the others' may round differently."""
         sent = neurons.first(0 if self.ranks.rank else neurons.width)
         return self._with_one_output_bias(self._evened(sent))
 
@@ -127,7 +127,7 @@ class ShardedRun(Run):
         return self._evened(neurons)
 
     def _without_dead(self, policy: Policy, own: Neurons) -> Neurons:
-        """Each rank finds its own dead neurons. They go if the objective can spare them all."""
+        """Drop each rank's dead neurons, if the objective is no worse without all of them."""
         neurons, objective = self._stepper.neurons(), policy.objective_at(self.step)
         whole = self.ranks.add_up(*objective.output_and_norm(neurons.weights))
         dead = shrink.dead_neurons(neurons.weights, objective, policy.jitter(self.step), whole)

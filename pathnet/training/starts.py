@@ -9,7 +9,7 @@ from pathnet.layer import TwoLayerReLU
 FEW_INPUTS = 2
 
 REPLACED = (
-    "fit set this layer's weights aside and trains new neurons, since they start at a lower "
+    "fit set this layer's weights aside and trains new neurons, since those start at a lower "
     'objective; shrink=False or shrink="drop" trains the given weights'
 )
 ONE_KINK = (

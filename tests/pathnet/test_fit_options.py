@@ -5,6 +5,7 @@ import math
 import shutil
 import warnings
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -14,6 +15,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import pathnet
 from pathnet import TwoLayerReLU
 from pathnet.training.checkpoints import checkpoint
+from pathnet.training.history import Event
 from tests.oracle import assert_equal, eager
 from tests.pathnet.test_fit import FIXTURES, X, Y, fit, objective
 
@@ -156,6 +158,42 @@ def test_the_result_says_what_was_trained(options, mode, replaced):
     assert ("neurons were replaced" in repr(result)) == replaced
 
 
+@pytest.mark.parametrize(
+    ("kinds", "replaced"),
+    [
+        (["restart", "undoing", "fallback"], False),
+        (["restart", "fallback", "growth"], False),
+        (["restart", "fallback", "undoing"], True),
+        (["restart", "start kept"], False),
+        (["fallback", "constant"], True),
+    ],
+)
+def test_after_a_fallback_the_neurons_are_the_given_ones(kinds, replaced):
+    events = tuple(Event(0, kind, "") for kind in kinds)
+    result = pathnet.FitResult(TwoLayerReLU(1, 1), pathnet.History(), 1, events=events)
+    assert result.neurons_replaced == replaced
+
+
+def test_unusual_forms_of_an_argument_are_taken(tmp_path):
+    usual = fit(shrink=False, steps=4, record=2)
+    odd = fit(
+        shrink=np.False_,
+        steps=np.int64(4),
+        record=torch.tensor(2),
+        callback=False,
+        checkpoint=tmp_path / "run",
+    )
+    assert_equal(odd.layer.weights, usual.layer.weights)
+    assert odd.history.step == [2, 4]
+
+
+def test_the_proximal_method_takes_a_bfloat16_layer():
+    layer, options = TwoLayerReLU(64, 30).bfloat16(), {"method": "proximal", "lr": 0.03}
+    rounded, exact = fit(layer, **options), fit(copy.deepcopy(layer).float(), **options)
+    assert rounded.layer.hidden_weight.dtype == torch.bfloat16
+    assert rounded.history.loss[-1] == pytest.approx(exact.history.loss[-1], rel=0.2)
+
+
 @pytest.mark.parametrize("name", ["hidden_weight", "hidden_bias", "output_weight"])
 def test_with_a_frozen_parameter_the_default_only_drops(name, tmp_path):
     layer = TwoLayerReLU(64, 20)
@@ -164,7 +202,7 @@ def test_with_a_frozen_parameter_the_default_only_drops(name, tmp_path):
     assert default.mode == "drop"
     assert_equal(default.layer.weights, fit(layer, shrink="drop").layer.weights)
     assert_equal(getattr(fit(layer, shrink=False).layer, name), getattr(layer, name))
-    with pytest.raises(ValueError, match="its frozen is"):
+    with pytest.raises(ValueError, match="its list of frozen parameters is"):
         fit(TwoLayerReLU(64, 20), checkpoint=tmp_path / "run", resume=True)
 
 
@@ -193,7 +231,18 @@ def test_a_target_that_is_reshaped_for_a_users_loss_warns_once(form):
         ({"penalty": None}, TypeError, "penalty must be a number, got None"),
         ({"lr": {"hidden_weight": None}}, TypeError, r"lr\['hidden_weight'\] must be a number"),
         ({"lr": {"hidden_weight": 1}}, ValueError, "lr has rates for"),
+        ({"lr": {"hidden_weight": -1}}, ValueError, r"lr\['hidden_weight'\] is -1"),
+        ({"lr": {}}, ValueError, "lr is {}"),
         ({"lr": math.nan}, ValueError, "lr"),
+        ({"shrink": np.ones(2)}, ValueError, "shrink is array"),
+        ({"schedule": np.ones(2)}, ValueError, "schedule is array"),
+        ({"record": np.array(0)}, ValueError, "record is 0"),
+        ({"validation": {"x": X, "y": Y}}, TypeError, "validation must be a pair"),
+        ({"validation": (X, None)}, TypeError, "validation must be a pair"),
+        ({"validation": (X, Y, -Y)}, ValueError, "validation sample_weight has the negative"),
+        ({"x": X.to_sparse()}, TypeError, "x is complex or sparse"),
+        ({"x": DataLoader([{"x": 1}]), "y": None}, ValueError, "but yields a dict"),
+        ({"checkpoint": f"{__file__}/run"}, OSError, "checkpoint's folder .* cannot be created"),
         ({"betas": 0.9}, TypeError, "betas must be a pair"),
         ({"betas": (0.9, 1)}, ValueError, "betas is"),
         ({"betas": (0.5, 0.5), "method": "sgd"}, ValueError, 'betas=.* needs method="adam"'),

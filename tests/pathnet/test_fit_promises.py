@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import itertools
+import math
 import random
 import signal
 import threading
@@ -10,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -18,6 +20,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 import pathnet
 from pathnet import TwoLayerReLU
 from pathnet.optim import losses
+from pathnet.sklearn import PathNormClassifier
 from pathnet.training import stepping
 from pathnet.training.data import batches, loaders
 from pathnet.training.width import constant, objective
@@ -28,6 +31,12 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 LOSSES = [*losses.LOSSES, "callable"]
 FORMS = ["table", "shuffled", "sorted", "augmented", "ragged", "table"]
+STORAGES = [
+    torch.clone,
+    lambda x: x.double().numpy(),  # read in place, and converted for each batch
+    lambda x: np.asfortranarray(x.numpy()),  # gathered batch by batch
+]
+"""The forms in which a table's inputs are passed."""
 
 
 def seeds(quick, full):
@@ -101,6 +110,7 @@ class Problem:
         )
         self.loss = losses.LOSSES.get(name, lambda f, t: F.huber_loss(f, t, reduction="none"))
         self.batch, self.noise = draw.choice([7, 25, 50]), 0.0 if outliers else 0.01
+        self.stored_as = STORAGES[seed // 3 % len(STORAGES)]
         self.options = {
             "loss": self.loss,
             "penalty": draw.choice([0, 1e-4, 1e-2, 1]),
@@ -113,6 +123,7 @@ class Problem:
     def data(self):
         x, y, *weight = self.columns
         if self.form == "table":
+            x = self.stored_as(x)
             return {"x": x, "y": y, "sample_weight": (*weight, None)[0], "batch_size": self.batch}
         if self.form == "ragged":
             return {"x": DataLoader(Ragged(self.columns), None)}
@@ -123,6 +134,16 @@ class Problem:
 
     def fit(self, layer=None, **options):
         return pathnet.fit(layer or self.layer, **self.data() | self.options | options)
+
+    def draw_mode(self):
+        """Return the options of the solver in half of the draws, and else of another optimiser."""
+        others = [
+            {"shrink": "drop"},
+            {"shrink": False, "betas": (0.8, 0.9), "weight_decay": 0.1},
+            {"shrink": False, "method": "sgd", "momentum": 0.9, "lr": 1e-4},
+            {"method": "proximal" if self.layer.power == 1 else "sgd", "lr": 1e-4},
+        ]
+        return self.draw.choice([{}, self.draw.choice(others)])
 
     def value(self, output, norm):
         _, y, *weight = (c.double() if c.is_floating_point() else c for c in self.columns)
@@ -165,6 +186,28 @@ def test_the_solver_ends_no_worse_than_the_start_or_a_constant(seed):
     assert problem.objective(trained) <= least * 1.001
     again = problem.fit(trained, lr=problem.draw.choice([1e-3, 0.1]), steps=23).layer
     assert problem.objective(again) <= problem.objective(trained) * 1.001
+
+
+@pytest.mark.parametrize("seed", seeds(4, 30))
+def test_on_an_endless_loader_the_rows_that_count_are_the_documented_ones(seed):
+    problem, steps, size = Problem(seed, outliers=True), 130, 9
+    problem.columns[0].clamp_(max=1e3)
+    columns = problem.columns
+    rows = (torch.arange(steps * size) % len(columns[0])).view(steps, size)
+
+    class Endless(IterableDataset):
+        def __iter__(self):
+            return ([column[each] for column in columns] for each in itertools.cycle(rows))
+
+    options = problem.options | {"steps": steps}
+    trained = pathnet.fit(problem.layer, DataLoader(Endless(), None), **options).layer
+
+    def wins_on(batches):
+        problem.columns = [column[batches.flatten()] for column in columns]
+        least = min(problem.objective(problem.layer), problem.scanned_constant())
+        return problem.objective(trained) <= least * 1.001
+
+    assert wins_on(torch.cat([rows[: math.ceil(1024 / size)], rows[100:]])) or wins_on(rows)
 
 
 def test_a_long_loaders_constant_is_fitted_to_a_sample_of_its_targets(monkeypatch):
@@ -216,7 +259,7 @@ def test_a_run_that_stops_anywhere_resumes_to_the_same_bits(seed, tmp_path):
     problem = Problem(seed)
     draw, x = problem.draw, problem.columns[0]
     problem.options |= {
-        "shrink": draw.choice([True, True, True, "drop"]),
+        **problem.draw_mode(),
         "record": draw.choice([None, 35, [0, 50, 51]]),
         "validation": (x[:40], problem.columns[1][:40]),
     }
@@ -237,6 +280,7 @@ def test_a_run_that_stops_anywhere_resumes_to_the_same_bits(seed, tmp_path):
 @pytest.mark.parametrize("seed", seeds(8, 60))
 def test_recording_changes_nothing_and_the_caller_is_left_alone(seed):
     problem = Problem(seed + 100)
+    problem.options |= problem.draw_mode()
     before, columns = copy.deepcopy(problem.layer), copy.deepcopy(problem.columns)
     state = torch.get_rng_state()
     plain = problem.fit()
@@ -273,41 +317,67 @@ def test_after_ctrl_c_nothing_more_is_read_or_evaluated(seed):
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
-@pytest.mark.parametrize("form", ["table", "loader"])
-@pytest.mark.parametrize("loss", ["cross_entropy", F.cross_entropy])
-def test_memory_does_not_grow_with_rows_times_classes_or_neurons(monkeypatch, form, loss):
+def test_a_second_ctrl_c_raises():
+    def loss(output, target):
+        press_ctrl_c()
+        press_ctrl_c()
+
+    with pytest.raises(KeyboardInterrupt):
+        Problem(0).fit(loss=loss, shrink=False)
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+class LargestTensor(torch.overrides.TorchFunctionMode):
+    nbytes = 0
+
+    def __torch_function__(self, function, types, arguments=(), options=None):
+        result = function(*arguments, **options or {})
+        if isinstance(result, torch.Tensor):
+            self.nbytes = max(self.nbytes, result.untyped_storage().nbytes())
+        return result
+
+
+@pytest.fixture
+def small_chunks(monkeypatch):
     for module, name, value in [
         (batches, "CHUNK_ELEMENTS", 2**17),
         (objective, "MOST_ACTIVATIONS", 2**17),
         (constant, "MOST_ITERATIONS", 1),
     ]:
         monkeypatch.setattr(module, name, value)
+
+
+@pytest.mark.usefixtures("small_chunks")
+@pytest.mark.parametrize("form", ["table", "loader"])
+@pytest.mark.parametrize(("loss", "penalty"), [("cross_entropy", 1e-3), (F.cross_entropy, 0)])
+def test_memory_does_not_grow_with_rows_times_classes_or_neurons(form, loss, penalty):
     n, wide = 20_000, 48
     x, y = torch.rand(n, 2, dtype=torch.float64), torch.randint(wide, (n,))
     data = [x, y]
     if form == "loader":
         data = [DataLoader(list(zip(x.split(500), y.split(500), strict=True)), None)]
-    layer, largest = TwoLayerReLU(2, wide, wide, dtype=torch.float64), []
-
-    class Sizes(torch.overrides.TorchFunctionMode):
-        def __torch_function__(self, function, types, arguments=(), options=None):
-            result = function(*arguments, **options or {})
-            if isinstance(result, torch.Tensor):
-                largest.append(result.untyped_storage().nbytes())
-            return result
-
-    with Sizes():
+    layer = TwoLayerReLU(2, wide, wide, dtype=torch.float64)
+    with LargestTensor() as largest:
         pathnet.fit(
             layer,
             *data,
             loss=loss,
-            penalty=0,
+            penalty=penalty,
             steps=2,
             validation=(x, y),
             record=[0],
             progress=False,
         )
-    assert max(largest) < n * wide * 8 / 4
+    assert largest.nbytes < n * wide * 8 / 4
+
+
+@pytest.mark.usefixtures("small_chunks")
+def test_an_estimators_memory_does_not_grow_with_rows_times_classes_or_neurons():
+    n, wide = 20_000, 48
+    x, y = torch.rand(n, 2).numpy(), torch.randint(wide, (n,)).numpy()
+    with LargestTensor() as largest:
+        PathNormClassifier([0.1, 0.01], width=wide, steps=1).fit(x, y)
+    assert largest.nbytes < n * wide * 4 / 4
 
 
 @pytest.mark.parametrize("form", ["table", "augmented"])

@@ -61,7 +61,7 @@ def test_a_copy_to_a_gpu_starts_from_pinned_memory_of_its_own_and_does_not_block
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("loss", TASKS)
-def test_more_steps_before_a_review_add_no_wait_for_the_gpu(loss, tmp_path):
+def test_more_steps_before_an_evaluation_add_no_wait_for_the_gpu(loss, tmp_path):
     def waits(steps):
         k, y = TASKS[loss]
         layer, path = TwoLayerReLU(8, 50, k, device="cuda"), tmp_path / f"{steps}"

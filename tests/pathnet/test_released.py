@@ -63,3 +63,14 @@ def test_pickled_layers(release, scale):
     for layer, outputs in zip(stored["layers"], stored["outputs"], strict=True):
         assert layer.output_scale == scale
         assert_close(layer(stored["x"], return_path_norm=True), outputs)
+
+
+@pytest.mark.filterwarnings("ignore:Trying to unpickle estimator")
+def test_the_result_and_the_estimators_that_0_3_pickled():
+    stored = torch.load(FIXTURES / "fitted_0.3.pt", weights_only=False)
+    x, outputs, result = stored["x"], stored["outputs"], stored["result"]
+    assert_close(result.layer(x), outputs["result"])
+    assert (result.mode, result.neurons_replaced) == (None, True)
+    assert repr(result).startswith(stored["repr"].removesuffix(">"))
+    assert_close(torch.tensor(stored["classifier"].predict_proba(x.numpy())), outputs["classifier"])
+    assert_close(torch.tensor(stored["regressor"].predict(x.numpy())), outputs["regressor"])

@@ -183,6 +183,14 @@ def test_a_bad_parameter_is_named(name, value):
         PathNormRegressor(**{name: value}).fit(*kinked())
 
 
+def test_a_bad_device_or_class_weight_is_named():
+    x, y = kinked()
+    with pytest.raises(RuntimeError, match="device is 'gpu'"):
+        PathNormRegressor(device="gpu").fit(x, y)
+    with pytest.raises(ValueError, match="class_weight is"):
+        PathNormClassifier(class_weight={True: -1}).fit(x, y > y.mean())
+
+
 def test_a_failed_fit_leaves_the_fitted_model_as_it_was():
     x, y = kinked()
     frame = pd.DataFrame(x, columns=list("abcd"))

@@ -5,7 +5,7 @@ Format 1 is one file. Its tensors are the layer's state dict, and the optimiser'
 callable loss. A "centred_bias" may be present, and is not needed. The metadata has
 "pathnet_format", "run" (JSON: settings, step, history) and a "crc32" over the tensors and "run".
 
-Format 2 is the index of a sharded run. Its "run" lists "shares": the files that hold the neurons.
+Format 2 is the index of a sharded run. Its "run" lists the shards' files under "shares".
 Each name ends in the checksum of that file's tensors and the step.
 
 Formats 3 and 4 are either of these, with settings that earlier readers would overlook: a power
@@ -29,6 +29,7 @@ from pathnet.io.files import write_atomically
 from pathnet.training.settings import RunSettings
 
 FORMATS = ("1", "2", "3", "4")
+_REMEDY = "restore a copy of it, or train again"
 
 
 def _format_for(run: dict[str, Any]) -> str:
@@ -71,13 +72,15 @@ def write(
 def _opened(path: Path) -> Iterator[tuple[Any, dict[str, str]]]:
     """Yield the file and its metadata. Any other file is refused before a tensor of it is read."""
     if not path.is_file():
-        raise FileNotFoundError(f"there is no checkpoint at {path}")
+        raise FileNotFoundError(f"there is no checkpoint at {path}; check the path")
     try:
         # PyTorch would reserve memory for the whole file on opening it; NumPy maps it read-only.
         with safetensors.safe_open(path, "numpy") as file:
             metadata = file.metadata() or {}
             if "pathnet_format" not in metadata or "run" not in metadata:
-                raise ValueError(f"{path} is damaged, or is no pathnet checkpoint")
+                raise ValueError(
+                    f"{path} is damaged, or is no pathnet checkpoint; name a file that fit wrote"
+                )
             if metadata["pathnet_format"] not in FORMATS:
                 raise ValueError(
                     f"the checkpoint {path} has format {metadata['pathnet_format']}, and this "
@@ -85,7 +88,7 @@ def _opened(path: Path) -> Iterator[tuple[Any, dict[str, str]]]:
                 )
             yield file, metadata
     except safetensors.SafetensorError as error:
-        raise ValueError(f"the checkpoint {path} is damaged: {error}") from error
+        raise ValueError(f"the checkpoint {path} is damaged: {error}; {_REMEDY}") from error
 
 
 def record(path: Path) -> dict[str, Any]:
@@ -98,7 +101,7 @@ def read(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     with _opened(path) as (file, metadata):
         tensors = {name: torch.from_numpy(file.get_tensor(name)) for name in file.keys()}  # noqa: SIM118
     if metadata.get("crc32") != checksum(tensors, metadata["run"]):
-        raise ValueError(f"the checkpoint {path} is damaged: its checksum does not match")
+        raise ValueError(f"the checkpoint {path} is damaged: its checksum is wrong; {_REMEDY}")
     return tensors, json.loads(metadata["run"])
 
 

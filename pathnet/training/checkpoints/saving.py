@@ -1,4 +1,4 @@
-"""When a run's checkpoint is written, and what happens to the file that was there."""
+"""Decides when a run's checkpoint is written, and keeps the file that was there before."""
 
 import itertools
 import os
@@ -11,6 +11,7 @@ from pathnet.training.run import Run
 
 
 def checked_path(name: str | Path | None, resume: bool) -> Path | None:
+    """Check `fit`'s checkpoint argument, and create its folder."""
     if name is None:
         if resume:
             raise ValueError("resume=True needs checkpoint=; pass the file to continue from")
@@ -20,7 +21,13 @@ def checked_path(name: str | Path | None, resume: bool) -> Path | None:
     path = Path(name).expanduser()
     if path.is_dir():
         raise IsADirectoryError(f"the checkpoint {path} is a folder; name a file")
-    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise type(error)(
+            f"the checkpoint's folder {path.parent} cannot be created ({error.strerror}); "
+            "choose another"
+        ) from None
     if not os.access(path.parent, os.W_OK):
         raise PermissionError(
             f"the checkpoint's folder {path.parent} is not writable; choose another"
@@ -64,8 +71,8 @@ class Saver:
             if not copy.exists() or checkpoint.are_the_same(path, copy):
                 break
         warnings.warn(
-            f"this is a new run, so the earlier {path} is kept as {copy.name}; pass resume=True to "
-            "continue a run instead",
+            f"this is a new run, so the earlier {path} is kept as {copy.name}; to continue that "
+            f"one, pass checkpoint={str(copy)!r}, resume=True",
             stacklevel=2,
         )
         path.replace(copy)

@@ -94,15 +94,15 @@ def read(path: Path, ranks: Ranks | None = None) -> Content:
     tensors, run = checkpoint.read(path)
     if "settings" not in run:
         raise ValueError(
-            f"{path} holds only one rank's share of the neurons; pass the index file beside it"
+            f"{path} holds only one rank's shard of the neurons; pass the index file beside it"
         )
     rest = {key: tensors.pop(key) for key in list(tensors) if "/" in key}
     files = run.pop("shares", None) or [(None, Neurons(tensors).width)]
     held = ranges_of([width for _, width in files])
-    wanted = range(held[-1].stop) if ranks is None else ranks.even(held[-1].stop)[ranks.rank]
+    needed = range(held[-1].stop) if ranks is None else ranks.even(held[-1].stop)[ranks.rank]
     parts: list[Neurons] = []
     for (name, _), own in zip(files, held, strict=True):
-        first, count = overlap(own, wanted)
+        first, count = overlap(own, needed)
         if count or (not parts and own is held[-1]):
             found = tensors if name is None else _read_shard(path, name, run)
             parts.append(Neurons(found).select(torch.arange(first, first + count, device="cpu")))
@@ -117,12 +117,12 @@ def _read_shard(index: Path, name: str, run: dict[str, Any]) -> dict[str, Tensor
     path = index.with_name(Path(name).name)
     if not path.is_file():
         raise FileNotFoundError(
-            f"the checkpoint {index} lacks its share {path.name}; put that file beside it"
+            f"the checkpoint {index} lacks its shard {path.name}; put that file beside it"
         )
     tensors = checkpoint.read(path)[0]
     if not name.endswith(f"-{_ending(tensors, run)}"):
         raise ValueError(
-            f"{path} is not the share that the index {index.name} names: it comes from another "
+            f"{path} is not the shard that the index {index.name} names: it comes from another "
             "rank, step or run; restore the file that was written with the index"
         )
     return tensors

@@ -26,6 +26,8 @@ IN_PLACE = (torch.uint8, torch.float32, torch.float64)
 
 
 class Samples(NamedTuple):
+    """Rows of data: (n, d) inputs, their targets, and their (n,) weights if they have any."""
+
     x: Tensor
     target: Tensor
     weight: Tensor | None = None
@@ -57,7 +59,7 @@ class Batches(NamedTuple):
 
 
 class Table(NamedTuple):
-    """Rows to draw from. Only their targets and weights need be in memory."""
+    """Rows to draw from. `take` reads their inputs, which may be on disk until then."""
 
     target: Tensor
     weight: Tensor | None
@@ -68,7 +70,7 @@ class Table(NamedTuple):
 
 
 class Source(Protocol):
-    """The training data: a table or a DataLoader."""
+    """The training data, from a table or from a DataLoader."""
 
     fixed_sample: Samples
     """About `SAMPLE_ROWS` rows, which stay the same for the whole run."""
@@ -96,8 +98,9 @@ class Source(Protocol):
 class Mismatch(ValueError):
     """A checkpoint differs from the run that would resume it."""
 
-    def __init__(self, name: str, theirs: object, ours: object) -> None:
-        super().__init__(f"its {name} is {theirs!r}, and this run's is {ours!r}")
+    @classmethod
+    def of(cls, name: str, theirs: object, ours: object) -> "Mismatch":
+        return cls(f"its {name} is {theirs!r}, and this run's is {ours!r}")
 
 
 def generator_for(*numbers: int) -> torch.Generator:
@@ -186,12 +189,13 @@ def _checked_columns(
     if isinstance(loss, losses.Loss):
         loss.check_targets(y, k)
     if weight is not None:
-        weight = _finite("sample_weight", weight, dtype)
+        name = f"{prefix}sample_weight"
+        weight = _finite(name, weight, dtype)
         if weight.shape != (n,):
-            raise ValueError(f"sample_weight has shape {tuple(weight.shape)}; expected ({n},)")
+            raise ValueError(f"{name} has shape {tuple(weight.shape)}; expected ({n},)")
         if weight.min() < 0:
             raise ValueError(
-                f"sample_weight has the negative entry {float(weight.min()):g}; "
+                f"{name} has the negative entry {float(weight.min()):g}; "
                 "expected weights of 0 or more"
             )
     return y, weight
@@ -216,7 +220,8 @@ class TableSource:
         by_weight: bool = False,
     ) -> None:
         (x, y, weight), like = columns, layer.hidden_weight.detach()
-        if not like.is_cpu and not isinstance(x, np.memmap):
+        is_sparse = isinstance(x, Tensor) and x.layout != torch.strided
+        if is_sparse or not (like.is_cpu or isinstance(x, np.memmap)):
             x = as_finite_tensor("x", x, like)
         self._x = x.detach() if isinstance(x, Tensor) else as_numbers("x", x)
         target, weight = _checked_columns(layer, loss, self._x.shape, y, weight, "", warns=True)
@@ -315,7 +320,7 @@ class TableSource:
 
     def resume(self, step: int, record: dict[str, Any]) -> bool:
         if record["data"] != self.record()["data"]:
-            raise Mismatch("data", record["data"], self._checksum)
+            raise Mismatch("its data is not this x, y and sample_weight")
         return True
 
 

@@ -96,9 +96,10 @@ def read_epoch(
         if batch is StopIteration:
             return
         if not isinstance(batch, tuple | list) or len(batch) not in (2, 3):
-            kind = f"{len(batch)} items" if isinstance(batch, tuple | list) else type(batch)
+            length = f" of length {len(batch)}" if isinstance(batch, tuple | list) else ""
             raise ValueError(
-                f"the DataLoader must yield (x, y) or (x, y, sample_weight), but yields {kind}"
+                "the DataLoader must yield (x, y) or (x, y, sample_weight), but yields a "
+                f"{type(batch).__name__}{length}; change its dataset or its collate_fn"
             )
         yield checked(layer, loss, *batch, prefix=prefix, warns=warns).cloned()
         warns = False
@@ -245,7 +246,7 @@ class LoaderSource:
         ours = self.record()
         for name, value in record.get("loader", {}).items():
             if value != ours["loader"][name]:
-                raise Mismatch(name, value, ours["loader"][name])
+                raise Mismatch.of(name, value, ours["loader"][name])
         # The next evaluation needs the batches since the last one, so those are read again too.
         first = max(step - 1, 0) // EVAL_STEPS * EVAL_STEPS
         kept = []
@@ -256,7 +257,7 @@ class LoaderSource:
         if "loader" in record:
             verified = self._compare(tuple(record["checksums"]))
         elif not (verified := record["data"] == self._tally.rows):  # 0.1 kept only the rows' number
-            raise Mismatch("data", record["data"], self._tally.rows)
+            raise Mismatch("its data is a table, or a DataLoader with another number of rows")
         if "epochs" in record:
             epoch, start = max([[0, 0], *(pair for pair in record["epochs"] if pair[1] <= first)])
         else:  # earlier versions took all epochs to be equally long
@@ -281,7 +282,7 @@ class LoaderSource:
         columns = zip(COLUMNS, checksums, self._tally.checksums, again.checksums, strict=True)
         for name, theirs, ours, repeated in columns:
             if theirs != ours == repeated:
-                raise Mismatch(f"checksum of the {name}", theirs, ours)
+                raise Mismatch(f"its DataLoader yielded other {name}")
         warnings.warn(
             "the DataLoader does not repeat its batches, so they cannot be compared with the "
             "checkpoint's, and the result will differ from an unbroken run's",

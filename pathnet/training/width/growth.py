@@ -24,9 +24,8 @@ def grown(
     y, norm = objective.output_and_norm(neurons.weights)
     added = _random(neurons.weights, width - neurons.width, objective.samples.x, generator)
     sizes, price = objective.mass_factors(added)[0], objective.penalty.gradient(norm)
-    gradient = (objective.grad_output_weight(added, objective.grad_y(y)) / sizes).nan_to_num(
-        0, 0, 0
-    )
+    gradient = objective.grad_output_weight(added, objective.grad_y(y))
+    gradient = (gradient / sizes).nan_to_num(0, 0, 0)
     # The direction of steepest descent for their output weights, in units of mass.
     strengths = gradient.abs() if objective.order == 1 else gradient.norm(dim=0)
     down = -gradient * (1 - price / strengths).nan_to_num(0).relu()

@@ -14,7 +14,7 @@ from pathnet.optim.penalty import Penalty
 from pathnet.training.data.batches import Samples
 
 MOST_ACTIVATIONS, LEAST_ROWS = 2**22, 256
-"""A forward takes as many rows at a time as have this many activations, but no fewer rows."""
+"""A forward runs in chunks of about `MOST_ACTIVATIONS`, and of at least `LEAST_ROWS` rows."""
 
 
 @dataclass(frozen=True)

@@ -37,7 +37,7 @@ class Policy:
         return self.settings.rate_factor(step)
 
     def objective_at(self, step: int) -> Objective:
-        """Return the objective on the rows that judge the changes at this step."""
+        """Return the objective on the rows on which changes are evaluated at this step."""
         return self.objective
 
     def adapt(self, neurons: Neurons, step: int) -> Neurons:

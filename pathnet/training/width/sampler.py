@@ -13,7 +13,7 @@ from pathnet.training.width.neurons import Neurons
 from pathnet.training.width.objective import Objective
 
 CHEAP_ENTRIES, MOST_ROWS = 2**18, 4096
-"""An evaluation takes as many rows as have this many entries, from `SAMPLE_ROWS` to that many."""
+"""An evaluation takes about `CHEAP_ENTRIES` numbers, in `SAMPLE_ROWS` to `MOST_ROWS` rows."""
 
 
 class EvalSampler:

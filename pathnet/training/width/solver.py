@@ -190,8 +190,8 @@ class Solver(Policy):
 
     def _adapt_lr(self, noise: float, value: float, step: int) -> None:
         state, settings = self.state, self.settings
-        bearable = 2 * QUIET * settings.rate_factor(step) if state.lr_scale > 1 else 1
-        if noise > bearable * value:
+        tolerated = 2 * QUIET * settings.rate_factor(step) if state.lr_scale > 1 else 1
+        if noise > tolerated * value:
             state.lr_scale /= 2
         elif noise < QUIET * value and state.next_doubling <= step < FULL_RATE * settings.steps:
             state.lr_scale, state.lr_just_doubled = 2 * state.lr_scale, True
@@ -224,7 +224,7 @@ class Solver(Policy):
                 self.note(step, "growth", f"up to width {state.width}")
 
     def _fall_back_if_stalled(self, neurons: Neurons, objective: Objective, step: int) -> None:
-        """Have the run begin again from the given layer. The best state so far may still win."""
+        """If the run has stalled, have it begin again from the given layer, and keep the best."""
         flat = objective.of(self.sampler.constant_layer().weights)
         best, value = self._better(neurons, objective)
         if not value < flat - STALLED * abs(flat):

@@ -45,8 +45,8 @@ class Preconditioner:
             total += centred.abs() / self.bias_unit
         typical, outgoing = total / entries, weights.output_weight.abs().sum(0)
         fraction = 0.6 / entries**0.3  # of ‖a‖₁, for a balanced neuron's mean input weight
-        wanted = (fraction * typical**self._power * outgoing) ** (1 / (self._power + 1))
-        return (wanted.clamp(min=lr) / typical).nan_to_num(1, 1).clamp(1e-2, 1e2)
+        balanced = (fraction * typical**self._power * outgoing) ** (1 / (self._power + 1))
+        return (balanced.clamp(min=lr) / typical).nan_to_num(1, 1).clamp(1e-2, 1e2)
 
 
 Pace = Preconditioner  # its name in 0.3
