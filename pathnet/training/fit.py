@@ -13,7 +13,7 @@ from torch.distributed import ProcessGroup
 from torch.utils.data import DataLoader
 
 from pathnet import hooks
-from pathnet.dispatch import checks
+from pathnet.dispatch import checks, inspection
 from pathnet.layer import TwoLayerReLU
 from pathnet.optim import losses
 from pathnet.optim.inplace import check_plain_norm, writable_weights
@@ -145,6 +145,9 @@ def fit(
     with torch.inference_mode(False):
         ranks = None if group is None else Ranks(group)
         _check_layer(layer, ranks, method)
+        dtype = layer.hidden_weight.dtype
+        if dtype.itemsize == 2:  # only the proximal method takes such a layer
+            layer = inspection.with_weights(layer, layer.weights.map(lambda w: w.detach().float()))
         saved = storage.on_all(
             ranks, lambda: storage.read(path, ranks) if resume and path and path.exists() else None
         )
@@ -200,6 +203,8 @@ def fit(
         _train_and_save(run, saver, lambda: _train(run, saver, log, held_out, callback, progress))
         run.check_finite()
         result = run.result()
+        if dtype.itemsize == 2:
+            result.layer.to(dtype)
     _warn_of_result(result, settings.steps)
     return result
 

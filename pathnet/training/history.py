@@ -158,7 +158,7 @@ class LogSchedule:
                 )
             count = math.ceil(PER_DECADE * math.log10(steps))
             self.chosen = sorted({round(10 ** (i / PER_DECADE)) for i in range(count)})
-        elif isinstance(record, Iterable) and getattr(record, "ndim", 1):
+        elif isinstance(record, Iterable) and getattr(record, "ndim", None) != 0:
             self.chosen = sorted({_checked_integer("a step in record", step, 0) for step in record})
             if self.chosen and self.chosen[-1] > steps:
                 raise ValueError(

@@ -39,6 +39,8 @@ class Stepper:
     it is the same wherever the run was resumed or recorded.
     """
 
+    _padded: Neurons
+
     def __init__(
         self, settings: RunSettings, loss: LossFunction, source: Source, ranks: Ranks | None
     ) -> None:

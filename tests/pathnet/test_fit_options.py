@@ -187,11 +187,11 @@ def test_unusual_forms_of_an_argument_are_taken(tmp_path):
     assert odd.history.step == [2, 4]
 
 
-def test_the_proximal_method_takes_a_bfloat16_layer():
+def test_the_proximal_method_trains_a_bfloat16_layer_in_float32():
     layer, options = TwoLayerReLU(64, 30).bfloat16(), {"method": "proximal", "lr": 0.03}
     rounded, exact = fit(layer, **options), fit(copy.deepcopy(layer).float(), **options)
-    assert rounded.layer.hidden_weight.dtype == torch.bfloat16
-    assert rounded.history.loss[-1] == pytest.approx(exact.history.loss[-1], rel=0.2)
+    assert rounded.layer.hidden_weight.dtype == layer.hidden_weight.dtype == torch.bfloat16
+    assert_equal(rounded.layer.weights, exact.layer.bfloat16().weights)
 
 
 @pytest.mark.parametrize("name", ["hidden_weight", "hidden_bias", "output_weight"])

@@ -263,6 +263,7 @@ class LoaderSource:
         else:  # earlier versions took all epochs to be equally long
             epoch = first // read if step > read or "loader" not in record else 0
             start = epoch * read
+        rest: Iterator[Samples]
         if verified and epoch == 0:  # the loader need not start again
             rest = itertools.chain(kept, self._first_epoch)
         else:

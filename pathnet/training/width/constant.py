@@ -46,8 +46,8 @@ def best_constant(
 
     def value_and_gradient(c: Tensor) -> tuple[float, Tensor]:
         value, gradient = c.new_zeros(()), torch.zeros_like(c)
-        for y, *columns in in_chunks(c, target, weight):
-            mean, grad_y = losses.value_and_gradient(loss, y, *columns)
+        for y, targets, weights in in_chunks(c, target, weight):
+            mean, grad_y = losses.value_and_gradient(loss, y, targets, weights)
             value = value + mean * (len(y) / len(target))
             gradient += grad_y.sum(0) * (len(y) / len(target))
         if like.output_bias is not None:
