@@ -27,7 +27,7 @@ def objective(model: nn.Sequential, penalty: float = PENALTY, norm: str = "l1") 
     return lambda x, target: F.mse_loss(model(x), target) + penalty * path_norm(model, norm)
 
 
-def compiled(function: Objective) -> Objective:
+def compiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """Compiled for the one shape that it will see, which is Inductor's best case."""
     torch.compiler.reset()
     return torch.compile(function, dynamic=False, fullgraph=True)

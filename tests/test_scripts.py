@@ -79,6 +79,7 @@ def test_the_distributed_example(flags):
                 "derivatives",
                 "outputs",
                 "reliability",
+                "research",
                 "sharding",
                 "solver",
                 "step",
