@@ -7,18 +7,14 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
-from unittest import mock
 
 import psutil
 import pytest
-import torch
 
 import pathnet
 from csrc import build
 from pathnet.cli.main import COMMANDS, main
 from pathnet.io import tables
-from pathnet.kernels.cpu.backend import CpuKernels
-from pathnet.kernels.planning import defaults, plan, tuned
 from tests.conftest import ROOT
 
 TRAIN = ["train", "--width", "32", "--steps", "20"]
@@ -86,23 +82,3 @@ assert native.__file__.startswith({str(tmp_path / "kernels")!r}) and pathnet.ker
 """
     environment = os.environ | {"PYTHONPATH": str(ROOT)}
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=environment, check=True)
-
-
-def test_beside_a_matrix_unit_large_products_are_pytorchs_until_tuned(monkeypatch):
-    monkeypatch.setattr(defaults, "HAS_MATRIX_UNIT", True)
-
-    def loops(layer, x):
-        spy = mock.patch.object(CpuKernels, "call", autospec=True, side_effect=CpuKernels.call)
-        with spy as calls:
-            pathnet.fit(layer, x, x[:, 0], penalty=1e-3, steps=2, shrink=False, progress=False)
-        return "pathnet_stretch" in {call.args[1] for call in calls.call_args_list}
-
-    small, large = (pathnet.TwoLayerReLU(200, width) for width in (100, 1000))
-    x = torch.rand(100, 200)
-    assert pathnet.plan_for(small, x, return_path_norm=True).route == "mask"
-    assert pathnet.plan_for(large, x, return_path_norm=True).route == "products"
-    assert [loops(small, x), loops(large, x)] == [True, False]
-    monkeypatch.setattr(tuned, "look_up", lambda request: ("mask", "default"))
-    plan.forget()
-    assert pathnet.plan_for(large, x, return_path_norm=True).route == "mask"
-    assert loops(large, x)

@@ -26,8 +26,8 @@ def without_norm(x, *weights, norm="l1"):
 
 def test_random_shapes_dtypes_and_wanted_gradients(monkeypatch):
     monkeypatch.setattr(forced, "choice", Choice())
-    routes, plans, plan_of = set(), [], planning.eager_plan
-    monkeypatch.setattr(planning, "eager_plan", lambda *a: plans.append(plan_of(*a)) or plans[-1])
+    routes, calls, call_of = set(), [], planning.eager_call
+    monkeypatch.setattr(planning, "eager_call", lambda *a: calls.append(call_of(*a)) or calls[-1])
     for seed in range(120):
         draw = random.Random(seed)
         n = int(300 ** draw.random())
@@ -51,7 +51,8 @@ def test_random_shapes_dtypes_and_wanted_gradients(monkeypatch):
                 assert_matches_eager(tensors, grad_y if draw.random() < 0.9 else None, **options)
         except AssertionError as error:
             pytest.fail(f"seed {seed}, {n, d, m, k} of {dtype}, {options}: {error}")
-        routes.add("pairs" if getattr(plans[-1].kernels, "used_pairs", 0) else plans[-1].route)
+        plan = calls[-1].plan
+        routes.add("pairs" if getattr(plan.kernels, "used_pairs", 0) else plan.route)
     assert routes >= {"pairs", "mask", "dense", "sparse", "products", "formula"}
 
 
