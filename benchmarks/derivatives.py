@@ -60,19 +60,19 @@ MOST_PAIRS = 2**26
 """Past this many the peers are not timed, since each of their arrays holds all pairs."""
 
 
-def slope(u: Tensor, x: Tensor) -> Tensor:
+def input_gradient(u: Tensor, x: Tensor) -> Tensor:
     return grad(u.sum(), x, create_graph=True)[0]
 
 
 def by_autograd(job: str, network: Network, x: Tensor, weights: Results) -> Results:
-    """As a user writes it, for any network."""
+    """Compute the job as a user writes it, for any network."""
     x = x.detach().requires_grad_(job in ("ritz", "laplacian"))
     u = network(x)
     if job == "ritz":
-        loss = (slope(u, x).square().sum(1) / 2 - u.sum(1)).mean()
+        loss = (input_gradient(u, x).square().sum(1) / 2 - u.sum(1)).mean()
     elif job == "laplacian":
-        first = slope(u, x)
-        second = [slope(first[:, i], x)[:, i] for i in range(x.shape[1])]
+        first = input_gradient(u, x)
+        second = [input_gradient(first[:, i], x)[:, i] for i in range(x.shape[1])]
         loss = (sum(second, x.new_ones(())) ** 2).mean()
     else:
         loss = (u - 1).square().mean()
@@ -91,8 +91,8 @@ def loss_by_hand(job: str, power: int, x: Tensor, b: Tensor, c: Tensor, a: Tenso
     if job == "squared":
         return (u - 1).square().mean()
     lower = (hidden > 0).to(x.dtype) if power == 1 else reference.raised(hidden, power - 1)
-    slopes = lower @ (power * a.sum(0)[:, None] * b)
-    return (slopes.square().sum(1) / 2 - u.sum(1)).mean()
+    gradients = lower @ (power * a.sum(0)[:, None] * b)
+    return (gradients.square().sum(1) / 2 - u.sum(1)).mean()
 
 
 def hessian_by_hand(x: Tensor, weights: Results, vector: Results) -> Results:
@@ -152,7 +152,7 @@ def by_jacobians(power: int, x: Tensor, weights: Results) -> Results:
 def contenders_of(
     case: Case, layer: pathnet.TwoLayerReLU, x: Tensor
 ) -> tuple[dict[str, Callable[[], Results]], Results]:
-    """And the results in float64."""
+    """Return each contender's call, and the results in float64."""
     weights = list(layer.parameters())
     if case.job == "tangent":
         return {
@@ -176,7 +176,7 @@ def run_case(case: Case, device: torch.device, budget: float) -> Iterator[measur
         oracle.clear_of_kink_(x, layer.weights, dtype)
     contenders, exact = contenders_of(case, layer, x)
     plain = contenders["eager"]() if "eager" in contenders else exact
-    # Inductor's long sums lose more digits than eager's, so its results need only show the formula.
+    # Inductor's long sums lose more digits than eager's, so its results get a looser bound.
     rough = [(e * (1 + torch.finfo(dtype).eps ** 0.5 / 10)).to(dtype) for e in exact]
     errors = {
         name: measure.verified_error(

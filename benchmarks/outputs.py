@@ -88,13 +88,13 @@ def run_layer(
         forward: Callable[[Tensor], Sequence[Tensor]], module: nn.Module
     ) -> Sequence[Tensor]:
         leaves = list(module.parameters())
-        own, seed = (
-            x.to(leaves[0].dtype).detach().requires_grad_(not with_norm),
-            grad_y.to(leaves[0].dtype),
-        )
-        outputs = forward(own)
-        seeds = [seed, seed[0, 0]][: len(outputs)]
-        return [*outputs, *torch.autograd.grad(outputs, leaves + [own] * (not with_norm), seeds)]
+        own_x, grad_outputs = x.to(leaves[0].dtype).detach(), [grad_y.to(leaves[0].dtype)]
+        if with_norm:
+            grad_outputs.append(grad_outputs[0][0, 0])
+        else:
+            leaves.append(own_x.requires_grad_())
+        outputs = forward(own_x)
+        return [*outputs, *torch.autograd.grad(outputs, leaves, grad_outputs)]
 
     def ours(x: Tensor) -> Sequence[Tensor]:
         return layer(x, True) if with_norm else [layer(x)]

@@ -150,9 +150,9 @@ def fit(rows: Sequence[measure.Row]) -> dict[str, float]:
             )
     kinds = list(costs.RATES)
     owners, weights = (np.array([entry[i] for entry in timed_routes]) for i in (0, 3))
-    shares = np.array([[work[kind] / ns for kind in kinds] for _, work, ns, _ in timed_routes])
-    units = shares.max(0).clip(1e-12)
-    shares /= units
+    fractions = np.array([[work[kind] / ns for kind in kinds] for _, work, ns, _ in timed_routes])
+    units = fractions.max(0).clip(1e-12)
+    fractions /= units
     means = (owners == np.arange(len(rows))[:, None]) * weights
     means /= means.sum(1, keepdims=True)
 
@@ -160,9 +160,9 @@ def fit(rows: Sequence[measure.Row]) -> dict[str, float]:
         return (weights * (errors - 0.6 * (means @ errors)[owners]).T).T
 
     found = least_squares(
-        lambda rates: weighted(np.log(shares @ rates)),
-        nnls(shares * weights[:, None], weights)[0] + 1e-3,
-        lambda rates: weighted(shares / (shares @ rates)[:, None]),
+        lambda rates: weighted(np.log(fractions @ rates)),
+        nnls(fractions * weights[:, None], weights)[0] + 1e-3,
+        lambda rates: weighted(fractions / (fractions @ rates)[:, None]),
         bounds=(0, np.inf),
         loss="soft_l1",
         f_scale=0.1,

@@ -49,7 +49,8 @@ def sweep(path: Path) -> None:
         grid = own.pivot_table("speed_up", ["m", "d"], ["k", "n"])
         for row in own.itertuples():
             place = grid.columns.get_loc((row.k, row.n)), grid.index.get_loc((row.m, row.d))
-            text, colour = f"{row.speed_up:.2f}"[:4] + "*" * row.slower, "kw"[row.speed_up > 4]
+            text = f"{row.speed_up:.2f}"[:4] + ("*" if row.slower else "")
+            colour = "white" if row.speed_up > 4 else "black"
             axes.annotate(text, place, ha="center", va="center", size=8, color=colour)
         axes.imshow(grid, cmap="RdBu", norm=LogNorm(1 / 8, 8), aspect="auto")
         axes.set_xticks(range(grid.shape[1]), [f"k={k}\nn={n}" for k, n in grid.columns], size=7)

@@ -61,7 +61,7 @@ def run(rank: int, store: str, m: int, rounds: int, out: Path) -> None:
         "sharded": lambda: sharded.train_step(x, target),
         "one rank": lambda: rank or alone.train_step(x, target),
         "eager, DDP": lambda: eager_step(x[rank::RANKS], target[rank::RANKS]),
-        "the shares alone": lambda: apart.train_step(x, target),
+        "the shards alone": lambda: apart.train_step(x, target),
         "the message alone": lambda: dist.all_reduce(message),
     }
     for step in steps.values():

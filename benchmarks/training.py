@@ -73,13 +73,13 @@ class Race:
             POINTS if width <= NARROW else 2,
         )
 
-        def stretch() -> None:
+        def some_steps() -> None:
             for rows in torch.randint(len(x), (steps // parts, 100), device=x.device):
                 step(x[rows], y[rows, None])
                 schedule.step()
 
         for _ in range(parts):
-            seconds += measure.seconds(stretch, x.device)
+            seconds += measure.seconds(some_steps, x.device)
             self.objective(layer, contender, seconds)
         if steps == self.steps:
             return self.row(contender, layer, seconds, steps)

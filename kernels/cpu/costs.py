@@ -55,7 +55,7 @@ KERNEL_MATMULS = ("multiply-add", "backward multiply-add", "masked add", "output
 PAGE_FAULT = 0.5
 """Nanoseconds for each element of an array over 32 MiB, which malloc maps afresh each time."""
 
-HOPE = 0.15
+CHANCE_OF_FEW_PAIRS = 0.15
 """The weight that the sparse route's estimate gives to a call's having few active pairs."""
 
 CACHE = 2**20
@@ -129,7 +129,7 @@ class Costs:
             return math.inf
         first = self.seconds("mask", request._replace(k=1, needs_grad=(False,) * 5))
         look = 1e-9 * self.rates["operator"] * (50 if request.training else 15)
-        return behind + look - HOPE * spared * max(0.0, behind - first)
+        return behind + look - CHANCE_OF_FEW_PAIRS * spared * max(0.0, behind - first)
 
 
 class _Work:
@@ -145,13 +145,13 @@ class _Work:
     def once(self, kind: str, count: float = 1) -> None:
         self.counts[kind] += count
 
-    def shared(self, kind: str, count: float, grain: int = 2**15, times: float = 1) -> None:
-        """Add work that the threads share out, in parts of at least `grain`."""
+    def parallel(self, kind: str, count: float, grain: int = 2**15, times: float = 1) -> None:
+        """Add work that is divided among the threads, in parts of at least `grain`."""
         self.counts[kind] += times * self.width * count / min(self.threads, max(1, count / grain))
 
     def passes(self, kind: str, elements: int, times: float = 1) -> None:
-        self.shared(kind, elements, times=times)
-        self.shared("cache miss", elements, times=times * elements / (elements + CACHE))
+        self.parallel(kind, elements, times=times)
+        self.parallel("cache miss", elements, times=times * elements / (elements + CACHE))
 
     def fused(self, dense: bool) -> None:
         (n, d, m, k), request = self.sizes, self.request
@@ -160,12 +160,12 @@ class _Work:
         multiplied = min(rows, n * (1 + 192 / d)) * min(1, self.skipping_zeros(n, d))
         if not request.looped:
             self.once("kernel call")
-        self.shared("multiply-add", multiplied * m * d, MATMUL_GRAIN)
-        self.shared("packed input", n * d)
-        self.shared("pair", rows * m)
+        self.parallel("multiply-add", multiplied * m * d, MATMUL_GRAIN)
+        self.parallel("packed input", n * d)
+        self.parallel("pair", rows * m)
         self.passes("weight read", m * d)
         if dense:
-            self.shared("output multiply-add", rows * m * k, MATMUL_GRAIN)
+            self.parallel("output multiply-add", rows * m * k, MATMUL_GRAIN)
         if request.dtype != torch.float32:  # every tensor is widened, and each gradient narrowed
             times = 3 if request.training else 1
             self.once("operator", 3 * times)
@@ -182,18 +182,18 @@ class _Work:
         is_step, kind = request.rule != "store", "backward multiply-add" if dense else "masked add"
         if not request.looped:
             self.once("kernel step" if is_step else "kernel backward")
-        self.shared("neuron", m, 2**10)
+        self.parallel("neuron", m, 2**10)
         if any(request.needs_grad[1:]):
             fraction = min(1, self.skipping_zeros(d, n) / 0.7) if dense else 1
-            self.shared(kind, n * m * padded(d + 1, 16) * fraction, MATMUL_GRAIN)
+            self.parallel(kind, n * m * padded(d + 1, 16) * fraction, MATMUL_GRAIN)
             self.passes("weight updated" if is_step else "gradient written", m * (d + k))
-        self.shared("pair", n * m)
+        self.parallel("pair", n * m)
         if dense:
             self.passes("saved activation", padded(n, 16) * m)
-            self.shared("output multiply-add", padded(n, 16) * m * k, MATMUL_GRAIN)
+            self.parallel("output multiply-add", padded(n, 16) * m * k, MATMUL_GRAIN)
         if request.needs_grad[0]:
-            self.shared(kind, n * m * padded(d, 16), MATMUL_GRAIN)
-            self.shared("pair", n * m, times=2)
+            self.parallel(kind, n * m * padded(d, 16), MATMUL_GRAIN)
+            self.parallel("pair", n * m, times=2)
             self.passes("weight read", m * d)
 
     def streamed(self) -> None:
@@ -214,7 +214,7 @@ class _Work:
         pairs = padded(rows, 64 // self.width) * terms
         self.once("pair sum call")
         self.once("copied element", (rows + terms) * columns)
-        self.shared("multiply-add", pairs * (columns + 12), MATMUL_GRAIN)
+        self.parallel("multiply-add", pairs * (columns + 12), MATMUL_GRAIN)
 
     def matmuls(self, route: str) -> None:
         """Count the work of `products` or `formula`."""
@@ -247,20 +247,20 @@ class _Work:
         if min(rows, terms, columns) == 1:
             return self.passes("torch vector multiply-add", count)
         if self.request.dtype.itemsize > 2:
-            self.shared("torch multiply-add", count, MATMUL_GRAIN)
+            self.parallel("torch multiply-add", count, MATMUL_GRAIN)
         elif self.has_instructions:
             self.once("operator", 3)
-            self.shared("torch 16-bit multiply-add", count, MATMUL_GRAIN)
+            self.parallel("torch 16-bit multiply-add", count, MATMUL_GRAIN)
         else:
-            self.shared("torch vector multiply-add", count, MATMUL_GRAIN)
-        self.shared("torch operand", terms * (rows + columns))
+            self.parallel("torch vector multiply-add", count, MATMUL_GRAIN)
+        self.parallel("torch operand", terms * (rows + columns))
         self.passes("torch result", rows * columns)
 
     def norm_and_step(self, has_kernels: bool) -> None:
         """Count the passes over the weights of a route that stores its gradients."""
         (n, d, m, k), request = self.sizes, self.request
         if request.order:
-            self.shared("neuron", m, 2**10, times=4)
+            self.parallel("neuron", m, 2**10, times=4)
             if has_kernels and request.power == 1 and request.dtype in KERNEL_DTYPES:
                 self.once("kernel call", 2 if request.training else 1)
                 self.passes("element", m * (d + k), 4 if request.training else 1)

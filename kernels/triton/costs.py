@@ -84,7 +84,7 @@ def _sizes(request: Request) -> tuple[int, int, int, int]:
 
 def _backward_matmuls(request: Request) -> int:
     """Return how many are as large as the forward's first: for the weights, and for x."""
-    return int(any(request.needs_grad[1:])) + int(request.needs_grad[0])
+    return [any(request.needs_grad[1:]), request.needs_grad[0]].count(True)
 
 
 def _passes(elements: float, request: Request, gpu: Gpu) -> float:
