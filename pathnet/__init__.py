@@ -29,7 +29,7 @@ _PUBLIC_NAMES = {
     "pathnet.analysis.tangent": ["tangent_kernel"],
     "pathnet.kernels.contract": ["Plan"],
     "pathnet.kernels.planning.overrides": ["use_backend", "use_route"],
-    "pathnet.layer": ["TwoLayerReLU", "backend_for", "plan_for"],
+    "pathnet.layer": ["TwoLayerReLU"],
     "pathnet.modules": [
         "FuseReport",
         "convert",
@@ -39,6 +39,7 @@ _PUBLIC_NAMES = {
         "total_path_norm",
         "unfuse",
     ],
+    "pathnet.modules.plans": ["backend_for", "plan_for"],
     "pathnet.optim.adam": ["FusedAdam"],
     "pathnet.optim.losses": ["Hinge", "TruncatedSquared", "experiment_penalty", "theorem_penalty"],
     "pathnet.optim.proximal": ["ProximalSGD", "prox_"],

@@ -15,8 +15,6 @@ from pathnet.kernels.contract import Plan as Plan
 from pathnet.kernels.planning.overrides import use_backend as use_backend
 from pathnet.kernels.planning.overrides import use_route as use_route
 from pathnet.layer import TwoLayerReLU as TwoLayerReLU
-from pathnet.layer import backend_for as backend_for
-from pathnet.layer import plan_for as plan_for
 from pathnet.modules import FuseReport as FuseReport
 from pathnet.modules import convert as convert
 from pathnet.modules import fuse as fuse
@@ -24,6 +22,8 @@ from pathnet.modules import network_path_norm as network_path_norm
 from pathnet.modules import prune_on_data as prune_on_data
 from pathnet.modules import total_path_norm as total_path_norm
 from pathnet.modules import unfuse as unfuse
+from pathnet.modules.plans import backend_for as backend_for
+from pathnet.modules.plans import plan_for as plan_for
 from pathnet.optim.adam import FusedAdam as FusedAdam
 from pathnet.optim.losses import Hinge as Hinge
 from pathnet.optim.losses import TruncatedSquared as TruncatedSquared

@@ -1,27 +1,17 @@
-"""The layer."""
+"""`TwoLayerReLU`, the layer as an `nn.Module`."""
 
 import math
-import typing
 import warnings
-from collections.abc import Sequence
 from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor, nn
 from torch.fx import Proxy
 
-from pathnet import functional
-from pathnet.dispatch import checks, inspection, planning
-from pathnet.dispatch.patches import patched_torch_code
+from pathnet import functional, moved
+from pathnet.dispatch import checks, inspection, sequentials
 from pathnet.functional import NormName
-from pathnet.kernels import backends, internals
-from pathnet.kernels.contract import Plan, Weights, norm_dtype
-from pathnet.kernels.planning import plan as planner
-from pathnet.kernels.planning.overrides import forced
-
-SEQUENTIAL_KEYS = dict(
-    zip(("0.weight", "0.bias", "2.weight", "2.bias"), Weights._fields, strict=True)
-)
+from pathnet.kernels.contract import Weights, norm_dtype
 
 _MODULE_GETATTR = nn.Module.__getattr__
 """torch.fx replaces this method while it traces, to see which parameters a forward reads."""
@@ -35,8 +25,9 @@ _TRACED_WITHOUT_NORM = (
 class TwoLayerReLU(nn.Module):
     """Linear-ReLU-Linear on fused kernels, with its path norm.
 
-    It computes `output_scale` · A relu(W x + c) ** `power` + `output_bias`. The settings `norm`,
-    `power` and `output_scale` are attributes: a pickle holds them, and a state dict does not.
+    The output is `output_scale` · A relu(W x + c) ** `power` + `output_bias`. The settings `norm`,
+    `power` and `output_scale` are attributes, which a pickle holds. Of the three, a state dict
+    holds only an `output_scale` other than 1, and loading it sets the layer's.
 
     Args:
         in_features: The size of each input.
@@ -112,7 +103,8 @@ class TwoLayerReLU(nn.Module):
         checks.order_of(norm)
         if bias_scale and not bias:
             raise ValueError(
-                f"bias_scale is {bias_scale}, but bias=False leaves no bias to draw; drop either"
+                f"bias_scale is {bias_scale}, but bias=False leaves no bias to draw; "
+                "pass bias=True, or leave out bias_scale"
             )
         self.init_scale, self.bias_scale, self.norm = init_scale, bias_scale, norm
         self.power = checks.power_of(power)
@@ -125,9 +117,12 @@ class TwoLayerReLU(nn.Module):
         self.register_parameter("hidden_bias", parameter(width) if bias else None)
         self.register_parameter("output_weight", parameter(out_features, width))
         self.register_parameter("output_bias", parameter(out_features) if output_bias else None)
-        if not self.hidden_weight.is_meta:  # even there, drawing would take a millisecond
-            # A subclass's own reset_parameters may take no argument.
-            self.reset_parameters(*[] if generator is None else [generator])
+        if self.hidden_weight.is_meta:  # even there, drawing would take a millisecond
+            return
+        if generator is None:  # a subclass's own reset_parameters may take no argument
+            self.reset_parameters()
+        else:
+            self.reset_parameters(generator)
 
     @property
     def in_features(self) -> int:
@@ -162,8 +157,9 @@ class TwoLayerReLU(nn.Module):
     def function_weights(self) -> Weights:
         """The weights of the function that the layer computes, with `output_scale` multiplied in.
 
-        They are differentiable. At a scale of 1 they are the parameters themselves. At any other,
-        16-bit weights are widened to float32, since the scaled ones could underflow.
+        Code that reads the weights in place of calling the layer uses these. They are
+        differentiable. At a scale of 1 they are the parameters themselves. At any other, 16-bit
+        weights are widened to float32, since the scaled ones could underflow.
         """
         if (scale := checks.output_scale_of(self.output_scale)) == 1:
             return self.weights
@@ -256,8 +252,8 @@ class TwoLayerReLU(nn.Module):
     def path_norm(self) -> Tensor:
         """Compute the path norm alone, in a pass of its own over the weights.
 
-        It is the norm of the weights that a call would use. Whatever a hook does to the input or
-        the output is left out.
+        This is the norm of the weights that a call would use, times `output_scale`. Whatever a hook
+        does to the input or the output is left out.
 
         Returns:
             A differentiable scalar, in float32 or wider.
@@ -339,22 +335,7 @@ class TwoLayerReLU(nn.Module):
         >>> TwoLayerReLU.from_sequential(old).hidden_weight is old[0].weight
         True
         """
-        if not isinstance(sequential, nn.Sequential):
-            raise TypeError(
-                f"sequential is a {type(sequential).__name__}; pass an nn.Sequential, "
-                "or give any other model to pathnet.fuse"
-            )
-        if reason := why_not_fusable(list(sequential)) or inspection.why_not_replaceable(
-            sequential, nn.Sequential
-        ):
-            raise ValueError(
-                f"this Sequential cannot be replaced: {reason}; keep it, and use pathnet.fuse"
-            )
-        first, last = sequential[0], sequential[2]
-        assert isinstance(first, nn.Linear)
-        assert isinstance(last, nn.Linear)
-        layer = cls.from_weights(first.weight, first.bias, last.weight, last.bias)
-        return layer.train(sequential.training)
+        return cls.from_weights(*sequentials.weights_of(sequential)).train(sequential.training)
 
     def to_sequential(self) -> nn.Sequential:
         """Convert the layer to plain PyTorch modules.
@@ -380,17 +361,11 @@ class TwoLayerReLU(nn.Module):
                 "w.detach().clone())).to_sequential()`"
             )
         if reason := inspection.why_not_replaceable(self, TwoLayerReLU, *Weights._fields):
-            raise ValueError(f"this layer cannot be replaced: {reason}; remove that first")
-
-        def linear(weight: nn.Parameter, bias: nn.Parameter | None) -> nn.Linear:
-            module = nn.Linear(weight.shape[1], weight.shape[0], device="meta")
-            module.register_parameter("weight", weight)
-            module.register_parameter("bias", bias)
-            return module
-
-        hidden = linear(self.hidden_weight, self.hidden_bias)
-        output = linear(self.output_weight, self.output_bias)
-        return nn.Sequential(hidden, nn.ReLU(), output).train(self.training)
+            raise ValueError(
+                f"this layer cannot be replaced by a Sequential: {reason}; remove that first, or "
+                "keep the layer"
+            )
+        return sequentials.holding(self.weights).train(self.training)
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()
@@ -400,8 +375,19 @@ class TwoLayerReLU(nn.Module):
             state["output_scale"] = _StoredScale(self.output_scale)
         return state
 
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, *rest: Any) -> None:
+        super()._save_to_state_dict(destination, prefix, *rest)
+        if self.output_scale != 1:  # a key that releases without scales refuse
+            scale = checks.output_scale_of(self.output_scale)
+            destination[prefix + "output_scale"] = torch.tensor(
+                scale, dtype=torch.float64, device="cpu"
+            )
+
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        rename_keys(state_dict, prefix, SEQUENTIAL_KEYS)
+        sequentials.rename_keys(state_dict, prefix, sequentials.KEYS)
+        if (scale := state_dict.pop(prefix + "output_scale", None)) is not None:
+            checks.check_number(prefix + "output_scale", scale)
+            self.output_scale = checks.output_scale_of(float(scale))
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def extra_repr(self) -> str:
@@ -444,107 +430,4 @@ def _as_parameter(name: str, weight: Tensor | None) -> nn.Parameter | None:
     return nn.Parameter(weight)
 
 
-def rename_keys(state_dict: dict[str, Any], prefix: str, names: dict[str, str]) -> None:
-    """Rename a state dict's keys under `prefix` in place, from old names to new."""
-    for old, new in names.items():
-        if prefix + old in state_dict and prefix + new not in state_dict:
-            state_dict[prefix + new] = state_dict.pop(prefix + old)
-
-
-def why_not_fusable(modules: Sequence[nn.Module | None]) -> str | None:
-    """Return why these modules cannot become one `TwoLayerReLU` with nothing lost, or None."""
-    kinds = [nn.Linear, nn.ReLU, nn.Linear]
-    if [type(module) for module in modules] != kinds:
-        return f"it holds {', '.join(type(m).__name__ for m in modules)}, not Linear, ReLU, Linear"
-    if patch := patched_torch_code():
-        return f"its modules run a patch of PyTorch ({patch})"
-    first, middle, last = typing.cast(tuple[nn.Linear, nn.ReLU, nn.Linear], modules)
-    for module in (first, middle, last):
-        if reason := inspection.why_not_replaceable(module, type(module), "weight", "bias"):
-            return reason
-    weights = Weights(first.weight, first.bias, last.weight, last.bias)
-    if not all(w is None or isinstance(w, nn.Parameter) for w in weights):
-        return "a weight is not a Parameter"
-    try:
-        checks.check_weights(weights, mixed_dtypes=True)
-    except (TypeError, ValueError) as error:
-        return str(error)
-    return None
-
-
-def plan_for(
-    layer: nn.Module,
-    x: Tensor,
-    *,
-    return_path_norm: bool = False,
-    step: bool = False,
-    compiled: bool = False,
-) -> Plan:
-    """Return the plan that `layer(x, return_path_norm)` would run right now, with the reason.
-
-    The plan depends on the grad mode, autocast, `use_backend`, `use_route` and `tune`'s results.
-
-    Args:
-        layer: A `TwoLayerReLU`, a model that was given to `fuse`, or what `torch.compile` made of
-            either. A model's plan is that of its first fused block.
-        x: The input of the layer or of that block, (..., in_features).
-        return_path_norm: Whether the call asks for the norm.
-        step: Whether to give the plan of `FusedAdam.train_step` instead.
-        compiled: Whether the call is inside a compiled model. It is not needed for a compiled
-            layer, nor when `plan_for` itself is called in a compiled function.
-
-    Returns:
-        A `Plan`, which prints as one line.
-
-    Raises:
-        TypeError: If `layer` is neither a layer nor a fused model, or if x has the wrong dtype.
-        ValueError: If x has the wrong shape or device.
-        RuntimeError: If a forced back end or route cannot serve the call.
-
-    >>> plan_for(TwoLayerReLU(784, 1000), torch.rand(100, 784), return_path_norm=True).route
-    'mask'
-    """
-    layer, is_compiled = internals.uncompiled(layer)
-    if not isinstance(layer, TwoLayerReLU):
-        if (mark := getattr(layer, "_pathnet", None)) and not (return_path_norm or step):
-            return mark.plan_for(layer, x, compiled or is_compiled or torch.compiler.is_compiling())
-        kinds = "a TwoLayerReLU" if return_path_norm or step else "a TwoLayerReLU or a fused model"
-        raise TypeError(f"plan_for takes {kinds}, not a {type(layer).__name__}")
-    weights, order = layer.weights, checks.order_of(layer.norm) if return_path_norm or step else 0
-    settings = checks.power_of(layer.power), checks.output_scale_of(layer.output_scale)
-    if step:
-        checks.check_call(x, weights)
-        needs_grad = [False, *(w is not None and w.requires_grad for w in weights)]
-        request = planning.request_for(x, weights, order, needs_grad, "adam", *settings)
-        plan = planner.make(request, forced.choice)
-        return plan if plan.for_input is None else plan.for_input(x)
-    if compiled or is_compiled or torch.compiler.is_compiling():
-        return Plan(*planning.traced_plan(x, weights, order, 0.0, False, *settings))
-    return planning.eager_plan(x, weights, order, 0.0, False, *settings)
-
-
-def backend_for(x: Tensor, layer: TwoLayerReLU | None = None) -> str:
-    """Return the name of the back end that `layer(x)` would run on.
-
-    Args:
-        x: The input, (..., in_features).
-        layer: The layer. Without one, the answer is the back end that has kernels for x's device
-            and dtype, whether or not a call of some shape would use them.
-
-    Returns:
-        "cpu", "triton", "cuda", or "reference" for plain PyTorch.
-
-    Raises:
-        TypeError: If x is not a tensor, or as in `plan_for`.
-        RuntimeError: If a forced back end cannot serve x.
-
-    >>> backend_for(torch.zeros(1, 3))
-    'cpu'
-    """
-    if layer is not None:
-        return plan_for(layer, x).backend
-    if not isinstance(x, Tensor):
-        raise TypeError(f"x is a {type(x).__name__}; pass a tensor first, and the layer second")
-    if not checks.are_plain(x) or internals.is_transformed():
-        return "reference"
-    return backends.select(forced.choice.backend, x.device, x.dtype).name
+__getattr__ = moved.names(__name__, backend_for="modules.plans", plan_for="modules.plans")

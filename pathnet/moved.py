@@ -1,4 +1,4 @@
-"""The old names of modules that have moved. Programs import them, and pickles name them."""
+"""The old names of modules and functions that have moved. Programs and pickles use them."""
 
 import importlib
 import importlib.util
@@ -80,6 +80,17 @@ def submodules(package: str) -> Callable[[str], ModuleType]:
         if name.startswith("_") or not importlib.util.find_spec(f"{package}.{name}"):
             raise AttributeError(f"module {package!r} has no attribute {name!r}")
         return importlib.import_module(f"{package}.{name}")
+
+    return load
+
+
+def names(module: str, **new_homes: str) -> Callable[[str], object]:
+    """Return a module's `__getattr__`, which finds its moved functions in their new modules."""
+
+    def load(name: str) -> object:
+        if name not in new_homes:
+            raise AttributeError(f"module {module!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"pathnet.{new_homes[name]}"), name)
 
     return load
 

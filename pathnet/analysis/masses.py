@@ -6,20 +6,13 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from pathnet import hooks
 from pathnet.dispatch import checks
 from pathnet.kernels import reference
-from pathnet.kernels.contract import ORDERS, Weights
 from pathnet.layer import TwoLayerReLU
 from pathnet.theory import exact
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-
-def _weights(layer: TwoLayerReLU, user: str) -> Weights:
-    """Return the function's weights in float64. Like the norm, masses ignore forward hooks."""
-    return exact.scaled(hooks.stored_weights(layer, user), layer.output_scale)
 
 
 def neuron_masses(layer: TwoLayerReLU) -> Tensor:
@@ -35,7 +28,7 @@ def neuron_masses(layer: TwoLayerReLU) -> Tensor:
         (width,) masses in float64 on the CPU, which sum to `layer.path_norm()`.
 
     Raises:
-        TypeError: if `layer` is no `TwoLayerReLU`, or has its own `forward`.
+        TypeError: if `layer` is not a `TwoLayerReLU`, or has its own `forward`.
         ValueError: if a weight is not finite.
 
     Example:
@@ -43,7 +36,8 @@ def neuron_masses(layer: TwoLayerReLU) -> Tensor:
         >>> neuron_masses(layer).tolist()
         [1.0, 2.0]
     """
-    return reference.masses(_weights(layer, "neuron_masses"), ORDERS[layer.norm], layer.power).cpu()
+    weights = exact.weights_ignoring_hooks(layer, "neuron_masses")
+    return reference.masses(weights, checks.order_of(layer.norm), layer.power).cpu()
 
 
 def feature_masses(layer: TwoLayerReLU) -> Tensor:
@@ -59,7 +53,7 @@ def feature_masses(layer: TwoLayerReLU) -> Tensor:
         (in_features,) masses in float64 on the CPU.
 
     Raises:
-        TypeError: if `layer` is no `TwoLayerReLU`, or has its own `forward`.
+        TypeError: if `layer` is not a `TwoLayerReLU`, or has its own `forward`.
         ValueError: if the power is above 1, or a weight is not finite.
 
     Example:
@@ -67,9 +61,11 @@ def feature_masses(layer: TwoLayerReLU) -> Tensor:
         >>> feature_masses(layer).tolist()
         [1.0, 2.0]
     """
-    weights = _weights(layer, "feature_masses")
+    weights = exact.weights_ignoring_hooks(layer, "feature_masses")
     checks.check_power_one(
-        layer.power, "feature_masses", "at a higher power the gradient has no bound"
+        layer.power,
+        "feature_masses",
+        "at a higher power the gradient has no bound; use neuron_masses",
     )
     return (weights.output_weight.abs().sum(0) @ weights.hidden_weight.abs()).cpu()
 
@@ -89,9 +85,9 @@ def plot_masses(
         A matplotlib figure with two panels.
 
     Raises:
-        TypeError: if `layer` is no `TwoLayerReLU`, or has its own `forward`.
-        ValueError: if `feature_names` has the wrong length, `most` is no positive integer, or the
-            power is above 1.
+        TypeError: if `layer` is not a `TwoLayerReLU`, or has its own `forward`.
+        ValueError: if `feature_names` has the wrong length, `most` is not a positive integer, or
+            the power is above 1.
 
     Example:
         >>> plot_masses(TwoLayerReLU(3, 50), ["age", "dose", "weight"]).savefig("masses.png")
@@ -134,8 +130,8 @@ def plot_neurons(layer: TwoLayerReLU, image_shape: Sequence[int], *, most: int =
         A matplotlib figure. Each title gives a neuron's mass, and the output that it moves most.
 
     Raises:
-        TypeError: if `layer` is no `TwoLayerReLU`, or has its own `forward`.
-        ValueError: if `image_shape` does not match the inputs, or `most` is no positive integer.
+        TypeError: if `layer` is not a `TwoLayerReLU`, or has its own `forward`.
+        ValueError: if `image_shape` does not match the inputs, or `most` is not a positive integer.
 
     Example:
         >>> plot_neurons(TwoLayerReLU(784, 4), (28, 28)).savefig("neurons.png")
@@ -151,7 +147,7 @@ def plot_neurons(layer: TwoLayerReLU, image_shape: Sequence[int], *, most: int =
             f"image_shape is {shape}; expected (height, width) or (3, height, width), "
             f"with {layer.in_features} entries in all"
         )
-    hidden_weight, _, output_weight, _ = _weights(layer, "plot_neurons")
+    hidden_weight, _, output_weight, _ = exact.weights_ignoring_hooks(layer, "plot_neurons")
     heaviest = masses.topk(min(most, layer.width)).indices.tolist()
     columns = min(10, len(heaviest))
     rows = math.ceil(len(heaviest) / columns)

@@ -28,7 +28,7 @@ def prune(layer: TwoLayerReLU, tolerance: float, input_bound: float = 1.0) -> Tw
         A layer of the same class and settings, with at least one neuron. Its weights are unchanged.
 
     Raises:
-        TypeError: if `layer` is no `TwoLayerReLU`, or has its own `forward`.
+        TypeError: if `layer` is not a `TwoLayerReLU`, or has its own `forward`.
         ValueError: if `tolerance` is negative, `input_bound` is not positive, or a weight is not
             finite.
 
@@ -38,8 +38,7 @@ def prune(layer: TwoLayerReLU, tolerance: float, input_bound: float = 1.0) -> Tw
     """
     checks.check_nonnegative("tolerance", tolerance)
     checks.check_positive("input_bound", input_bound)
-    weights = exact.scaled(hooks.stored_weights(layer, "prune"), layer.output_scale)
-    hidden_weight, hidden_bias, output_weight, _ = weights
+    hidden_weight, hidden_bias, output_weight, _ = exact.weights_ignoring_hooks(layer, "prune")
     reach = input_bound * hidden_weight.abs().sum(1)
     reach = (reach if hidden_bias is None else reach + hidden_bias).relu() ** layer.power
     # A neuron moves each output one way only, so up and down have a budget each.
@@ -76,8 +75,8 @@ def subsample(
         A layer of the same class and settings, including `output_scale`.
 
     Raises:
-        TypeError: if `layer` is no `TwoLayerReLU`, or has its own `forward`.
-        ValueError: if `width` is no positive integer, or a weight is not finite.
+        TypeError: if `layer` is not a `TwoLayerReLU`, or has its own `forward`.
+        ValueError: if `width` is not a positive integer, or a weight is not finite.
 
     Example:
         >>> subsample(TwoLayerReLU(8, 1000), 100).width
@@ -85,7 +84,7 @@ def subsample(
     """
     checks.check_count("width", width)
     checks.check_generator(generator)
-    weights = exact.scaled(hooks.stored_weights(layer, "subsample"), layer.output_scale)
+    weights = exact.weights_ignoring_hooks(layer, "subsample")
     masses = reference.masses(weights, 1, layer.power).cpu()
     ends = masses.cumsum(0)
     checks.check_nonnegative("the path norm", float(ends[-1]))
@@ -94,7 +93,7 @@ def subsample(
     chosen = torch.searchsorted(ends, draws)
     smaller = hooks.copy_with(layer, _stored_neurons(layer, chosen), "subsample")
     if ends[-1]:
-        # The two sides share the factor, which keeps both within a 16-bit dtype's range.
+        # Splitting the factor between the two sides keeps both within a 16-bit dtype's range.
         root = (ends[-1] / width / masses[chosen]) ** (1 / (layer.power + 1))
         root = root.to(smaller.hidden_weight)
         for weight, factor in zip(smaller.weights, (root[:, None], root, root), strict=False):

@@ -36,7 +36,7 @@ def certified_radius(layer: TwoLayerReLU, x: Any, *, threshold: float | None = N
         [0.75]
     """
     weights = exact.weights(layer, "certified_radius", x)
-    exact.check_provable(layer, "certified_radius")
+    exact.check_certifiable(layer, "certified_radius")
     if threshold is not None:
         checks.check_number("threshold", threshold)
     if layer.out_features == 1:

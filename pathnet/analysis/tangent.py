@@ -31,8 +31,8 @@ def tangent_kernel(layer: TwoLayerReLU, x: Tensor, other: Tensor | None = None) 
         autocast too, and has no gradient.
 
     Raises:
-        TypeError: if the layer has its own `forward` or computed weights, or an input is no tensor
-            of the layer's dtype.
+        TypeError: if the layer has its own `forward` or computed weights, or an input is not a
+            tensor of the layer's dtype.
         ValueError: if an input has the wrong shape or device, two weights are tied, or a hook
             changes the input or the output.
 

@@ -1,1 +1,1 @@
-"""From a call's tensors to the kernels: check, plan, run."""
+"""Checks and plans a call of the layer, and runs its kernels under autograd or torch.compile."""

@@ -12,7 +12,7 @@ from pathnet.kernels import internals, passes, reference, streamed
 from pathnet.kernels.contract import NeuronKernels, Weights
 from pathnet.kernels.planning import plan as planner
 
-MIN_WORK_TO_SKIP_GRADIENTS = 2**26
+ASKING_WORK = 2**26
 """From this many multiply-adds, a backward asks autograd which gradients it may skip.
 
 On a smaller call, asking would take longer than computing them.
@@ -111,7 +111,7 @@ def _gradients_used(ctx: Any) -> tuple[bool, ...]:
     The weights share one matmul, and asking about each would cost a small call too much.
     """
     request = ctx.call.plan.request
-    is_small = request.n * request.m * (request.d + 16) < MIN_WORK_TO_SKIP_GRADIENTS
+    is_small = request.n * request.m * (request.d + 16) < ASKING_WORK
     if is_small and not hasattr(ctx, "is_differentiated"):
         return request.needs_grad
     (x_node, _), *weight_edges = ctx.next_functions

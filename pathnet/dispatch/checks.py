@@ -1,4 +1,4 @@
-"""The checks that stand between a user's tensors and raw pointers."""
+"""Argument checks. The kernels take raw pointers, so every tensor must pass these first."""
 
 import functools
 import math
@@ -16,7 +16,7 @@ from pathnet.kernels import internals
 from pathnet.kernels.contract import ORDERS, POWERS, Weights
 
 MAX_SIZE = 2**30
-"""The most samples, inputs, neurons or outputs. Their products are not limited."""
+"""The most samples, inputs, neurons or outputs. A tensor's number of elements is not limited."""
 
 PLAIN = (Tensor, nn.Parameter)
 FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)

@@ -107,7 +107,7 @@ def refresh_weights(module: nn.Module, names: Iterable[str] = Weights._fields[:3
 
 
 def tied_names(weights: Weights) -> tuple[str, str] | None:
-    """Return the names of two weights that share memory. One that overlaps itself is both."""
+    """Return the names of two weights that share memory. One that overlaps itself comes twice."""
     spans = {}
     for name, w in weights._asdict().items():
         if w is not None and w.numel() and not w.is_meta:
@@ -141,37 +141,37 @@ def with_weights(layer: Layer, weights: Weights, hooks: bool = True) -> Layer:
     that a hook or a parametrization computed become ordinary parameters, and no hook is then kept.
     """
     old_weights = {name: getattr(layer, name) for name in Weights._fields}
-    twin = _shallow_copy(layer)
+    clone = _shallow_copy(layer)
     computed = [
         name for name, w in old_weights.items() if w is not None and not isinstance(w, nn.Parameter)
     ]
     # PyTorch's hooks keep a weight's sources under its name, as in `hidden_weight_mask`.
     source_prefixes = tuple(f"{name}_" for name in computed)
-    for table in (twin._parameters, twin._buffers):
+    for table in (clone._parameters, clone._buffers):
         for name in list(table):
             if name.startswith(source_prefixes):
                 del table[name]
-    twin._modules.pop("parametrizations", None)
+    clone._modules.pop("parametrizations", None)
     if computed or not hooks:
         for name in _HOOK_TABLES:
-            twin.__dict__[name].clear()
+            clone.__dict__[name].clear()
     for (name, old), new in zip(old_weights.items(), weights, strict=True):
-        twin.__dict__.pop(name, None)
-        twin._parameters.pop(name, None)  # so that the four keep their order
+        clone.__dict__.pop(name, None)
+        clone._parameters.pop(name, None)  # so that the four keep their order
         trainable = name in computed or (old is not None and old.requires_grad)
-        twin._parameters[name] = None if new is None else nn.Parameter(new, trainable)
-    return twin
+        clone._parameters[name] = None if new is None else nn.Parameter(new, trainable)
+    return clone
 
 
 def _shallow_copy(layer: Layer) -> Layer:
     """Return an uncompiled copy with its own containers, and with its methods bound to itself."""
     kind: Any = parametrize.type_before_parametrizations(layer)
-    twin = kind.__new__(kind)
+    clone = kind.__new__(kind)
     for name, value in layer.__dict__.items():
         if isinstance(value, dict | set | list):
             value = copy.copy(value)
         elif isinstance(value, MethodType) and value.__self__ is layer:
-            value = MethodType(value.__func__, twin)
-        twin.__dict__[name] = value
-    twin.__dict__.pop("_compiled_call_impl", None)
-    return twin
+            value = MethodType(value.__func__, clone)
+        clone.__dict__[name] = value
+    clone.__dict__.pop("_compiled_call_impl", None)
+    return clone

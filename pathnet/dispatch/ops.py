@@ -175,7 +175,7 @@ def _checked_input(x: Tensor, weights: Weights) -> Tensor:
 
 def _checked(name: str, tensor: Tensor, *expected: object) -> Tensor:
     if (found := (tensor.shape, tensor.dtype, tensor.device)) != expected:
-        raise ValueError(f"{name} is {found}; expected {expected}")
+        raise ValueError(f"{name} has the shape, dtype and device {found}; expected {expected}")
     return checks.contiguous(tensor)
 
 

@@ -1,4 +1,4 @@
-"""Tools for whole models: fusing, converting and pruning their blocks, and their path norms."""
+"""Tools for whole models: fusing, converting and pruning their blocks, their norms and plans."""
 
 from pathnet.modules.conversion import _OldKeys, convert
 from pathnet.modules.fusion import FuseReport, fuse, unfuse

@@ -10,14 +10,12 @@ from collections.abc import Callable, Hashable
 from types import MethodType
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.utils import parametrize
 
-from pathnet.dispatch import planning
 from pathnet.functional import NormName
-from pathnet.kernels.contract import Plan
-from pathnet.modules import finding, forwards
-from pathnet.modules.blocks import DROPOUT, Block, class_name, layer_call
+from pathnet.modules import forwards
+from pathnet.modules.blocks import class_name
 from pathnet.modules.finding import UNFUSED_CLASS
 from pathnet.modules.forwards import Method
 from pathnet.modules.rewriting import Roles
@@ -52,44 +50,18 @@ class Mark:
     def __reduce__(self) -> tuple[Any, ...]:
         return Mark, (self.norm, self.blocks, self.named, self.roles)
 
-    @staticmethod
-    def plan_for(model: nn.Module, x: Tensor, compiled: bool) -> Plan:
-        """Return the plan of the first fused block, for `pathnet.plan_for`."""
-        for owner in filter(is_fused, model.modules()):
-            for block in finding.blocks_of(owner, mark_of(owner).named):
-                if not block.why_no_relu():
-                    return _plan_of(block, x, compiled)
-        raise ValueError("the model has no fused block; the report of pathnet.fuse says why")
-
 
 _NO_MARK = Mark(None, (), None)
 
 
 def mark_of(module: nn.Module) -> Mark:
+    """Return the module's mark, or an empty one."""
     return module.__dict__.get("_pathnet", _NO_MARK)
 
 
 def is_fused(module: nn.Module) -> bool:
+    """Return whether the module has the class that `fuse` gives to a block's owner."""
     return hasattr(type(module), UNFUSED_CLASS)
-
-
-def _plan_of(block: Block, x: Tensor, compiled: bool) -> Plan:
-    method = forwards.replacements_for(type(block.owner)).get("forward")
-    is_traceable = finding.has_known_code(type(block.owner)) and method is not forwards.opt_forward
-    if block.skip_reason:
-        return Plan("reference", "formula", block.skip_reason)
-    if compiled and not is_traceable:
-        return Plan("reference", "formula", "torch.compile gets this block's own code")
-    if DROPOUT in block.names:
-        raise TypeError(
-            "plan_for cannot know the rate that a forward will give to F.dropout; hold an "
-            "nn.Dropout in the module instead"
-        )
-    if (call := layer_call(block.parts, x)) is None:
-        return Plan("reference", "formula", block.why_not_fusable() or "its modules must be called")
-    if compiled:
-        return Plan(*planning.traced_plan(x, call[0], 0, call[1]))
-    return planning.eager_plan(x, call[0], 0, call[1])
 
 
 def fuse_module(module: nn.Module) -> None:
@@ -149,7 +121,7 @@ def _subclass(cls: Any, methods: tuple[tuple[str, Method, Method], ...]) -> type
         cls.__init__(self, *args, **kwargs)
 
     def reduce(self: Any, protocol: int) -> Any:
-        """Pickle cannot find the subclass by its name, so name the module's own class."""
+        """Name the module's own class, since pickle cannot find the subclass by its name."""
         create, args, *state = cls.__reduce_ex__(self, max(protocol, 2))
         if create is copyreg.__newobj__ and args[0] is subclass:  # type: ignore[attr-defined]
             return _new_fused, (cls, *args[1:]), *state

@@ -25,6 +25,7 @@ _FUNCTIONS = {RELU: ReLU(), DROPOUT: Dropout(0.0)}
 
 
 def check_model(model: object) -> None:
+    """Raise TypeError unless the argument is an `nn.Module`."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, not a {type(model).__name__}")
 
@@ -50,7 +51,13 @@ def class_name(cls: type) -> str:
     return f"{cls.__module__.partition('.')[0]}.{cls.__name__}"
 
 
+def full_name(cls: type) -> str:
+    """Return a class's module and name, since adapters are often named Linear too."""
+    return f"{cls.__module__}.{cls.__name__}"
+
+
 def parts_of(owner: nn.Module, names: Sequence[str]) -> list[Any]:
+    """Return the modules or functions that the names of a block's parts now stand for."""
     modules = owner._modules
     return [
         modules[name] if name in modules else _FUNCTIONS.get(name) or getattr(owner, name, None)
@@ -84,7 +91,7 @@ def layer_call(parts: Sequence[Any], x: Any) -> tuple[Weights, float] | None:
 def _why_not_linear(part: Any) -> str | None:
     """Return why the part's own parameters do not describe it, as the end of a sentence."""
     if type(part) is not Linear:
-        return f"is a {class_name(type(part))}, and no plain Linear"
+        return f"is no plain Linear but a {full_name(type(part))}"
     if "weight" not in part._parameters or "bias" not in part._parameters:
         return "has weights that a mask or a hook computes"
     return None
@@ -121,7 +128,7 @@ class Block:
         self.parts = parts_of(owner, names)
 
     def why_no_relu(self) -> str | None:
-        """Return why the activation is no ReLU. Such parts are no block, and have no path norm."""
+        """Return why the activation is not a ReLU, in which case the parts have no path norm."""
         if self.names[0] == "wi_0" and "Gated" in type(self.owner).__name__:
             return "it is gated"
         roles = tuple([role_of(part) for part in self.parts[1:-1]])

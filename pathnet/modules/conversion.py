@@ -8,10 +8,10 @@ from torch import nn
 
 from pathnet.dispatch.checks import order_of
 from pathnet.dispatch.inspection import has_own_forward, why_not_replaceable
-from pathnet.dispatch.patches import patched_torch_code
+from pathnet.dispatch.sequentials import rename_keys, why_not_convertible
 from pathnet.functional import NormName
 from pathnet.kernels.contract import Weights
-from pathnet.layer import TwoLayerReLU, rename_keys, why_not_fusable
+from pathnet.layer import TwoLayerReLU
 from pathnet.modules.adapters import is_fused
 from pathnet.modules.blocks import check_model
 from pathnet.modules.finding import has_known_code
@@ -42,7 +42,7 @@ def convert(model: nn.Module, *, norm: NormName = "l1") -> nn.Module:
         The model, or a new layer if the model is such a block itself. So always use the result.
 
     Raises:
-        TypeError: if `model` is no `nn.Module`.
+        TypeError: if `model` is not an `nn.Module`.
         ValueError: if `norm` is unknown.
 
     Example:
@@ -102,10 +102,8 @@ class _Conversion:
     def _layer_of(self, block: list[Any]) -> TwoLayerReLU | None:
         if not (isinstance(block[0], nn.Linear) and isinstance(block[2], nn.Linear)):
             return None
-        if patched := patched_torch_code():
-            self.obstacles.append(f"{patched} has been patched")
-            return None
-        if reason := why_not_fusable(block) or next(filter(None, map(_own_attribute, block)), None):
+        reason = why_not_convertible(block)
+        if reason := reason or next(filter(None, map(_own_attribute, block)), None):
             self.obstacles.append(reason)
             return None
         self.replaced += 1

@@ -23,7 +23,7 @@ from pathnet.modules.finding import ENCODER_LAYER, KNOWN, OPT, T5, TORCH_PARTS
 
 Method = Callable[..., Any]
 
-MOST_REMEMBERED_CALLS = 256
+MAX_REMEMBERED_CALLS = 256
 """The most kinds of call whose routes one module remembers."""
 
 
@@ -41,6 +41,7 @@ def replacements_for(cls: type) -> dict[str, Method]:
 
 
 def sequential_forward(module: Any, _: Method, /, input: Any) -> Any:
+    """Call a Sequential's modules in order, and each block among them as one."""
     parts, done = tuple(module._modules.values()), 0
     for start, stop, has_relu in finding.spans_of(tuple(map(PLAIN_ROLES.get, map(type, parts)))):
         if has_relu:
@@ -51,11 +52,12 @@ def sequential_forward(module: Any, _: Method, /, input: Any) -> Any:
 
 
 def t5_forward(module: Any, forward: Method, /, hidden_states: Tensor) -> Tensor:
+    """Run T5's feed-forward module, which is one block."""
     return _run_named(module, KNOWN[T5], hidden_states, lambda x: forward(module, x))
 
 
 def opt_forward(module: Any, forward: Method, /, *args: Any, **kwargs: Any) -> Any:
-    """OPT calls the three parts in a row, so the block can take the first one's place."""
+    """Run OPT's decoder layer with the block in place of the first of its three parts."""
     if not torch.compiler.is_compiling():
         block = functools.partial(_run, module, parts_of(module, KNOWN[OPT]))
         module = _view_with(module, fc1=block, activation_fn=lambda y: y, fc2=lambda y: y)
@@ -63,6 +65,7 @@ def opt_forward(module: Any, forward: Method, /, *args: Any, **kwargs: Any) -> A
 
 
 def transformer_feed_forward(module: Any, _: Method, /, x: Tensor) -> Tensor:
+    """Run the block of one of PyTorch's transformer layers, and the dropout after it."""
     y = _run(module, parts_of(module, TORCH_PARTS), x)
     is_decoder = isinstance(module, nn.TransformerDecoderLayer)
     return module.dropout3(y) if is_decoder else module.dropout2(y)
@@ -142,7 +145,7 @@ def _remember(
         return
     request = planning.request_for(x, weights, 0, planning.needs_grad(x, weights))
     plan = planner.make(request._replace(dropout=dropout), forced.choice)
-    if len(plain_calls) >= MOST_REMEMBERED_CALLS:
+    if len(plain_calls) >= MAX_REMEMBERED_CALLS:
         plain_calls.clear()
     plain_calls[key] = plan.kernels is None and plan.for_input is None and plan.lasting
 

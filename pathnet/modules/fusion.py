@@ -70,7 +70,7 @@ def fuse(model: nn.Module, *, blocks: Named | None = None, norm: NormName = "l1"
         A report of the fused blocks and of every other Linear. If none was fused, it also warns.
 
     Raises:
-        TypeError: if `model` is no `nn.Module`.
+        TypeError: if `model` is not an `nn.Module`.
         ValueError: if `norm` is unknown, or `blocks` names something that the model lacks.
 
     Example:
@@ -173,7 +173,7 @@ def unfuse(model: nn.Module) -> nn.Module:
         The same model, whose modules have their own classes again.
 
     Raises:
-        TypeError: if `model` is no `nn.Module`.
+        TypeError: if `model` is not an `nn.Module`.
 
     Example:
         >>> model = nn.Sequential(nn.Linear(8, 64), nn.ReLU(), nn.Linear(64, 2))

@@ -87,7 +87,7 @@ def prune_on_data(
 
     Returns:
         The narrower copy. Its `pruning_errors` maps each block's name to the relative error of its
-        output on the batches. Unlike the tolerance of `prune`, that is no bound for other inputs.
+        output on the batches. Unlike the tolerance of `prune`, it does not bound other inputs.
 
     Raises:
         TypeError: if a layer has its own `forward`, or weights that a mask or a hook computes.
@@ -162,7 +162,9 @@ def _sites(model: nn.Module, named: Named) -> dict[str, _Site]:
         if isinstance(module, TwoLayerReLU):
             hooks.check_own_forward(module, "prune_on_data")
             checks.check_power_one(
-                module.power, "prune_on_data", "it ranks neurons by plain ReLU activations"
+                module.power,
+                "prune_on_data",
+                "it ranks neurons by plain ReLU activations; use prune",
             )
             if not all(w is None or isinstance(w, nn.Parameter) for w in module.weights):
                 raise TypeError(
@@ -179,7 +181,8 @@ def _sites(model: nn.Module, named: Named) -> dict[str, _Site]:
             else:
                 sites[prefix + block.names[0]] = _Site(block.parts[0], block.parts[-1])
     if not sites:
-        raise ValueError(f"the model has no block to prune{'; ' + reasons[0] if reasons else ''}")
+        hint = reasons[0] if reasons else "if it has one that fuse cannot find, name it in blocks="
+        raise ValueError(f"the model has no block to prune; {hint}")
     holders = collections.Counter(
         id(part)
         for m in model.modules()
@@ -201,7 +204,7 @@ def _sites(model: nn.Module, named: Named) -> dict[str, _Site]:
 
 
 def _why_shared(block: Block, named: tuple[str, ...] | None) -> str | None:
-    """Narrowing a Linear that its owner also uses elsewhere would break that use."""
+    """Return a reason if the owner also uses one of the block's Linears elsewhere."""
     if named or finding.has_known_code(type(block.owner)) or block.skip_reason:
         return None
     rewrite, ends = finding.rewrite_of(block.owner), {block.names[0], block.names[-1]}

@@ -107,7 +107,8 @@ def _weights(module: Any, name: str) -> tuple[Tensor, Tensor | None]:
         return _with_lora(module, name)
     if not isinstance(module, nn.Linear) or type(module).forward is not nn.Linear.forward:
         raise TypeError(
-            f"{refusal}: it is a {blocks.class_name(type(module))}, and no plain Linear"
+            f"{refusal}: it is no plain Linear but a {blocks.full_name(type(module))}; "
+            "merge or remove its adapter or quantisation, or pass a part of the model without it"
         )
     with _loaded(module):
         try:
@@ -118,7 +119,10 @@ def _weights(module: Any, name: str) -> tuple[Tensor, Tensor | None]:
             ) from None
         weight, bias = module.weight, module.bias
     if weight.is_meta or weight.dtype not in checks.FLOAT_DTYPES:
-        raise TypeError(f"{refusal}: they are {weight.dtype}, on the device {weight.device}")
+        raise TypeError(
+            f"{refusal}: they are {weight.dtype}, on the device {weight.device}; load them as "
+            "floating-point tensors"
+        )
     return weight, bias
 
 
@@ -132,7 +136,10 @@ def _with_lora(module: Any, name: str) -> tuple[Tensor, Tensor | None]:
     for adapter in [adapter for adapter in adapters if adapter in module.lora_A]:
         if adapter in module.lora_variant:
             variant = type(module.lora_variant[adapter]).__name__
-            raise TypeError(f"total_path_norm cannot read the weights of {name}: it has {variant}")
+            raise TypeError(
+                f"total_path_norm cannot read the weights of {name}: it has {variant}; use plain "
+                "LoRA, or merge the adapter and unload it"
+            )
         down, _ = _weights(module.lora_A[adapter], f"{name}.lora_A")
         up, shift = _weights(module.lora_B[adapter], f"{name}.lora_B")
         scale = sign * module.scaling[adapter]

@@ -12,6 +12,7 @@ from pathnet.modules.finding import TORCH_LAYERS
 
 
 def is_pretrained(module: nn.Module) -> bool:
+    """Return whether the module is a Hugging Face `PreTrainedModel`."""
     return "transformers.PreTrainedModel" in map(class_name, type(module).__mro__)
 
 
@@ -42,7 +43,7 @@ class Masks:
         return rows[real.flatten().to(rows.device)]
 
     def _mask(self) -> Tensor | None:
-        """Return True at each position of the innermost call that is no padding."""
+        """Return True at each position of the innermost call that is not padding."""
         if not self._calls:
             return None
         module, given = self._calls[-1]

@@ -14,6 +14,8 @@ CONSTANT, BRANCH, INPUT = range(3)
 
 
 class Undefined(ValueError):
+    """The model uses an operation, named in the argument, for which no sum over paths exists."""
+
     def __str__(self) -> str:
         return f"the path norm is not defined for {self.args[0]}"
 
@@ -58,7 +60,7 @@ def _apply_to_sums(
     tracker: Tracker, function: Any, input: Tensor, *rest: Any, **keywords: Any
 ) -> Sums:
     """Apply an operation that moves, adds or averages elements to the sums themselves."""
-    if function not in LIKE and tracker.source(rest, keywords) == INPUT:
+    if function not in READS_FIRST_ONLY and tracker.source(rest, keywords) == INPUT:
         raise Undefined(f"{name_of(function)} by an activation")
     if any(isinstance(each, torch.dtype) for each in (*rest, *keywords.values())):
         raise Undefined(f"{name_of(function)} to another dtype")
@@ -97,7 +99,7 @@ def _add(tracker: Tracker, _: Any, input: Any, other: Any, *, alpha: float = 1) 
 
 
 def _product(tracker: Tracker, function: Any, *factors: Any) -> Sums:
-    """Paths go through the factor that is nearest to the input. The others are weights."""
+    """Follow the factor that is nearest to the input, and take the others as weights."""
     sources = [-1 if not isinstance(each, Tensor) else tracker.source(each) for each in factors]
     if max(sources) > CONSTANT and sources.count(max(sources)) > 1:
         raise Undefined("a product of two activations")
@@ -128,7 +130,7 @@ def _divide(tracker: Tracker, _: Any, input: Any, other: Any) -> Sums:
 
 
 def _power(tracker: Tracker, function: Any, *rest: Any, **keywords: Any) -> Sums:
-    raise Undefined(f"{name_of(function)}: a power of an activation is no sum over paths")
+    raise Undefined(f"{name_of(function)}: a power of an activation is not a sum over paths")
 
 
 def _affine(
@@ -176,7 +178,7 @@ def _join(tracker: Tracker, function: Any, tensors: Any, *rest: Any, **keywords:
 
 
 def _max_pool(tracker: Tracker, function: Any, input: Tensor, *rest: Any, **keywords: Any) -> Sums:
-    """A path goes through every element of a window."""
+    """Sum over each window, since a path goes through every element of it."""
     name, sums = name_of(function), tracker.sums(input)
     shape, values = function(input, *rest, **keywords).shape, sums.values
     names = "kernel_size", "stride", "padding", "dilation"
@@ -211,7 +213,7 @@ def _functions(names: str, *spaces: Any) -> set[Any]:
     }
 
 
-BLIND = _functions(
+READS_NO_VALUES = _functions(
     "shape ndim dtype device layout requires_grad grad_fn is_cpu is_cuda is_meta is_nested"
     " is_sparse size dim ndimension numel __len__ stride is_contiguous is_floating_point is_complex"
     " zeros_like ones_like full_like new_zeros new_ones new_full"
@@ -219,8 +221,9 @@ BLIND = _functions(
 """Functions that read no values, and return either no tensor or a constant."""
 
 EMPTY = _functions("empty empty_like new_empty")
+"""Functions that return uninitialised memory."""
 
-LIKE = _functions("to type_as view_as reshape_as expand_as")
+READS_FIRST_ONLY = _functions("to type_as view_as reshape_as expand_as")
 """Functions that read the values of their first argument only."""
 
 DROPOUTS = _functions("dropout dropout{}", F, torch)

@@ -23,7 +23,7 @@ from pathnet.modules.blocks import check_model
 from pathnet.modules.path_rules import BRANCH, CONSTANT, INPUT, Sums, Undefined
 
 
-class _Memory(NamedTuple):
+class _Storage(NamedTuple):
     """What is known of one storage."""
 
     source: int
@@ -45,7 +45,7 @@ class _PathTracker(TorchFunctionMode):
     def __init__(self, device: torch.device) -> None:
         super().__init__()
         self.device, self.differentiable = device, torch.is_grad_enabled()
-        self.memory: dict[Any, _Memory] = {}
+        self.memory: dict[Any, _Storage] = {}
         self.is_paused = False
 
     def source(self, *values: Any) -> int:
@@ -79,7 +79,7 @@ class _PathTracker(TorchFunctionMode):
         places = places.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
         rest = rest or Sums(sums.values.new_zeros(count), sums.exponent)
         placed = path_rules.joined(lambda v: v[0].index_put((places,), v[1]), [rest, sums])
-        self.memory[_key(tensor)] = _Memory(source, placed)
+        self.memory[_key(tensor)] = _Storage(source, placed)
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -99,7 +99,7 @@ class _PathTracker(TorchFunctionMode):
             return self._follow(function, arguments, keywords or {})
 
     def _follow(self, function: Callable[..., Any], arguments: Any, keywords: Any) -> Any:
-        if function in path_rules.BLIND and self.source(arguments[1:], keywords) != INPUT:
+        if function in path_rules.READS_NO_VALUES and self.source(arguments[1:], keywords) != INPUT:
             return function(*arguments, **keywords)
         if function in path_rules.EMPTY:  # where no path starts
             return function(*arguments, **keywords).detach().zero_()
@@ -108,7 +108,10 @@ class _PathTracker(TorchFunctionMode):
             is_new = p and training and not inplace  # or a later write would reach the input
             return self._follow(Tensor.clone, arguments[:1], {}) if is_new else arguments[0]
         given = _tensors((arguments, keywords))
-        source, rest = self.source(given[0] if function in path_rules.LIKE else given), None
+        source, rest = (
+            self.source(given[0] if function in path_rules.READS_FIRST_ONLY else given),
+            None,
+        )
         if source == CONSTANT and function not in path_rules.LAYERS:
             return function(*arguments, **keywords)  # a new constant, which counts by its value
         sums: Sums | Undefined
@@ -132,7 +135,7 @@ class _PathTracker(TorchFunctionMode):
                 raise Undefined(f"{path_rules.name_of(function)} to {tensor.dtype}")
             else:
                 reason = sums if isinstance(sums, Undefined) else Undefined("a cast to integers")
-                self.memory[_key(tensor)] = _Memory(source, reason)
+                self.memory[_key(tensor)] = _Storage(source, reason)
         return result
 
 
@@ -175,9 +178,9 @@ def network_path_norm(model: nn.Module, example: Tensor, *, log: bool = False) -
         A differentiable float64 scalar.
 
     Raises:
-        TypeError: if `model` is no `nn.Module`.
+        TypeError: if `model` is not an `nn.Module`.
         ValueError: if the model uses any other operation, a power above 1 or non-finite weights,
-            or if `example` is no batch of floating-point inputs.
+            or if `example` is not a batch of floating-point inputs.
         OverflowError: if the norm is too large for float64 and `log` is False.
 
     Example:
@@ -196,7 +199,9 @@ def network_path_norm(model: nn.Module, example: Tensor, *, log: bool = False) -
         )
     for layer in (module for module in model.modules() if isinstance(module, TwoLayerReLU)):
         checks.check_power_one(
-            layer.power, "network_path_norm", "at a higher power the output is no sum over paths"
+            layer.power,
+            "network_path_norm",
+            "at a higher power the output is not a sum over paths; use total_path_norm",
         )
     counts = {b: b.clone() for name, b in model.named_buffers() if name.endswith("batches_tracked")}
     x, tracker = example.detach()[:1].clone(), _PathTracker(example.device)

@@ -33,7 +33,7 @@ from pathnet.training.history import History
 
 BATCH = 512
 LR = 0.03
-MOST_LEVELS = 8
+MAX_LEVELS = 8
 RECORD_EVERY = 50
 
 
@@ -95,7 +95,7 @@ def fit_for_certificate(
 
     # Past the last level, the complexity term alone is worse than a coin.
     levels = sorted(
-        {round(level) for level in np.geomspace(1, max(1, 0.25 / rho), MOST_LEVELS).tolist()}
+        {round(level) for level in np.geomspace(1, max(1, 0.25 / rho), MAX_LEVELS).tolist()}
     )
     short = math.ceil(steps / 4)
     bar = tqdm(total=short * len(levels) + steps, unit="step", disable=not progress)

@@ -26,6 +26,11 @@ def weights(layer: TwoLayerReLU, user: str, x: Any = None) -> Weights:
     return scaled(stored_weights(layer, user, x), layer.output_scale)
 
 
+def weights_ignoring_hooks(layer: TwoLayerReLU, user: str) -> Weights:
+    """Return `layer.function_weights` in float64, whatever hooks do to the input or the output."""
+    return scaled(hooks.stored_weights(layer, user), layer.output_scale)
+
+
 def stored_weights(layer: TwoLayerReLU, user: str, x: Any = None) -> Weights:
     """Return the stored weights that a call on x would use, in float64."""
 
@@ -102,9 +107,11 @@ def outputs_both_ways(
         yield rows, torch.stack([output, rounded])
 
 
-def check_provable(layer: TwoLayerReLU, user: str) -> None:
-    """Raise unless a bound that is proved from the weights applies to this layer."""
-    checks.check_power_one(layer.power, user, "its proof needs ReLU's bounded slope")
+def check_certifiable(layer: TwoLayerReLU, user: str) -> None:
+    """Raise unless a bound that is derived from the weights applies to this layer."""
+    checks.check_power_one(
+        layer.power, user, "its bound needs ReLU's bounded gradient; use certify_held_out instead"
+    )
     if layer.hidden_weight.element_size() < 4:
         raise TypeError(
             f"{user} assumes exact arithmetic, and a layer in {layer.hidden_weight.dtype} is far "

@@ -26,7 +26,7 @@ each_fault = pytest.mark.parametrize(
 def fused_by_default(monkeypatch):
     """Small calls take the kernels, and their backward asks which gradients are used."""
     prefer(monkeypatch, "mask", "dense")
-    monkeypatch.setattr(autograd, "MIN_WORK_TO_SKIP_GRADIENTS", 0)
+    monkeypatch.setattr(autograd, "ASKING_WORK", 0)
 
 
 @pytest.fixture

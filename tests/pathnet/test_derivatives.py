@@ -35,7 +35,7 @@ each_way = pytest.mark.parametrize(("route", "k", "power"), WAYS)
 
 @pytest.fixture(autouse=True)
 def as_if_large(monkeypatch):
-    monkeypatch.setattr(autograd, "MIN_WORK_TO_SKIP_GRADIENTS", 0)
+    monkeypatch.setattr(autograd, "ASKING_WORK", 0)
     monkeypatch.setattr(stored, "LINKED_WORK", 0)
 
 

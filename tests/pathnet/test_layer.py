@@ -464,7 +464,7 @@ class Doubling(torch.overrides.TorchFunctionMode):
 )
 def test_from_sequential_refuses_patched_pytorch(patch):
     sequential = block()
-    with patch(), pytest.raises(ValueError, match="a patch of PyTorch"):
+    with patch(), pytest.raises(ValueError, match="has been patched"):
         TwoLayerReLU.from_sequential(sequential)
     with torch.device("cpu"):
         assert TwoLayerReLU.from_sequential(sequential).width == 33

@@ -81,6 +81,7 @@ assert "fit" in dir(pathnet) and not hasattr(pathnet, "fits") and "torch._dynamo
 assert pathnet.training.losses.Hinge is pathnet.optim.losses.Hinge is pathnet.Hinge
 assert "theory" not in parts()
 assert pathnet.models.fuse is pathnet.fuse and pathnet.kernels.plan.Plan is pathnet.Plan
+assert pathnet.layer.plan_for is pathnet.plan_for and not hasattr(pathnet.layer, "plan")
 """
     subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)
 

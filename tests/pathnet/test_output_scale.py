@@ -10,6 +10,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -144,6 +145,32 @@ def test_a_pickle_keeps_the_scale_and_needs_a_release_that_knows_it(monkeypatch)
     assert pickle.loads(plain).output_scale == 1
     with pytest.raises(AttributeError, match="output_scale_of"):
         pickle.loads(stored)
+
+
+def test_a_state_dict_keeps_the_scale_and_needs_a_release_that_knows_it():
+    model, twin = (
+        nn.Sequential(scaled_layer(1 / 3)),
+        nn.Sequential(TwoLayerReLU(4, 30, 1, output_bias=True)),
+    )
+    stored = safetensors.torch.save(model.state_dict())
+    twin.load_state_dict(state := safetensors.torch.load(stored))
+    assert twin[0].output_scale == 1 / 3
+    assert_close(twin(X), model(X), rtol=0, atol=0)
+    as_released = mock.patch.object(
+        TwoLayerReLU, "_load_from_state_dict", nn.Module._load_from_state_dict
+    )
+    with as_released, pytest.raises(RuntimeError, match=r"Unexpected key.*0\.output_scale"):
+        twin.load_state_dict(state)
+    for wrong in (torch.zeros(()), torch.ones(2)):
+        with pytest.raises((TypeError, ValueError), match="output_scale is"):
+            twin.load_state_dict(state | {"0.output_scale": wrong})
+
+
+def test_a_state_dict_without_a_scale_sets_the_weights_alone():
+    plain, layer = scaled_layer(1.0), TwoLayerReLU(4, 30, output_bias=True, output_scale=SCALE)
+    assert list(plain.state_dict()) == list(plain.weights._fields)
+    layer.load_state_dict(plain.to_sequential().state_dict())
+    assert_close(layer(X, True), scaled_layer()(X, True))
 
 
 def test_a_certificate_is_not_for_the_rounded_product():

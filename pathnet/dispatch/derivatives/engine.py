@@ -1,4 +1,4 @@
-"""What an autograd function asks of the backward pass that runs it, and what it owes to it."""
+"""Helpers for the backward of an autograd function: its saved tensors and its gradients."""
 
 import functools
 from collections.abc import Callable, Sequence

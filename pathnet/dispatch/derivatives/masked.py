@@ -48,11 +48,11 @@ def gradients(
 ) -> list[Tensor | None]:
     """Return the gradients of x and of each weight but the output bias, at a scale of 1."""
     mask, form = Mask(saved, x, *weights[:2]), Form(grad_y, x, *weights[:3])
-    of_x = _gradients_of(plan, mask, form, [False, needs_grad[0], False, False, False])[1]
-    of_weights = (
+    grad_x = _gradients_of(plan, mask, form, [False, needs_grad[0], False, False, False])[1]
+    grad_weights = (
         _by_shared_sums(plan, mask, form, needs_grad[1:4]) if any(needs_grad[1:4]) else [None] * 3
     )
-    return [of_x, *of_weights, None]
+    return [grad_x, *grad_weights, None]
 
 
 def _by_shared_sums(
@@ -92,20 +92,20 @@ class _ScaledAndDots(torch.autograd.Function):
 
     @staticmethod
     @engine.backward
-    def backward(ctx: Any, of_scaled: Any, of_dots: Any) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_scaled: Any, grad_dots: Any) -> tuple[Tensor | None, ...]:
         sums, w, a = tensors = engine.saved(ctx)
         needs = engine.needs_grad(ctx, tensors)
         found: list[Any] = [None] * 5
-        if of_scaled is not None:
-            found[0] = a[:, None] * of_scaled if needs[0] else None
-            found[2] = _dots(of_scaled, sums) if needs[2] else None
-        if of_dots is not None:
-            found[1] = of_dots[:, None] * sums if needs[1] else None
-        if of_dots is not None and needs[0]:
-            if found[0] is None or engine.needs_fallback(of_dots):
-                (found[0],) = engine.added(found[:1], [of_dots[:, None] * w])
+        if grad_scaled is not None:
+            found[0] = a[:, None] * grad_scaled if needs[0] else None
+            found[2] = _dots(grad_scaled, sums) if needs[2] else None
+        if grad_dots is not None:
+            found[1] = grad_dots[:, None] * sums if needs[1] else None
+        if grad_dots is not None and needs[0]:
+            if found[0] is None or engine.needs_fallback(grad_dots):
+                (found[0],) = engine.added(found[:1], [grad_dots[:, None] * w])
             else:
-                found[0].addcmul_(of_dots[:, None], w)
+                found[0].addcmul_(grad_dots[:, None], w)
         return tuple(found)
 
 
@@ -171,8 +171,8 @@ def _by_kernels(
     if not needs_grad[0]:
         return None, *backward(g, x, weights, *needs_grad[1:], False)[:4]
     ones = torch.ones_like(g)
-    of_x = masked_sum(x, w)
-    y = (x * of_x).sum(1, keepdim=True)
+    grad_x = masked_sum(x, w)
+    y = (x * grad_x).sum(1, keepdim=True)
     if c is not None:
         y += masked_sum(ones, c[:, None])
     rest = (
@@ -180,7 +180,7 @@ def _by_kernels(
         if any(needs_grad[2:])
         else [None] * 3
     )
-    return y, g * of_x if needs_grad[1] else None, *rest
+    return y, g * grad_x if needs_grad[1] else None, *rest
 
 
 def _by_fallback(mask: Mask, form: Form, needs_grad: Sequence[bool]) -> list[Tensor | None]:

@@ -52,7 +52,7 @@ def gradients(
     grad_y, grad_activity, grad_link = grad_outputs
     if grad_y is None and grad_activity is None and is_mask_derivative(grad_link):
         return [*kink.gradients([x, *weights[:2]], needs_grad[:3]), None, None]
-    weights, power, kept = cast(weights, x.dtype), plan.request.power, 1 - plan.request.dropout
+    weights, power, survival = cast(weights, x.dtype), plan.request.power, 1 - plan.request.dropout
     hidden = _activations(
         plan, saved, None if engine.needs_fallback(*grad_outputs) else link, x, weights
     )
@@ -72,7 +72,7 @@ def gradients(
         if grad is None and len(a) == 1 and w.shape[1] < len(x) and not any(needs_grad[1:3]):
             return [g * (lower @ (a.T * w)), *found[1:]]  # scale the smaller array
         grad = (g @ a) * lower if grad is None else grad.addcmul(g @ a, lower)
-    grad = _where_active(grad if kept == 1 else grad / kept, hidden)
+    grad = _where_active(grad if survival == 1 else grad / survival, hidden)
     found[0] = grad @ w if needs_grad[0] else None
     found[1] = grad.T @ x if needs_grad[1] else None
     found[2] = grad.sum(0) if needs_grad[2] else None

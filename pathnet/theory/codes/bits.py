@@ -88,7 +88,9 @@ class Reader:
         require(code.startswith(MAGIC), f"it does not begin with {MAGIC.decode()}")
         require(zlib.crc32(code[:-4]).to_bytes(4, "big") == code[-4:], "its checksum is wrong")
         if (own := int.from_bytes(code[4:8], "big")) != in_features:
-            raise ValueError(f"the code is for {own} inputs, not {in_features}; pass its own data")
+            raise ValueError(
+                f"the code is for {own} inputs, not {in_features}; pass data with {own} columns"
+            )
         self.bits, self.used = "".join(f"{byte:08b}" for byte in code[8:-4]), 0
 
     def _take(self, width: int) -> int:

@@ -130,7 +130,8 @@ def read(code: bytes, in_features: int) -> tuple[Network, int]:
     source = Reader(code, in_features)
     if (version := source.natural(2**16) + 1) != VERSION:
         raise ValueError(
-            f"the code has format {version}, and this pathnet reads format {VERSION}; upgrade it"
+            f"the code has format {version}, and this pathnet reads format {VERSION}; "
+            "install a later pathnet"
         )
     dictionary = _read_dictionary(source, in_features)
     m, k = source.natural(MOST_NEURONS - 1) + 1, source.natural(MOST_OUTPUTS - 1) + 1

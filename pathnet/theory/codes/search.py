@@ -47,7 +47,7 @@ class ShortCode:
     interrupted: bool = False
 
 
-class _View(NamedTuple):
+class _Features(NamedTuple):
     """The data as training sees them. Whatever this takes from the data is paid for in the code."""
 
     dictionary: Dictionary
@@ -59,7 +59,7 @@ class _View(NamedTuple):
     columns: Tensor
 
 
-def _view(x: Tensor, dictionary: Dictionary, rescales: bool) -> _View:
+def _features(x: Tensor, dictionary: Dictionary, rescales: bool) -> _Features:
     columns = dictionary.columns_of(x)
     spread = torch.cat([part.double().std(0, correction=0) for part in columns.split(64, 1)])
     exponents = torch.zeros_like(spread)
@@ -74,13 +74,13 @@ def _view(x: Tensor, dictionary: Dictionary, rescales: bool) -> _View:
     scales, columns = 2 ** (exponents[kept] - unit), columns.index_select(1, kept)
     centre = columns.mean(0)
     columns.sub_(centre).mul_(scales.float())
-    return _View(
+    return _Features(
         dictionary, kept, exponents.long(), centre * scales, unit, typical / 2.0**unit, columns
     )
 
 
 def _networks(
-    view: _View, classes: Tensor, weights: Sequence[Tensor]
+    features: _Features, classes: Tensor, weights: Sequence[Tensor]
 ) -> Iterator[tuple[int, Network]]:
     """Yield (errors, network) for the trained weights, with the biases on several grids."""
     hidden, hidden_bias, outputs, output_bias = weights
@@ -89,15 +89,20 @@ def _networks(
         live[0] = True
     output_bias = output_bias + outputs[:, ~live] @ hidden_bias[~live].relu()
     hidden, outputs = hidden[live], outputs[:, live]
-    offsets = torch.cat([hidden.double() @ view.mean, torch.zeros_like(output_bias)])
-    biases, sums = torch.cat([hidden_bias[live], output_bias]) - offsets, hidden @ view.columns.T
-    full = hidden.new_zeros(len(hidden), len(view.exponents)).index_copy_(1, view.kept, hidden)
-    exponents = view.exponents.cpu().where(full.any(0).cpu(), 0)
+    offsets = torch.cat([hidden.double() @ features.mean, torch.zeros_like(output_bias)])
+    biases, sums = (
+        torch.cat([hidden_bias[live], output_bias]) - offsets,
+        hidden @ features.columns.T,
+    )
+    full = hidden.new_zeros(len(hidden), len(features.exponents)).index_copy_(
+        1, features.kept, hidden
+    )
+    exponents = features.exponents.cpu().where(full.any(0).cpu(), 0)
     for fineness in range(7):
         on_grid = (biases * 2**fineness).round()
         errors = _polish_(on_grid, 2.0**-fineness, offsets, sums, outputs, classes)
         parts = full.long().cpu(), exponents, outputs.long().cpu(), on_grid.long().cpu()
-        yield errors, Network(view.dictionary, *parts, view.unit - fineness)
+        yield errors, Network(features.dictionary, *parts, features.unit - fineness)
 
 
 def _polish_(
@@ -135,26 +140,30 @@ class _Search:
         self.classes, self.outputs, self.delta = classes, outputs, delta
         self.seed, self.on_steps, self.best = seed, on_steps, (math.inf, b"")
 
-    def attempt(self, view: _View, recipe: Recipe, steps: int) -> float:
-        coarser = max(1, len(view.kept) / 100) ** 0.25  # more columns to a neuron, fewer bits each
-        recipe = recipe._replace(logit_scale=recipe.logit_scale * coarser / view.spread)
+    def attempt(self, features: _Features, recipe: Recipe, steps: int) -> float:
+        coarser = (
+            max(1, len(features.kept) / 100) ** 0.25
+        )  # more columns to a neuron, fewer bits each
+        recipe = recipe._replace(logit_scale=recipe.logit_scale * coarser / features.spread)
         generator = generator_for(self.seed, steps)
         weights = training.train(
-            view.columns, self.classes, self.outputs, recipe, steps, generator, self.on_steps
+            features.columns, self.classes, self.outputs, recipe, steps, generator, self.on_steps
         )
         least = math.inf
-        for errors, candidate in _networks(view, self.classes, weights):
+        for errors, candidate in _networks(features, self.classes, weights):
             with suppress(ValueError):  # past the format's limits
                 out = network.write(candidate)
                 bound = binomial.error_bound(errors, len(self.classes), self.delta, len(out.bits))
                 self.best, least = min(self.best, (bound, out.to_bytes())), min(least, bound)
         return least
 
-    def run(self, views: Iterator[_View], recipes: list[Recipe], short: int, steps: int) -> None:
-        tried = ((self.attempt(view, recipes[0], short), view) for view in views)
-        least, view = min(tried, key=lambda found: found[0])
-        scores = [least, *(self.attempt(view, recipe, short) for recipe in recipes[1:])]
-        self.attempt(view, recipes[scores.index(min(scores))], steps)
+    def run(
+        self, candidates: Iterator[_Features], recipes: list[Recipe], short: int, steps: int
+    ) -> None:
+        tried = ((self.attempt(features, recipes[0], short), features) for features in candidates)
+        least, features = min(tried, key=lambda found: found[0])
+        scores = [least, *(self.attempt(features, recipe, short) for recipe in recipes[1:])]
+        self.attempt(features, recipes[scores.index(min(scores))], steps)
         if not self.best[1]:
             raise ValueError(
                 "no network that was found for these data fits a short code's limits; "
@@ -244,7 +253,10 @@ def fit_short_code(
     inputs, outputs = checks.as_finite_tensor("x", x, like), int(labels.max()) + 1
     if outputs > network.MOST_OUTPUTS:
         most = network.MOST_OUTPUTS
-        raise ValueError(f"y has the label {outputs - 1}; a code takes at most {most} classes")
+        raise ValueError(
+            f"y has the label {outputs - 1}, and a code takes at most {most} classes; number the "
+            "classes from 0, or use certify_held_out"
+        )
     outputs = 1 if outputs <= 2 else outputs
     classes = targets.as_classes(labels, outputs).to(like.device)
     steps = min(60_000, max(3000, len(labels))) if steps is None else steps
@@ -260,7 +272,7 @@ def fit_short_code(
     with bar, internals.no_autocast(), torch.inference_mode(False):
         search = _Search(classes, outputs, delta, seed, bar.update)
         try:
-            search.run((_view(inputs, *each) for each in maps), recipes, short, steps)
+            search.run((_features(inputs, *each) for each in maps), recipes, short, steps)
         except KeyboardInterrupt:
             if not search.best[1]:
                 raise
