@@ -91,9 +91,11 @@ def layer_call(parts: Sequence[Any], x: Any) -> tuple[Weights, float] | None:
 def _why_not_linear(part: Any) -> str | None:
     """Return why the part's own parameters do not describe it, as the end of a sentence."""
     if type(part) is not Linear:
-        return f"is no plain Linear but a {full_name(type(part))}"
+        return f"is a {full_name(type(part))}, and no plain Linear"
     if "weight" not in part._parameters or "bias" not in part._parameters:
         return "has weights that a mask or a hook computes"
+    if "weight" in part.__dict__ or "bias" in part.__dict__:
+        return "has an attribute that hides its parameter"
     return None
 
 

@@ -107,7 +107,7 @@ def _weights(module: Any, name: str) -> tuple[Tensor, Tensor | None]:
         return _with_lora(module, name)
     if not isinstance(module, nn.Linear) or type(module).forward is not nn.Linear.forward:
         raise TypeError(
-            f"{refusal}: it is no plain Linear but a {blocks.full_name(type(module))}; "
+            f"{refusal}: it is a {blocks.full_name(type(module))}, and no plain Linear; "
             "merge or remove its adapter or quantisation, or pass a part of the model without it"
         )
     with _loaded(module):

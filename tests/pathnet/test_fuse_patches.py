@@ -87,6 +87,15 @@ def test_the_report_the_plan_and_convert_name_the_patch():
             pathnet.convert(mlp())
 
 
+@pytest.mark.parametrize("key", ["weight", "bias"])
+def test_a_tensor_that_hides_a_parameter_is_honoured(key):
+    plain, fused = twins("mlp")
+    for model in (plain, fused):
+        vars(model[5])[key] = 2 * getattr(model[5], key)
+    with pathnet.use_route("dense"):
+        assert_close(on_numbers(fused), on_numbers(plain), **CLOSE)
+
+
 def test_a_default_device_is_no_patch(fused_calls):  # noqa: F811
     with torch.device("cpu"):
         model = Own()
