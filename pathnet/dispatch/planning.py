@@ -100,8 +100,11 @@ def fallback_reason(x: Tensor, weights: Weights) -> str | None:
         return "a tensor is sparse, nested or of a subclass"
     if x.numel() == 0 or weights.output_weight.numel() == 0:
         return "a tensor is empty"
-    if internals.in_functorch() if torch.compiler.is_compiling() else internals.is_transformed():
+    is_compiling = torch.compiler.is_compiling()
+    if internals.in_functorch() if is_compiling else internals.is_transformed():
         return "a transform or a tracer must see each operation"
+    if not is_compiling and not all(t is None or internals.has_storage(t) for t in (x, *weights)):
+        return "a tensor was made inside torch.func, and has no storage of its own"
     return None
 
 

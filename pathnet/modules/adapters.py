@@ -102,7 +102,7 @@ def _converted(cls: type, convert: Callable[[type], type]) -> type:
         "torch.FSDPModule"
     ]:
         return type(cls.__name__, (*mixins, _converted(base, convert)), dict(vars(cls)))
-    return convert(vars(cls).get(UNFUSED_CLASS, cls))
+    return convert(vars(cls)[UNFUSED_CLASS]() if UNFUSED_CLASS in vars(cls) else cls)
 
 
 def _fused_class(cls: type) -> type:
@@ -113,6 +113,7 @@ def _fused_class(cls: type) -> type:
 @functools.lru_cache(256)
 def _subclass(cls: Any, methods: tuple[tuple[str, Method, Method], ...]) -> type:
     """Return a subclass with the same name, which libraries look up and save."""
+    current_class = _class_watcher(cls)
 
     @functools.wraps(cls.__init__)
     def initialize(self: Any, /, *args: Any, **kwargs: Any) -> None:
@@ -122,6 +123,8 @@ def _subclass(cls: Any, methods: tuple[tuple[str, Method, Method], ...]) -> type
 
     def reduce(self: Any, protocol: int) -> Any:
         """Name the module's own class, since pickle cannot find the subclass by its name."""
+        if current_class() is not cls and _follow_reload(self):
+            return self.__reduce_ex__(protocol)
         create, args, *state = cls.__reduce_ex__(self, max(protocol, 2))
         if create is copyreg.__newobj__ and args[0] is subclass:  # type: ignore[attr-defined]
             return _new_fused, (cls, *args[1:]), *state
@@ -132,13 +135,13 @@ def _subclass(cls: Any, methods: tuple[tuple[str, Method, Method], ...]) -> type
         cls.__setstate__(self, state)
         _drop_stored_methods(self)
 
-    namespace = {name: _fused_method(cls, name, old, new) for name, old, new in methods}
+    namespace = {method[0]: _fused_method(cls, current_class, *method) for method in methods}
     subclass = type(cls)(
         cls.__name__,
         (cls,),
         {
             **namespace,
-            UNFUSED_CLASS: cls,
+            UNFUSED_CLASS: current_class,
             "__module__": cls.__module__,
             "__qualname__": cls.__qualname__,
             "__doc__": cls.__doc__,
@@ -151,9 +154,34 @@ def _subclass(cls: Any, methods: tuple[tuple[str, Method, Method], ...]) -> type
     return subclass
 
 
-def _fused_method(cls: type, name: str, original: Method, replacement: Method) -> Method:
+def _class_watcher(cls: type) -> Callable[[], type]:
+    """Return a function that gives the class which an unfused instance of `cls` now has.
+
+    IPython's %autoreload moves instances to the reloaded class, but only those of exactly the old
+    one. An empty such instance shows where the fused ones must follow.
+    """
+    if hasattr(cls, "__del__") or cls.__new__ is not object.__new__:
+        return lambda: cls
+    empty: nn.Module = object.__new__(cls)
+    nn.Module.__init__(empty)
+    return lambda: type(empty)
+
+
+def _follow_reload(module: nn.Module) -> bool:
+    """Fuse the module again, on its reloaded class. Return False if a subclass lies on top."""
+    if UNFUSED_CLASS not in vars(type(module)):
+        return False
+    fuse_module(module)
+    return True
+
+
+def _fused_method(
+    cls: type, current_class: Callable[[], type], name: str, original: Method, replacement: Method
+) -> Method:
     @functools.wraps(original)
     def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if current_class() is not cls and _follow_reload(self):
+            return getattr(type(self), name)(self, *args, **kwargs)
         current = getattr(cls, name)
         if "_pathnet" not in self.__dict__:  # a wrapper has kept this method since `unfuse`
             return current(self, *args, **kwargs)

@@ -16,7 +16,7 @@ Named = Mapping[type[nn.Module] | str, Sequence[str]]
 """For a class of modules, or one module's name: the attributes that hold its block, in order."""
 
 UNFUSED_CLASS = "_pathnet_unfused_class"
-"""The attribute in which a subclass that `fuse` has made holds the class that it stands in for."""
+"""The attribute of a subclass that `fuse` has made: a function that gives the original class."""
 
 TORCH_LAYERS = (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer)
 TORCH_PARTS = ("linear1", "activation", "dropout", "linear2")

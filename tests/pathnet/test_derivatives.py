@@ -317,16 +317,37 @@ def flatten_and_edit(function, tensors, draws):
 
 @pytest.mark.parametrize(("route", "k", "power"), [*WAYS, ("formula", 3, 1)])
 def test_gradients_of_every_order_can_be_flattened_and_edited(route, k, power):
-    for trial in range(25):
-        d, options = 1 + trial % 3, {"power": power, "norm": ["l1", "l2"][trial % 2]}
-        leaves = leaves_of(9, d, 20, k, seed=trial)
+    for seed in range(25):
+        d, options = 1 + seed % 3, {"power": power, "norm": ["l1", "l2"][seed % 2]}
+        leaves = leaves_of(9, d, 20, k, seed=seed)
         with pathnet.use_route(route):
             ours, theirs = (
-                flatten_and_edit(functools.partial(f, **options), leaves, random.Random(trial))
+                flatten_and_edit(functools.partial(f, **options), leaves, random.Random(seed))
                 for f in (fused, eager_with_own_gradients)
             )
         size = max(float(t.abs().max()) for t in theirs)
         assert_close(ours, theirs, rtol=0, atol=1e-4 * size + 1e-6)
+
+
+@pytest.mark.parametrize("route", ["sparse", "products", "formula"])
+@pytest.mark.parametrize("norm", ["l1", "l2"])
+def test_so_can_those_of_the_norm_alone_and_of_the_activity(route, norm):
+    def ours(x, *weights):
+        activity = functional.evaluate(x, Weights(*weights), 0, activity=True)[1]
+        return activity, functional.path_norm(*weights[:3], norm=norm)
+
+    def theirs(x, *weights):
+        activity = torch.addmm(weights[1], x, weights[0].T).relu().sum(0)
+        return activity, eager_with_own_gradients(x, *weights, norm=norm)[1]
+
+    for seed in range(15):
+        leaves = leaves_of(9, 2, 20, 3, seed=seed)
+        with pathnet.use_route(route):
+            found, expected = (
+                flatten_and_edit(f, leaves, random.Random(seed)) for f in (ours, theirs)
+            )
+        size = max(float(t.abs().max()) for t in expected)
+        assert_close(found, expected, rtol=0, atol=1e-4 * size + 1e-6)
 
 
 def eager_with_own_gradients(*tensors, **options):

@@ -366,6 +366,14 @@ def test_a_warm_call_under_a_transform_runs_no_kernel(name):
                 assert_close(TRANSFORMS[name](function, given), expected)
 
 
+@pytest.mark.parametrize("training", [False, True])
+def test_a_tensor_that_was_kept_from_inside_torch_func(training):
+    layer, x, kept = TwoLayerReLU(3, 4), torch.randn(5, 3), []
+    torch.func.grad(lambda x: kept.append(x.clone()) or x.sum())(x)
+    with pathnet.use_route("mask"), torch.set_grad_enabled(training):
+        assert_close(layer(x), layer(kept[0]))
+
+
 def suggested_code(message):
     return re.search("`(.+?)`", str(message))[1]
 

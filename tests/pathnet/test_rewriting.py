@@ -1,6 +1,7 @@
 """A hand-written forward is fused where its source shows a block, and is right either way."""
 
 import copy
+import gc
 import linecache
 import random
 import textwrap
@@ -195,8 +196,19 @@ def reload_in_place(old, new):
     old.forward.__code__, old.forward.__defaults__ = new.forward.__code__, new.forward.__defaults__
 
 
+def replace_the_method(old, new):
+    old.forward = new.forward
+
+
+def move_the_instances(old, new):
+    """%autoreload does this too, and later edits then reach only the new class."""
+    for instance in gc.get_referrers(old):
+        if type(instance) is old:
+            instance.__class__ = new
+
+
 @pytest.mark.parametrize("fuse_again", [False, True])
-@pytest.mark.parametrize("reload", [reload_in_place, lambda a, b: setattr(a, "forward", b.forward)])
+@pytest.mark.parametrize("reload", [reload_in_place, replace_the_method, move_the_instances])
 @pytest.mark.parametrize("edit", [{"end": ".sigmoid()"}, {"shift": 100}, {"relu": "sigmoid"}])
 def test_a_reloaded_forward_runs(edit, reload, fuse_again, tmp_path, fused_calls):  # noqa: F811
     def load(**changes):
@@ -218,6 +230,8 @@ def test_a_reloaded_forward_runs(edit, reload, fuse_again, tmp_path, fused_calls
         assert_close(model(x), plain(x))
     assert not torch.allclose(plain(x), before)
     assert fused_calls.call_count == ("relu" not in edit)
+    assert model.__reduce_ex__(2)[1] == (type(plain),)
+    assert type(pathnet.unfuse(model)) is type(plain)
 
 
 @pytest.mark.parametrize("own_class", ["type(self)", "self.__class__"])
