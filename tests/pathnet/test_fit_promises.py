@@ -184,7 +184,10 @@ def test_the_solver_ends_no_worse_than_the_start_or_a_constant(seed):
     trained = problem.fit().layer
     least = min(problem.objective(problem.layer), problem.scanned_constant())
     assert problem.objective(trained) <= least * 1.001
-    again = problem.fit(trained, lr=problem.draw.choice([1e-3, 0.1]), steps=23).layer
+    lr = problem.draw.choice([1e-3, 0.1])
+    if problem.columns[0].max() > 1e30:
+        lr = 1e-3  # or the weights' gradient may overflow, which raises in every mode
+    again = problem.fit(trained, lr=lr, steps=23).layer
     assert problem.objective(again) <= problem.objective(trained) * 1.001
 
 
