@@ -31,7 +31,7 @@ from pathnet.training.width.objective import Objective
 from pathnet.training.width.policy import Policy
 from pathnet.training.width.solver import Solver
 
-_REMEDY = "lower lr, or rescale the data"
+_REMEDY = "lower lr, or look for huge values in x and y, such as fill values"
 _IN_WORDS = {"frozen": "list of frozen parameters", "width": "initial width"}
 
 

@@ -184,11 +184,21 @@ def test_the_solver_ends_no_worse_than_the_start_or_a_constant(seed):
     trained = problem.fit().layer
     least = min(problem.objective(problem.layer), problem.scanned_constant())
     assert problem.objective(trained) <= least * 1.001
-    lr = problem.draw.choice([1e-3, 0.1])
     if problem.columns[0].max() > 1e30:
-        lr = 1e-3  # or the weights' gradient may overflow, which raises in every mode
-    again = problem.fit(trained, lr=lr, steps=23).layer
+        return  # a second run may overflow, as the next test shows
+    again = problem.fit(trained, lr=problem.draw.choice([1e-3, 0.1]), steps=23).layer
     assert problem.objective(again) <= problem.objective(trained) * 1.001
+
+
+@pytest.mark.parametrize("shrink", [False, "drop"])
+def test_a_fill_value_that_overflows_only_a_weights_gradient_is_blamed_on_x(shrink):
+    """The layer is a constant, so the loss stays finite."""
+    layer = TwoLayerReLU.from_weights(torch.zeros(1, 2), torch.ones(1), torch.ones(1, 1))
+    x = torch.rand(100, 2)
+    x[7, 0] = 9.97e36
+    options = {"penalty": 0, "steps": 1, "batch_size": None, "progress": False}
+    with pytest.raises(FloatingPointError, match="huge values in x"):
+        pathnet.fit(layer, x, -x[:, 1], shrink=shrink, **options)
 
 
 @pytest.mark.parametrize("seed", seeds(4, 30))
