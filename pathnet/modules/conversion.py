@@ -55,7 +55,9 @@ def convert(model: nn.Module, *, norm: NormName = "l1") -> nn.Module:
     conversion = _Conversion(norm)
     result = conversion.visit(model)
     if not conversion.replaced:
-        found = conversion.obstacles or ["no Sequential holds Linear, ReLU, Linear in a row"]
+        found = conversion.obstacles or [
+            "no Sequential holds Linear, ReLU, Linear in a row; pathnet.fuse finds other blocks"
+        ]
         warnings.warn(f"convert replaced nothing: {found[0]}", stacklevel=2)
     return result
 

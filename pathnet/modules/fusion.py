@@ -103,8 +103,8 @@ def fuse(model: nn.Module, *, blocks: Named | None = None, norm: NormName = "l1"
     if not report.fused:
         summary = str(report).splitlines()[0]
         warnings.warn(
-            f"fuse changed nothing: {summary}. Print its report for the rest, and for when "
-            "blocks= can name a block.",
+            f"fuse changed nothing: {summary}. Print the returned report to see each Linear's "
+            "reason, and how to name a block with blocks=.",
             stacklevel=2,
         )
     return report

@@ -14,10 +14,12 @@ CONSTANT, BRANCH, INPUT = range(3)
 
 
 class Undefined(ValueError):
-    """The model uses an operation, named in the argument, for which no sum over paths exists."""
+    """The model uses an operation with no sum over paths. Takes "cause" or "cause; remedy"."""
 
     def __str__(self) -> str:
-        return f"the path norm is not defined for {self.args[0]}"
+        cause, _, remedy = self.args[0].partition("; ")
+        remedy = remedy or "for the sum of the blocks' own norms, use total_path_norm"
+        return f"the path norm is not defined for {cause}; {remedy}"
 
 
 class Sums(NamedTuple):

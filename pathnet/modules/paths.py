@@ -201,7 +201,8 @@ def network_path_norm(model: nn.Module, example: Tensor, *, log: bool = False) -
         checks.check_power_one(
             layer.power,
             "network_path_norm",
-            "at a higher power the output is not a sum over paths; use total_path_norm",
+            "at a higher power the output is not a sum over paths; total_path_norm sums the "
+            "layers' own norms at any power",
         )
     counts = {b: b.clone() for name, b in model.named_buffers() if name.endswith("batches_tracked")}
     x, tracker = example.detach()[:1].clone(), _PathTracker(example.device)

@@ -110,7 +110,10 @@ def outputs_both_ways(
 def check_certifiable(layer: TwoLayerReLU, user: str) -> None:
     """Raise unless a bound that is derived from the weights applies to this layer."""
     checks.check_power_one(
-        layer.power, user, "its bound needs ReLU's bounded gradient; use certify_held_out instead"
+        layer.power,
+        user,
+        "its bound needs ReLU's bounded gradient; certify_held_out and "
+        "certify_held_out_regressor take any power",
     )
     if layer.hidden_weight.element_size() < 4:
         raise TypeError(

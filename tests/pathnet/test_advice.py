@@ -1,5 +1,6 @@
 """Code that an error or a report suggests runs, and keeps the function and its norm."""
 
+import math
 import re
 
 import pytest
@@ -125,3 +126,48 @@ def test_eval_mode_as_suggested():
     expected = model.eval()(X), pathnet.network_path_norm(model, X)
     eval("model." + suggested(r"call (\S*)", pathnet.network_path_norm, model.train(), X))
     assert_close((model(X), pathnet.network_path_norm(model, X)), expected)
+
+
+def test_fusing_a_sequential_that_cannot_be_replaced_as_suggested():
+    model = mlp().eval()
+    expected = model(X), pathnet.total_path_norm(model)
+    eval(suggested(r"use (pathnet\S*)", TwoLayerReLU.from_sequential, model))(model)
+    assert_close((model(X), pathnet.total_path_norm(model)), expected)
+
+
+def test_widening_a_16_bit_layer_as_suggested():
+    layer = TwoLayerReLU(8, 16, 2, dtype=torch.bfloat16)
+    expected = layer(X.bfloat16(), return_path_norm=True)
+    wide = eval(suggested("`(.*)`", pathnet.certified_radius, layer, X))
+    assert pathnet.certified_radius(wide, X).all()
+    assert_close(wide(X, True), expected, check_dtype=False, rtol=2**-6, atol=2**-5)
+
+
+def test_the_logarithm_that_an_overflow_suggests():
+    weight = torch.full((1, 1), 2.0**100)
+    model = nn.Sequential(*[TwoLayerReLU.from_weights(weight, None, weight) for _ in range(6)])
+    option = suggested(r"pass (.*)", pathnet.network_path_norm, model, X[:, :1])
+    logarithm = eval(f"pathnet.network_path_norm(model, X[:, :1], {option})")
+    assert logarithm.item() == pytest.approx(1200 * math.log(2))
+
+
+@pytest.mark.parametrize(
+    ("refusing", "arguments"),
+    [
+        (pathnet.feature_masses, {"neuron_masses": ()}),
+        (lambda layer: pathnet.prune_on_data(layer, [X]), {"prune": (0.0,)}),
+        (lambda layer: pathnet.network_path_norm(layer, X), {"total_path_norm": ()}),
+        (
+            lambda layer: pathnet.certify_regressor(layer, X, X[:, 0]),
+            {"certify_held_out": (X, X[:, 0] > 0), "certify_held_out_regressor": (X, X[:, 0])},
+        ),
+    ],
+)
+def test_the_function_that_is_suggested_for_a_power_takes_it(refusing, arguments):
+    layer = TwoLayerReLU(8, 16, power=2)
+    expected = layer(X, True)
+    names = set(re.findall(r"\w+", suggested("; (.*)", refusing, layer))) & set(pathnet.__all__)
+    assert names == arguments.keys()
+    for name in names:
+        getattr(pathnet, name)(layer, *arguments[name])
+    assert_close(layer(X, True), expected)

@@ -188,4 +188,5 @@ def test_lora_counts_as_merged(options):
 )
 def test_other_adapters_are_refused_by_name(kind, options):
     with pytest.raises(TypeError, match=r"weights of .*head\.up: it (has Dora|is a peft)"):
-        total_path_norm(adapted(kind, target_modules=["up"], **options)[0])
+        total_path_norm(model := adapted(kind, target_modules=["up"], **options)[0])
+    assert total_path_norm(model.merge_and_unload()) > 0  # as the error suggests
