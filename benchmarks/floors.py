@@ -23,7 +23,7 @@ class Pass(NamedTuple):
 
 
 def _cpu_loop() -> Callable[[int], float]:
-    """PyTorch's products may be far from the peak: MKL is, on AMD."""
+    """Compile a loop of multiply-adds. PyTorch's matmuls can be far from the peak, as on AMD."""
     source = Path(__file__).with_name("peak.cpp")
     flags = "-O2", "-march=native", "-ffp-contract=fast", "-shared", "-fPIC"
     with tempfile.TemporaryDirectory() as folder:
@@ -35,11 +35,11 @@ def _cpu_loop() -> Callable[[int], float]:
 
 @functools.cache
 def peak(device: torch.device, dtype: torch.dtype) -> float:
-    """Multiply-adds a second. On a GPU it is the rate of a large product in PyTorch."""
+    """Return the multiply-adds per second. On a GPU that is the rate of a large PyTorch matmul."""
     if device.type == "cuda":
         square = torch.randn(8192, 8192, device=device, dtype=dtype)
-        product = functools.partial(torch.mm, square, square.T, out=torch.empty_like(square))
-        return 8192**3 / min(seconds(product, device) for _ in range(TRIES))
+        matmul = functools.partial(torch.mm, square, square.T, out=torch.empty_like(square))
+        return 8192**3 / min(seconds(matmul, device) for _ in range(TRIES))
     loop, threads = _cpu_loop(), torch.get_num_threads()
     with ThreadPoolExecutor(threads) as pool:
         times = [
@@ -50,7 +50,7 @@ def peak(device: torch.device, dtype: torch.dtype) -> float:
 
 @functools.cache
 def bandwidth(device: torch.device) -> float:
-    """Bytes read and written a second, by an in-place pass over far more than the caches hold."""
+    """Return the bytes read and written per second by a pass over far more than the caches hold."""
     long = torch.ones(2**26, device=device)
     return 2 * long.nbytes / min(seconds(long.neg_, device) for _ in range(TRIES))
 
@@ -66,7 +66,7 @@ def distance(time_ms: float, passes: list[Pass], device: torch.device, dtype: to
 
 
 def backward_part(k: int, active: float, device: torch.device) -> float:
-    """The fraction of a dense product that the weights' gradient needs.
+    """Return the fraction of a dense matmul that the weights' gradient needs.
 
     For one output a CPU adds four samples with one look-up, and for more it needs the active pairs.
     """

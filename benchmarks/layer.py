@@ -26,7 +26,8 @@ class Case(NamedTuple):
 
 
 CASES = [Case(n) for n in (16, 100, 1024, 8192)]
-CASES += [Case(100, d) for d in (64, 3072)] + [Case(2048, 10)]
+CASES += [Case(100, d) for d in (64, 3072)]
+CASES += [Case(2048, 10), Case(2048, 40), Case(2048, 40, k=10)]
 CASES += [Case(100, m=m) for m in (1000, 100_000)]
 CASES += [Case(100, k=10), Case(1024, k=10), Case(1024, k=10, active=0.25)]
 HEADLINE_CASES = [Case(100), Case(8192)]

@@ -46,9 +46,9 @@ struct Parameters {
 using Gradients = Parameters;
 
 // The CPU kernels' cache blocks. Each is a multiple of 16.
-struct Tiles {
-  Index samples, depth;  // of the forward's product
-  Index rows, columns;   // of a backward product's result; at most 768 rows
+struct CacheBlocks {
+  Index samples, depth;  // of the forward's matmul
+  Index rows, columns;   // of a backward matmul's result; at most 768 rows
 };
 
 enum RouteCode : Index { kMask, kDense, kSparse };
@@ -56,7 +56,7 @@ enum RouteCode : Index { kMask, kDense, kSparse };
 // What is the same in every call of a CPU route. No kernel writes to it, so threads may share it.
 struct RouteSpec {
   RouteCode route;
-  Tiles tiles;
+  CacheBlocks blocks;
   Index d, m, k;
   Index order;          // of the path norm: 1 or 2, or 0 where there is none
   double output_scale;  // multiplies the output weights, in the output and in the norm
@@ -95,7 +95,7 @@ struct Dropout {
 enum LossKind : Index { kSquared, kTruncatedSquared, kLogistic, kHinge, kCrossEntropy };
 
 // A run of training steps on rows of a table.
-struct Stretch {
+struct StepRun {
   const void* x;               // (table_rows, d) of bytes, float32 or float64
   const float* targets;        // (table_rows, k), or null
   const Index* labels;         // (table_rows) classes, in place of targets
@@ -109,7 +109,7 @@ struct Stretch {
   double density;  // the fraction of x that is not zero
 };
 
-// The products left[i] . right[j] of a (rows, width) and a (terms, width) array.
+// The dot products left[i] . right[j] of a (rows, width) and a (terms, width) array.
 struct Factor {
   const void* left;
   const void* right;

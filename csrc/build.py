@@ -42,7 +42,7 @@ CUDA_FLAGS = (
 
 
 def words(line: str) -> list[str]:
-    """On Windows a backslash belongs to a path, and escapes nothing."""
+    """Split a command line. On Windows a backslash belongs to a path, and escapes nothing."""
     return shlex.split(line.replace("\\", "\\\\") if ON_WINDOWS else line)
 
 
@@ -51,7 +51,7 @@ def run(arguments: Sequence[str | Path]) -> subprocess.CompletedProcess[str]:
 
 
 def macros_of(compiler: list[str]) -> set[str]:
-    """They say which compiler this is, and for which system and processor."""
+    """Return the predefined macros, which name the compiler and its system and processor."""
     if not shutil.which(compiler[0]):
         return set()
     return set(run([*compiler, "-dM", "-E", "-x", "c++", "-"]).stdout.split())
@@ -62,11 +62,13 @@ def system_flags(macros: set[str]) -> list[str]:
         return ["-fPIC", "-fvisibility=hidden"]
     # Static, since a user has none of the compiler's DLLs. There, gcc aligns the stack to only 16
     # bytes, and some of its builds spill wider vectors to it with moves that must be aligned.
-    return ["-static", *["-Wa,-muse-unaligned-vector-move"] * ("__clang__" not in macros)]
+    if "__clang__" in macros:
+        return ["-static"]
+    return ["-static", "-Wa,-muse-unaligned-vector-move"]
 
 
 def commands(extra_flags: Sequence[str]) -> dict[str, list[str]]:
-    """For each library that the target system can use."""
+    """Return the compiler's command for each library that the target system can use."""
     compiler = words(os.environ.get("CXX") or "c++")
     macros = macros_of(compiler)
     shared = [*compiler, *CPU_FLAGS.split(), *system_flags(macros)]
@@ -93,7 +95,7 @@ def run_ninja(work: Path, command: list[str]) -> subprocess.CompletedProcess[str
 
 
 def build_one(target: Path, command: list[str]) -> bool:
-    """Leaves either `target`, or a log beside it that says why not."""
+    """Leave either `target`, or a log beside it that says why not."""
     work = SOURCES.parent / "build" / f"ninja-{zlib.crc32(bytes(target.resolve())):08x}"
     work.mkdir(parents=True, exist_ok=True)
     log, compiler = target.with_suffix(".log"), command[0]
@@ -116,11 +118,11 @@ def build(
     folder: Path, libraries: Sequence[str] = LIBRARIES, extra_flags: Sequence[str] = ()
 ) -> bool:
     """Put the libraries in `folder`. False means that a compiler is there and failed."""
-    wanted = {name: line for name, line in commands(extra_flags).items() if name in libraries}
+    chosen = {name: line for name, line in commands(extra_flags).items() if name in libraries}
     folder.mkdir(parents=True, exist_ok=True)
     with ThreadPoolExecutor() as pool:
-        targets = [folder / f"libpathnet_{name}.so" for name in wanted]
-        return all(list(pool.map(build_one, targets, wanted.values())))
+        targets = [folder / f"libpathnet_{name}.so" for name in chosen]
+        return all(list(pool.map(build_one, targets, chosen.values())))
 
 
 if __name__ == "__main__":

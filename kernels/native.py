@@ -18,8 +18,13 @@ from pathnet.kernels.contract import Weights
 ABI_VERSION = 8
 DONE, SKIPPED_ZEROS, OUT_OF_MEMORY, NOT_SPARSE = range(4)
 
+ADAM, SGD = range(2)
 ROUTE_CODES = {"mask": 0, "dense": 1, "sparse": 2}
-_FOUR_POINTERS = struct.Struct("4P")
+
+# The structs that change with every call are packed, which is quicker than filling a Structure.
+_PARAMETERS = struct.Struct("4P")
+_STEP = struct.Struct("q18P")
+_SETTINGS_BYTES = 8 * len(contract.Settings._fields)
 
 Signatures = Mapping[str, Sequence[Any]]
 
@@ -36,31 +41,20 @@ class Gradients(Structure):
     _fields_ = _fields(c_void_p, *Weights._fields)
 
 
-class Tiles(Structure):
+class CacheBlocks(Structure):
     _fields_ = _fields(c_int64, "samples", "depth", "rows", "columns")
 
     def __repr__(self) -> str:
-        return f"Tiles({', '.join(f'{name}={getattr(self, name)}' for name, *_ in self._fields_)})"
+        sizes = ", ".join(f"{name}={getattr(self, name)}" for name, *_ in self._fields_)
+        return f"CacheBlocks({sizes})"
 
 
 class RouteSpec(Structure):
     _fields_ = [
         ("route", c_int64),
-        ("tiles", Tiles),
+        ("blocks", CacheBlocks),
         *_fields(c_int64, "d", "m", "k", "order"),
         ("output_scale", c_double),
-    ]
-
-
-class State(Structure):
-    _fields_ = _fields(c_void_p, "step", "mean", "square", "settings")
-
-
-class Step(Structure):
-    _fields_ = [
-        ("kind", c_int64),
-        *_fields(State, *Weights._fields),
-        *_fields(c_void_p, "skipped", "centre"),
     ]
 
 
@@ -68,7 +62,7 @@ class Dropout(Structure):
     _fields_ = [("probability", c_double), ("seed", c_uint64)]
 
 
-class Stretch(Structure):
+class StepRun(Structure):
     _fields_ = [
         *_fields(c_void_p, "x", "targets", "labels", "weights", "rows"),
         *_fields(c_void_p, "rate_factors", "losses"),
@@ -113,29 +107,36 @@ def load(name: str, signatures: Signatures) -> ctypes.CDLL:
     except OSError as error:
         raise Unavailable(f"{path.name} does not load: {error}") from error
     if (version := library.pathnet_abi_version()) != ABI_VERSION:
-        raise Unavailable(f"{path.name} is stale (ABI {version}, not {ABI_VERSION}): rebuild it")
+        raise Unavailable(
+            f"{path.name} is stale: its ABI version is {version}, not {ABI_VERSION}. "
+            "Reinstall pathnet to rebuild it."
+        )
     for function, types in signatures.items():
         getattr(library, function).argtypes = types
     return library
 
 
 def address(tensor: Tensor | None) -> int:
+    """Return the address of a tensor's data, or 0 for None."""
     if tensor is None:
         return 0
     if pointer := tensor.data_ptr():
         return pointer
-    raise RuntimeError(f"a tensor of shape {tuple(tensor.shape)} has no storage: was it freed?")
+    raise RuntimeError(
+        f"a tensor of shape {tuple(tensor.shape)} has no storage. If it was freed, as FSDP does "
+        "between calls, gather it before the call."
+    )
 
 
-def route_spec(route: str, request: contract.Request, tiles: Tiles) -> RouteSpec:
+def route_spec(route: str, request: contract.Request, blocks: CacheBlocks) -> RouteSpec:
     """Return what every call of a CPU route shares. No kernel writes to it."""
     sizes = request.d, request.m, request.k
-    return RouteSpec(ROUTE_CODES[route], tiles, *sizes, request.order, request.output_scale)
+    return RouteSpec(ROUTE_CODES[route], blocks, *sizes, request.order, request.output_scale)
 
 
 def parameters(tensors: contract.Gradients) -> bytes:
-    """Return the `Parameters` of csrc/abi.h. Packing is quicker than filling a Structure."""
-    return _FOUR_POINTERS.pack(*map(address, tensors))
+    """Return the `Parameters` of csrc/abi.h."""
+    return _PARAMETERS.pack(*map(address, tensors))
 
 
 def layer(weights: Weights, order: int) -> Layer:
@@ -147,13 +148,17 @@ def gradients(tensors: contract.Gradients) -> Gradients:
     return Gradients(*map(address, tensors))
 
 
-def step(rule: contract.Step) -> Step:
-    table, row_bytes = address(rule.table), 8 * len(contract.Settings._fields)
-    states = [
-        State() if state is None else State(*map(address, state), table + index * row_bytes)
-        for index, state in enumerate(rule.states)
-    ]
-    return Step(rule.name != "adam", *states, address(rule.skipped), address(rule.centre))
+def step(rule: contract.Step) -> bytes:
+    """Return the `Step` of csrc/abi.h."""
+    table = address(rule.table)
+    pointers: list[int] = []
+    for index, state in enumerate(rule.states):
+        if state is None:
+            pointers += (0, 0, 0, 0)
+        else:
+            pointers += (*map(address, state), table + index * _SETTINGS_BYTES)
+    kind = ADAM if rule.name == "adam" else SGD
+    return _STEP.pack(kind, *pointers, address(rule.skipped), address(rule.centre))
 
 
 def as_float32(tensor: Tensor) -> Tensor:
@@ -162,7 +167,7 @@ def as_float32(tensor: Tensor) -> Tensor:
 
 @contextmanager
 def float32_outputs(tensors: contract.Gradients, read: bool) -> Iterator[Sequence[Tensor | None]]:
-    """Stand-ins for 16-bit outputs, which are rounded into the real ones afterwards."""
+    """Yield float32 stand-ins for 16-bit outputs, and round them into the real ones afterwards."""
     wide = [
         t
         if t is None or t.dtype == torch.float32

@@ -10,7 +10,7 @@ import torch
 
 from benchmarks import layer, measure
 from pathnet.io import tables
-from pathnet.kernels.cpu.backend import CpuRoute
+from pathnet.kernels.cpu.route import CpuRoute
 from tests.test_packaging import ROOT, call
 
 

@@ -1,10 +1,10 @@
-// How the backward products share out their result among the threads.
+// How the backward matmuls divide their result among the threads.
 #pragma once
 
 #include <numeric>
 
 #include "operands.h"
-#include "primitives/product.h"
+#include "primitives/tasks.h"
 
 namespace pathnet {
 
@@ -21,22 +21,26 @@ inline int backward_threads(const Call& call) {
 // Blocks of a (rows, columns) result, and for each thread room for the sums of one.
 //
 // Tall blocks share the work on each column, and whole rows stream from memory up to twice as fast
-// as parts of them. So the threads share out the rows, and the columns only if the rows are few.
+// as parts of them. So the threads divide the rows, and the columns only if the rows are few.
 class Grid {
  public:
-  Grid(Index row_count, Index column_count, const Tiles& tiles, int threads)
-      : columns(Blocks(column_count, tiles.columns, kLine)
+  Grid(Index row_count, Index column_count, const CacheBlocks& blocks, int threads)
+      : columns(Blocks(column_count, blocks.columns, kLine)
                     .at_least(ceil_div(threads, ceil_div(row_count, kTallEnough)))),
-        rows(row_blocks(row_count, tiles.rows, columns, threads)),
+        rows(row_blocks(row_count, blocks.rows, columns, threads)),
         threads(threads),
         stride_(stride_for(columns.largest())),
-        sums_((rows.largest() + kTileRows - 1) * stride_, threads) {}  // a tile starts on any row
+        sums_(rows.largest() * stride_, threads) {}
 
-  // Calls body(rows, index of the columns' block, sums, thread) for each block.
+  // Calls body(rows, index of the columns' block, sums, thread) for each block. The sums have
+  // whole words of rows.
   template <class Body>
   void run(Body body) const {
     run_tasks(rows.count() * columns.count(), threads, [&](Index task, int thread) {
-      body(rows[task / columns.count()], task % columns.count(), Block{sums_[thread], stride_},
+      const Range own = rows[task / columns.count()];
+      const Index column_block = task % columns.count();
+      body(own, column_block,
+           padded(sums_[thread], round_up(own.size, kWord), columns[column_block].size, stride_),
            thread);
     });
   }

@@ -20,18 +20,15 @@ inline void centred_step(const Weights& layer, In centre, const Gradients& store
                          const Update<Adam>& adam) {
   const Index d = layer.d, m = layer.m;
   const In rows = bounded(stored.hidden_weight, m * d), biases = bounded(stored.hidden_bias, m);
-  const auto put_all = [](const Adam& rule, In gradient, Index size) {
-    for (Index at = 0; at < size; at += kLanes)
-      rule.put(at, load(gradient + at, size - at), size - at);
-  };
-  put_all(adam.hidden_bias, biases, m);
-  put_all(adam.output_weight, bounded(stored.output_weight, layer.k * m), layer.k * m);
-  if (layer.output_bias) put_all(adam.output_bias, bounded(stored.output_bias, layer.k), layer.k);
+  put_all(adam.hidden_bias, 0, biases, m);
+  put_all(adam.output_weight, 0, bounded(stored.output_weight, layer.k * m), layer.k * m);
+  if (layer.output_bias)
+    put_all(adam.output_bias, 0, bounded(stored.output_bias, layer.k), layer.k);
   const Adam rule = adam.hidden_weight;
   for (Index neuron = 0; neuron < m; ++neuron) {
     const Vec grad_bias = splat(biases[neuron]);
     Vec moved{};
-    const auto step = [&](Index c, Index count) __attribute__((always_inline)) {
+    const auto step = [&](Index c, Index count) PATHNET_INLINED {
       const Index at = neuron * d + c;
       const Vec mean = load(centre + c, count);
       moved += mean * rule.put(at, load(rows + at, count) - grad_bias * mean, count);
@@ -44,7 +41,7 @@ inline void centred_step(const Weights& layer, In centre, const Gradients& store
 }
 
 template <class Route>
-Status step_with_centre(Route route, const Call& call, In grad_y, const Step& step,
+Status step_with_centre(Route route, const Call& call, ConstBlock grad_y, const Step& step,
                         float grad_norm) {
   const Weights& layer = call.layer;
   const Buffer<float> scratch(gradient_floats(layer.d, layer.m, layer.k));

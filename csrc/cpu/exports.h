@@ -14,8 +14,8 @@ PATHNET_EXPORT int pathnet_instruction_level();
 // Until it has been called, `threads` must be 1 in every kernel.
 PATHNET_EXPORT int pathnet_use_threads(ParallelFor pool);
 
-// The sizes that this build fixes, by what they divide. With the Tiles they are all the places at
-// which a kernel changes its path. Each list ends at its first zero.
+// The sizes that this build fixes, by what they divide. With the CacheBlocks they are all the
+// places at which a kernel changes its path. Each list ends at its first zero.
 struct BlockSizes {
   Index samples[24], inputs[24], neurons[24], outputs[24];
   Index lists[24];  // both the samples and the neurons, on the sparse route
@@ -47,6 +47,7 @@ PATHNET_EXPORT int pathnet_sparse_forward(const RouteSpec* spec, const Parameter
                                           void* saved, Index capacity, float* y, float* activity,
                                           int threads);
 
+// `grad_y` already includes the output scale. It leaves the output bias's gradient to the caller.
 PATHNET_EXPORT int pathnet_sparse_backward(const RouteSpec* spec, const Parameters* weights,
                                            const float* x, Index n, const Dropout* dropout,
                                            void* saved, Index capacity, const float* grad_y,
@@ -54,7 +55,7 @@ PATHNET_EXPORT int pathnet_sparse_backward(const RouteSpec* spec, const Paramete
                                            const Gradients* out, int threads);
 
 PATHNET_EXPORT int pathnet_run_steps(const RouteSpec* spec, const Parameters* weights,
-                                     const Step* step, const Stretch* stretch, int threads);
+                                     const Step* step, const StepRun* run, int threads);
 
 // No size is zero.
 PATHNET_EXPORT int pathnet_pair_sum(const PairSum* sum, int threads);

@@ -6,7 +6,7 @@
 #include "route.h"
 #include "sparse/passes.h"
 #include "streamed/pair_sum.h"
-#include "stretch/stretch.h"
+#include "stretch/run_steps.h"
 
 namespace {
 
@@ -36,8 +36,9 @@ PATHNET_EXPORT int pathnet_block_sizes(BlockSizes* sizes) {
              table_terms(kSmallGroup), table_terms(kLargeGroup), kSpanGroups * kSmallGroup,
              kSpanGroups * kLargeGroup, kRowsForLargeGroups, kListTerms, dense::kShortSum,
              sparse::kListBlock},
-            {kLanes, kSlice, kPanel, kListTerms, kListColumns, kMostRows, sparse::kColumns},
-            {kLanes, kWord, kSmallGroup, kLargeGroup, kTileRows, kLookUpRows,
+            {kLanes, kSlice, kTileRows, kShortRow, kPanel, kListTerms, kListColumns, kMostRows,
+             sparse::kColumns},
+            {kLanes, kWord, kPanel, kSmallGroup, kLargeGroup, kTileRows, kLookUpRows,
              table_terms(kSmallGroup), table_terms(kLargeGroup), kSpanGroups * kSmallGroup,
              kSpanGroups * kLargeGroup, kRowsForLargeGroups, kListTerms, kListColumns,
              kForwardNeurons, kNeuronsPerPacking, kNeuronBlock, sparse::kListBlock},
@@ -63,7 +64,7 @@ PATHNET_EXPORT int pathnet_backward(const RouteSpec* spec, const Parameters* wei
                                     const float* grad_norm, float* grad_x, const Gradients* out,
                                     int threads) {
   const Call call(*spec, *weights, x, n, saved, threads);
-  const In g = bounded(grad_y, n * spec->k);
+  const ConstBlock g = matrix_at(grad_y, n, spec->k);
   prefer_huge_pages(out->hidden_weight, spec->m * spec->d);
   return guarded([&] {
     return on_route(spec->route, [&](auto chosen) {
@@ -79,12 +80,12 @@ PATHNET_EXPORT int pathnet_step(const RouteSpec* spec, const Parameters* weights
                                 float* grad_x, const Step* step, const float* loss,
                                 const float* norm, int threads) {
   const Call call(*spec, *weights, x, n, saved, threads);
-  const In g = bounded(grad_y, n * spec->k);
+  const ConstBlock g = matrix_at(grad_y, n, spec->k);
   return guarded([&] {
     return on_route(spec->route, [&](auto chosen) {
       chosen.backward_to_input(call, g, grad_x);
-      if (!std::isfinite(*loss) || !std::isfinite(*norm) || !all_finite(call.x, n * spec->d) ||
-          !all_finite(g, n * spec->k)) {
+      if (!is_finite(*loss) || !is_finite(*norm) || !all_finite(call.x.data, n * spec->d) ||
+          !all_finite(g.data, n * spec->k)) {
         ++*step->skipped;
         return kDone;
       }
@@ -103,10 +104,9 @@ PATHNET_EXPORT int pathnet_sparse_forward(const RouteSpec* spec, const Parameter
                                           const float* x, Index n, const Dropout* dropout,
                                           void* saved, Index capacity, float* y, float* activity,
                                           int threads) {
+  const Call call(*spec, *weights, x, n, nullptr, threads);
   const sparse::Lists lists = sparse::saved_lists(saved, spec->m, capacity);
-  return guarded([&] {
-    return sparse::forward(*spec, *weights, x, n, *dropout, lists, capacity, y, activity, threads);
-  });
+  return guarded([&] { return sparse::forward(call, *dropout, lists, capacity, y, activity); });
 }
 
 PATHNET_EXPORT int pathnet_sparse_backward(const RouteSpec* spec, const Parameters* weights,
@@ -114,23 +114,23 @@ PATHNET_EXPORT int pathnet_sparse_backward(const RouteSpec* spec, const Paramete
                                            void* saved, Index capacity, const float* grad_y,
                                            const float* grad_activity, float* grad_x,
                                            const Gradients* out, int threads) {
+  const Call call(*spec, *weights, x, n, nullptr, threads);
   const sparse::Lists lists = sparse::saved_lists(saved, spec->m, capacity);
   return guarded([&] {
-    return sparse::backward(Weights(*spec, *weights), bounded(x, n * spec->d), n, *dropout, lists,
-                            bounded(grad_y, n * spec->k), bounded(grad_activity, spec->m), grad_x,
-                            *out, threads);
+    return sparse::backward(call, *dropout, lists, matrix_at(grad_y, n, spec->k),
+                            bounded(grad_activity, spec->m), grad_x, *out);
   });
 }
 
 PATHNET_EXPORT int pathnet_run_steps(const RouteSpec* spec, const Parameters* weights,
-                                     const Step* step, const Stretch* stretch, int threads) {
+                                     const Step* step, const StepRun* run, int threads) {
   return guarded([&] {
     return on_route(spec->route, [&](auto chosen) {
       using Chosen = decltype(chosen);
-      const auto run = step->centre          ? run_stretch<Chosen, Store>
-                       : step->kind == kAdam ? run_stretch<Chosen, Adam>
-                                             : run_stretch<Chosen, Sgd>;
-      run(*spec, *weights, *step, *stretch, threads);
+      const auto loop = step->centre          ? run_steps<Chosen, Store>
+                        : step->kind == kAdam ? run_steps<Chosen, Adam>
+                                              : run_steps<Chosen, Sgd>;
+      loop(*spec, *weights, *step, *run, threads);
       return kDone;
     });
   });

@@ -2,11 +2,11 @@
 #pragma once
 
 #include "../neuron/norm.h"
-#include "primitives/simd.h"
+#include "primitives/block.h"
 
 namespace pathnet {
 
-constexpr int kMostOutputs = 128;  // of the dense route, as in kernels/cpu/backend.py
+constexpr int kMostOutputs = 128;  // of the dense route, as in kernels/cpu/costs.py
 
 struct Weights {
   Weights(const RouteSpec& spec, const Parameters& parameters)
@@ -21,6 +21,8 @@ struct Weights {
         output_bias(bounded(parameters.output_bias, k)) {}
 
   float bias(Index neuron) const { return hidden_bias ? hidden_bias[neuron] : 0; }
+  ConstBlock hidden_matrix() const { return matrix(hidden_weight, m, d); }
+  ConstBlock output_matrix() const { return matrix(output_weight, k, m); }
 
   Index d, m, k;
   Norm norm;
@@ -52,20 +54,20 @@ struct Call {
   Call(const RouteSpec& spec, const Parameters& parameters, const float* x, Index n, float* saved,
        int threads, double known_density = -1)
       : layer(spec, parameters),
-        x(bounded(x, n * layer.d)),
+        x(matrix_at(x, n, layer.d)),
         n(n),
         incoming(bounded(saved, layer.m)),
         saved(saved ? saved + round_up(layer.m, kLine) : nullptr),
-        tiles(spec.tiles),
+        blocks(spec.blocks),
         threads(threads),
         density(known_density) {}
 
   Weights layer;
-  In x;  // (n, d)
+  ConstBlock x;  // (n, d)
   Index n;
   Out incoming;
-  void* saved;  // the rest, in the route's layout
-  Tiles tiles;
+  float* saved;  // the rest, in the route's layout
+  CacheBlocks blocks;
   int threads;
   double density;  // the fraction of x that is not zero, or negative if it has to be estimated
 };

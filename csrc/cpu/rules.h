@@ -1,9 +1,9 @@
 // Update rules: what the backward does with a parameter's gradient, a vector at a time.
 //
 // A rule has:
-//   wanted()                      whether this parameter's gradient is needed at all
+//   needs_grad()                  whether this parameter's gradient is needed at all
 //   put(offset, gradient, count)  takes that of at most `count` elements from `offset` on
-//   for_each_array(visit)         the arrays that `put` touches, other than the parameter
+//   for_each_array(visit)         the arrays that `put` reads, other than the parameter
 #pragma once
 
 #include "operands.h"
@@ -14,16 +14,14 @@ class Store {
  public:
   Store(float* gradient, Index size) : gradient_(bounded(gradient, size)) {}
 
-  bool wanted() const { return static_cast<bool>(gradient_); }
+  bool needs_grad() const { return static_cast<bool>(gradient_); }
 
   PATHNET_INLINE void put(Index offset, Vec gradient, Index count) const {
     store(gradient_ + offset, gradient, count);
   }
 
   template <class Visit>
-  void for_each_array(Visit visit) const {
-    visit(gradient_);
-  }
+  void for_each_array(Visit) const {}
 
  private:
   Out gradient_;
@@ -49,7 +47,7 @@ class Adam {
     kept_ = static_cast<float>(1 - adam.lr * adam.decoupled_decay);
   }
 
-  bool wanted() const { return static_cast<bool>(mean_); }
+  bool needs_grad() const { return static_cast<bool>(mean_); }
 
   // Returns how far the parameter moved.
   PATHNET_INLINE Vec put(Index offset, Vec gradient, Index count) const {
@@ -89,7 +87,7 @@ class Sgd {
     decay_ = static_cast<float>(state.settings->coupled_decay);
   }
 
-  bool wanted() const { return static_cast<bool>(parameter_); }
+  bool needs_grad() const { return static_cast<bool>(parameter_); }
 
   PATHNET_INLINE void put(Index offset, Vec gradient, Index count) const {
     const Vec value = load(parameter_ + offset, count);
@@ -110,6 +108,14 @@ class Sgd {
   Out parameter_, velocity_;
   float lr_ = 0, momentum_ = 0, decay_ = 0;
 };
+
+// Hands a rule the gradients of `size` elements from `offset` on.
+template <class Rule>
+PATHNET_INLINE void put_all(const Rule& rule, Index offset, In gradients, Index size) {
+  Index at = 0;
+  for (; at + kLanes <= size; at += kLanes) rule.put(offset + at, load(gradients + at), kLanes);
+  if (at < size) rule.put(offset + at, load(gradients + at, size - at), size - at);
+}
 
 // A rule for each parameter, on the gradient of <g, y> + p * norm.
 template <class Rule>

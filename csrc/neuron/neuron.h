@@ -2,7 +2,7 @@
 //
 // The kernels in this folder are written once, over a Warp type, and compiled for both the GPU
 // (32 threads) and the CPU (one thread and its vector lanes). A Warp has:
-//   for_each(count, f)   calls f(i) for each i < count, shared out among the lanes
+//   for_each(count, f)   calls f(i) for each i < count, divided among the lanes
 //   sum<T>(count, f)     the sum of f(i), with the same bits in every lane
 //   sync()               orders the lanes' earlier reads before their later writes
 #pragma once
@@ -18,6 +18,12 @@
 #endif
 
 namespace pathnet {
+
+// 0 * value is NaN for an infinity and for NaN, and zero for any other value.
+template <class T>
+PATHNET_BODY bool is_finite(T value) {
+  return 0 * value == 0;
+}
 
 struct Neuron {
   PATHNET_BODY Neuron(const Layer& layer, Index index)

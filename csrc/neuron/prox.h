@@ -4,9 +4,9 @@
 //
 // Given V = |v|_1, the best w is soft(y, tV) and the best v is soft(x, theta), where
 // theta = (X_p - V) / p if p outputs survive and X_p is the sum of their sizes. That leaves a
-// function F(V), with slope
+// function F(V), with derivative
 //   F'(V) = t * sum(max(|y| - tV, 0)) - (X_p - V) / p.
-// For each p this slope is convex and piecewise linear. Newton's method, from the right, lands
+// For each p this derivative is convex and piecewise linear. Newton's method, from the right, lands
 // on its last root in finitely many steps or shows that there is none. So y needs no sorting,
 // at any step size. The answer is the best of those roots and V = 0.
 #pragma once
@@ -34,7 +34,7 @@ PATHNET_BODY double last_root(const Warp& warp, const Neuron& neuron, double t, 
           const double size = fabsf(row[i]);
           return size > cut ? size : 0.0;
         });
-    // Where the slope is not positive, the right end itself is the candidate.
+    // Where the derivative is not positive, the right end itself is the candidate.
     const double curvature = 1 - p * q * t * t, intercept = x_sum - t * p * y_sum;
     if (curvature * v <= intercept) return v;
     if (!(curvature > 0)) return 0;
@@ -65,8 +65,8 @@ template <class Warp>
 PATHNET_BODY void prox(const Warp& warp, const Layer& layer, Index index, const float* sizes,
                        double t) {
   const Neuron neuron(layer, index);
-  if (!(0 * incoming_norm(warp, neuron, Norm{1}) + 0 * outgoing_norm(warp, neuron, Norm{1}) == 0))
-    return;
+  const float in = incoming_norm(warp, neuron, Norm{1}), out = outgoing_norm(warp, neuron, Norm{1});
+  if (!is_finite(in) || !is_finite(out)) return;
 
   double best_cost = 0, best_v = 0, best_theta = sizes[0];
   double x_sum = 0, x_squares = 0;

@@ -20,7 +20,7 @@ PATHNET_BODY void prox_l2(const Warp& warp, const Layer& layer, Index index, dou
   const double y = sqrt(square(neuron.bias) + warp.template sum<double>(neuron.d, [=](Index i) {
     return square(row[i]);
   }));
-  if (!(0 * x + 0 * y == 0)) return;
+  if (!is_finite(x) || !is_finite(y)) return;
 
   const bool inside = x > t * y && y > t * x;
   const double outputs = inside ? (1 - t * y / x) / (1 - t * t) : x > y;

@@ -10,40 +10,37 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pathnet.kernels import native, stored_step
+from pathnet.kernels import native
 from pathnet.kernels.contract import (
     Backend,
     FusedRoute,
     Gradients,
-    Packed,
     Request,
-    Step,
-    StepRun,
     Streaming,
-    UpdateRule,
     Weights,
     cast,
 )
 from pathnet.kernels.cpu import sparse
 from pathnet.kernels.cpu.costs import DENSE_OUTPUTS, Costs
-from pathnet.kernels.native import address, as_float32
+from pathnet.kernels.cpu.route import CpuRoute, is_float32, make_route
+from pathnet.kernels.native import address
 
 INSTRUCTION_SETS = ("portable", "avx2", "avx512")
 STREAMED_FEATURES = 256
 
 # The default is from a Zen 3. The others suit a smaller or a larger L2 cache.
 TILINGS = {
-    "default": native.Tiles(192, 400, 768, 4096),
-    "small": native.Tiles(128, 192, 192, 1024),
-    "large": native.Tiles(384, 512, 768, 8192),
+    "default": native.CacheBlocks(192, 400, 768, 4096),
+    "small": native.CacheBlocks(128, 192, 192, 1024),
+    "large": native.CacheBlocks(384, 512, 768, 8192),
 }
-LAYOUTS = {"mask": Packed(bits=1, group=16), "dense": Packed(bits=32, group=16)}
 
 # Windows looks for a function in the named library alone, and other systems in all that it loads.
 _TORCH_LIBRARY = "torch_cpu.dll" if sys.platform == "win32" else torch._C.__file__
 
+# Each c_char_p is a struct that `native.parameters` or `native.step` has packed.
 _LAYER, _GRADIENTS = POINTER(native.Layer), POINTER(native.Gradients)
-_ROUTE: list[Any] = [POINTER(native.RouteSpec), c_char_p]  # and the packed `Parameters`
+_ROUTE: list[Any] = [POINTER(native.RouteSpec), c_char_p]
 _BATCH: list[Any] = [*_ROUTE, c_void_p, c_int64, c_void_p]  # x, n and what is saved
 _PAIRS: list[Any] = [*_ROUTE, c_void_p, c_int64, POINTER(native.Dropout), c_void_p, c_int64]
 _SIGNATURES: native.Signatures = {
@@ -51,8 +48,8 @@ _SIGNATURES: native.Signatures = {
     "pathnet_block_sizes": [POINTER(native.BlockSizes)],
     "pathnet_forward": [*_BATCH, c_void_p, c_void_p, c_int],
     "pathnet_backward": [*_BATCH, *[c_void_p] * 3, c_char_p, c_int],
-    "pathnet_step": [*_BATCH, *[c_void_p] * 3, POINTER(native.Step), c_void_p, c_void_p, c_int],
-    "pathnet_run_steps": [*_ROUTE, POINTER(native.Step), POINTER(native.Stretch), c_int],
+    "pathnet_step": [*_BATCH, *[c_void_p] * 3, c_char_p, c_void_p, c_void_p, c_int],
+    "pathnet_run_steps": [*_ROUTE, c_char_p, POINTER(native.StepRun), c_int],
     "pathnet_sparse_forward": [*_PAIRS, c_void_p, c_void_p, c_int],
     "pathnet_sparse_backward": [*_PAIRS, *[c_void_p] * 3, c_char_p, c_int],
     "pathnet_pair_sum": [POINTER(native.PairSum), c_int],
@@ -63,7 +60,7 @@ _SIGNATURES: native.Signatures = {
 
 
 def best_instruction_set() -> str:
-    """The widest that this CPU runs and that PATHNET_CPU_ISA allows."""
+    """Return the widest instruction set that this CPU runs and that PATHNET_CPU_ISA allows."""
     cap = os.environ.get("PATHNET_CPU_ISA") or INSTRUCTION_SETS[-1]
     if cap not in INSTRUCTION_SETS:
         raise ValueError(f"PATHNET_CPU_ISA is {cap!r}; use one of {', '.join(INSTRUCTION_SETS)}")
@@ -72,13 +69,13 @@ def best_instruction_set() -> str:
 
 
 def sparse_tilings(request: Request) -> dict[str, sparse.Tiling]:
-    """The sparse route serves float32 alone. Its tilings differ in what stands behind the pairs."""
-    if {request.dtype, *request.weight_dtypes} - {None} != {torch.float32}:
+    """Return the sparse route's tilings, which differ in their fallback. It needs float32."""
+    if not is_float32(request):
         return {}
     products = sparse.Tiling(TILINGS["default"], "products")
     if request.k > DENSE_OUTPUTS or request.needs_activations:
         return {"default": products}
-    dense = {name: sparse.Tiling(tiles, "dense") for name, tiles in TILINGS.items()}
+    dense = {name: sparse.Tiling(blocks, "dense") for name, blocks in TILINGS.items()}
     return dense | {"products": products}
 
 
@@ -93,7 +90,7 @@ class CpuKernels:
     def backend(self) -> Backend:
         routes = {
             name: FusedRoute(
-                most, lambda _: TILINGS, functools.partial(CpuRoute, self, name), has_loop=True
+                most, lambda _: TILINGS, functools.partial(make_route, self, name), has_loop=True
             )
             for name, most in (("mask", 1), ("dense", DENSE_OUTPUTS))
         }
@@ -104,19 +101,25 @@ class CpuKernels:
         return Backend("cpu", self, routes, streaming, Costs(self.instruction_set))
 
     def _sparse_route(self, request: Request, tiling: sparse.Tiling) -> sparse.SparseRoute:
-        dense = CpuRoute(self, "dense", request, tiling.tiles) if tiling.behind == "dense" else None
+        dense = (
+            CpuRoute(self, "dense", request, tiling.blocks) if tiling.behind == "dense" else None
+        )
         return sparse.SparseRoute(self, request, tiling, dense)
 
     def block_sizes(self) -> dict[str, list[int]]:
-        """The sizes that this build fixes, by what they divide. `TILINGS` has the others."""
+        """Return the sizes that this build fixes, by what they divide. `TILINGS` has the others."""
         sizes = native.BlockSizes()
         self._library.pathnet_block_sizes(sizes)
         return {name: sorted(set(getattr(sizes, name)) - {0}) for name, *_ in sizes._fields_}
 
     def call(self, function: str, *arguments: object) -> int:
+        """Run a kernel on PyTorch's threads, and return its status."""
         status = getattr(self._library, function)(*arguments, torch.get_num_threads())
         if status == native.OUT_OF_MEMORY:
-            raise MemoryError(f"{function} could not allocate its scratch memory")
+            raise MemoryError(
+                f"{function} could not allocate its scratch memory. Use a smaller batch, or free "
+                "some memory."
+            )
         return status
 
     def pair_sum(
@@ -150,75 +153,3 @@ class CpuKernels:
     def prox_(self, weights: Weights, order: int, step: float) -> None:
         with native.float32_outputs(weights, read=True) as wide:
             self.call("pathnet_prox", native.layer(Weights._make(wide), order), step)
-
-
-class CpuRoute:
-    """The mask or the dense route. `skipped_zeros` records what its last passes did."""
-
-    def __init__(
-        self, library: CpuKernels, name: str, request: Request, tiles: native.Tiles
-    ) -> None:
-        self.library, self.layout, self.order = library, LAYOUTS[name], request.order
-        self.spec = native.route_spec(name, request, tiles)
-        self.skipped_zeros = {"forward": False, "backward": False}
-
-    def _call(
-        self, function: str, x: Tensor, weights: Weights, saved: Tensor | None, *rest: object
-    ) -> bool:
-        wide = cast(weights, torch.float32)
-        batch = native.parameters(wide), address(x), x.shape[0], address(saved)
-        status = self.library.call(function, self.spec, *batch, *rest)
-        return status == native.SKIPPED_ZEROS
-
-    def forward(
-        self, x: Tensor, weights: Weights, saved: Tensor | None
-    ) -> tuple[Tensor, Tensor | None]:
-        wide = as_float32(x)
-        y = wide.new_empty(x.shape[0], weights.output_weight.shape[0])
-        norm = wide.new_empty(()) if self.order else None
-        self.skipped_zeros["forward"] = self._call(
-            "pathnet_forward", wide, weights, saved, address(y), address(norm)
-        )
-        return y if wide is x else y.to(x.dtype), norm
-
-    def backward(
-        self,
-        x: Tensor,
-        weights: Weights,
-        saved: Tensor,
-        grad_y: Tensor,
-        grad_norm: Tensor | None,
-        grad_x: Tensor | None,
-        rule: UpdateRule,
-    ) -> None:
-        if isinstance(rule, Step) and not _steps_natively(weights, rule):
-            stored_step.backward_then_step(self, x, weights, saved, grad_y, grad_norm, grad_x, rule)
-            return
-        x, grad_y = as_float32(x), as_float32(grad_y)
-        out = () if isinstance(rule, Step) else rule.gradients
-        with native.float32_outputs([grad_x, *out], read=False) as (wide_x, *wide):
-            batch = x, weights, saved, address(grad_y), address(grad_norm), address(wide_x)
-            if isinstance(rule, Step):
-                loss = as_float32(rule.loss)
-                guards = address(loss), address(rule.norm)
-                skipped = self._call("pathnet_step", *batch, native.step(rule), *guards)
-            else:
-                skipped = self._call("pathnet_backward", *batch, native.parameters(wide))
-        self.skipped_zeros["backward"] = skipped
-
-    def run_steps(self, weights: Weights, step: Step, run: StepRun) -> Tensor:
-        x, target, sample_weights, rows, factors, loss, *numbers = run
-        rates, losses = x.new_tensor(factors, dtype=torch.float64), step.norm.new_empty(len(rows))
-        targets = (target, None) if target.is_floating_point() else (None, target)
-        arrays = map(address, (x, *targets, sample_weights, rows, rates, losses))
-        packed = native.Stretch(*arrays, x.element_size(), len(x), *rows.shape, *loss, *numbers)
-        parameters = native.parameters(weights)
-        self.library.call("pathnet_run_steps", self.spec, parameters, native.step(step), packed)
-        return losses
-
-
-def _steps_natively(weights: Weights, step: Step) -> bool:
-    """A centre needs Adam on all the parameters, with a hidden bias among them."""
-    present = [weight is not None for weight in weights]
-    all_adam = step.name == "adam" and present[1] and list(step.needs_grad) == present
-    return step.centre is None or all_adam

@@ -1,6 +1,6 @@
-"""The sparse route: on the active pairs alone where they are few, and a dense route where not."""
+"""The sparse route. It works on the active (sample, neuron) pairs alone, if they are few."""
 
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -9,16 +9,14 @@ from torch import Tensor
 from pathnet.kernels import internals, native, stored_step
 from pathnet.kernels.contract import (
     Gradients,
-    NeuronKernels,
     Packed,
     Request,
     Route,
     SavedLayout,
-    Step,
     UpdateRule,
     Weights,
-    empty_gradients,
 )
+from pathnet.kernels.cpu.route import Library
 from pathnet.kernels.native import address
 from pathnet.kernels.products import LibraryProducts
 
@@ -29,17 +27,15 @@ HEAD = 16
 """The words before what is saved. The first is 1 for pairs, and 0 for the dense route's layout."""
 
 
-class Library(NeuronKernels, Protocol):
-    def call(self, function: str, *arguments: object) -> int: ...
-
-
 class Tiling(NamedTuple):
-    tiles: native.Tiles
+    """The cache blocks of the first matmul, and the route to fall back on."""
+
+    blocks: native.CacheBlocks
     behind: str  # the route of a call that has many active pairs: "dense" or "products"
 
 
 def active_fraction(x: Tensor, weights: Weights) -> float:
-    """Estimated from 16 evenly spaced samples and about 256 neurons."""
+    """Estimate the fraction of active pairs, from about 16 samples and 256 neurons."""
     hidden_weight, hidden_bias, _, _ = weights
     rows, neurons = (
         slice(None, None, size // most | 1)
@@ -53,12 +49,15 @@ def active_fraction(x: Tensor, weights: Weights) -> float:
 
 
 def capacity_for(x: Tensor, weights: Weights, most: float) -> int | None:
-    """Room for this batch's pairs, or None if they are too many. An estimate may be far off."""
+    """Return how many pairs to make room for, or None if the active fraction is above `most`."""
     fraction, pairs = active_fraction(x, weights), len(x) * len(weights.hidden_weight)
-    return None if fraction > most else int(min(3 * fraction + 0.02, 2 * most, 1) * pairs) + 1
+    if fraction > most:
+        return None
+    return int(min(3 * fraction + 0.02, 2 * most, 1) * pairs) + 1  # the estimate may be far off
 
 
 def words_for(m: int, capacity: int) -> int:
+    """Return the int32 words that hold the starts of m lists and `capacity` pairs."""
     return 2 * (m + 1 + capacity)
 
 
@@ -72,7 +71,7 @@ class Pairs(NamedTuple):
     def forward(
         self, x: Tensor, weights: Weights, saved: Tensor, activity: Tensor | None
     ) -> Tensor | None:
-        """None if the pairs do not fit, or if something is not finite."""
+        """Return the output, or None if the pairs do not fit or if something is not finite."""
         y = x.new_empty(len(x), len(weights.output_weight))
         seed = int(torch.randint(2**62, (), device="cpu")) if self.dropout else 0
         rest = address(y), address(activity)
@@ -88,10 +87,8 @@ class Pairs(NamedTuple):
         grad_x: Tensor | None,
         out: Gradients,
     ) -> bool:
-        """False if grad_y is not finite."""
+        """Write all gradients but the output bias's. Return False if grad_y is not finite."""
         rest = *map(address, (grad_y, grad_activity, grad_x)), native.parameters(out)
-        if out[3] is not None:
-            torch.sum(grad_y, 0, out=out[3])
         return self._call("pathnet_sparse_backward", x, weights, 0, saved, *rest)
 
     def _call(
@@ -104,11 +101,12 @@ class Pairs(NamedTuple):
 
 
 def count_of(saved: Tensor, m: int) -> int:
+    """Return the number of saved pairs."""
     return int(saved[2 * m : 2 * m + 2].view(torch.int64))
 
 
 def as_matrix(saved: Tensor, n: int, m: int) -> Tensor:
-    """The (n, m) activations, which are zero but at the saved pairs."""
+    """Return the (n, m) activations, which are zero except at the saved pairs."""
     starts = saved[: 2 * m + 2].view(torch.int64)
     samples, values = saved[2 * m + 2 : words_for(m, count_of(saved, m))].view(-1, 2).T
     matrix = saved.new_zeros(n, m)
@@ -116,8 +114,8 @@ def as_matrix(saved: Tensor, n: int, m: int) -> Tensor:
     return matrix.view(torch.float32)
 
 
-class Either(NamedTuple):
-    """Pairs, or the dense route's layout. The forward sizes it, unless a compiled graph must."""
+class PairsOrDense(NamedTuple):
+    """The saved layout. The forward sizes it, unless a compiled graph needs a `fixed` size."""
 
     dense: SavedLayout
     fixed: bool
@@ -132,22 +130,22 @@ class Either(NamedTuple):
         return x.new_empty(words, dtype=torch.int32)
 
 
-class SparseRoute:
-    """`used_pairs` records what its last forward did."""
+class SparseRoute(stored_step.StoringRoute):
+    """The route. `used_pairs` tells a test what the last forward did, and no call reads it."""
 
     def __init__(
         self, library: Library, request: Request, tiling: Tiling, dense: Route | None
     ) -> None:
-        self.order, self.activity = request.order, request.activity
-        self.output_scale = request.output_scale
+        super().__init__(library, request.order, request.output_scale)
+        self.activity = request.activity
         self.pairs = Pairs(
-            library, native.route_spec("sparse", request, tiling.tiles), request.dropout
+            library, native.route_spec("sparse", request, tiling.blocks), request.dropout
         )
         self.products = LibraryProducts(
             library, self.order, request.dropout, self.activity, output_scale=request.output_scale
         )
         self.dense, self.most = dense or self.products, MOST_ACTIVE[tiling.behind]
-        self.layout = Either(self.dense.layout, request.n is None)
+        self.layout = PairsOrDense(self.dense.layout, request.n is None)
         self.used_pairs = False
 
     def activations(self, saved: Tensor, n: int, m: int) -> Tensor:
@@ -180,9 +178,7 @@ class SparseRoute:
         if y is not None:
             if saved is not None and not self.layout.fixed:
                 saved.data = saved[: HEAD + words_for(m, count_of(room, m))].clone()
-            if not self.order:
-                return y, activity
-            return y, self.output_scale * self.pairs.library.path_norm(weights, self.order)
+            return y, self.norm(weights) if self.order else activity
         if saved is not None:
             like = self._dense_like(x, weights)
             saved = self._room(saved, x, like.numel(), False).view(like.dtype).view(like.shape)
@@ -202,20 +198,22 @@ class SparseRoute:
             like = self._dense_like(x, weights)
             own = saved[HEAD : HEAD + like.numel()].view(like.dtype).view(like.shape)
             self.dense.backward(x, weights, own, grad_y, grad_total, grad_x, rule)
-            return
-        out = (
-            empty_gradients(weights, rule.needs_grad) if isinstance(rule, Step) else rule.gradients
-        )
-        grad_activity = grad_total if self.activity else None
+        else:
+            super().backward(x, weights, saved, grad_y, grad_total, grad_x, rule)
+
+    def store_gradients(
+        self,
+        x: Tensor,
+        weights: Weights,
+        saved: Tensor,
+        grad_y: Tensor,
+        grad_activity: Tensor | None,
+        grad_x: Tensor | None,
+        out: Gradients,
+    ) -> None:
         if not self.pairs.backward(x, weights, saved[HEAD:], grad_y, grad_activity, grad_x, out):
             hidden = self.activations(saved, len(x), len(weights.hidden_weight))
-            self.products.backward(x, weights, hidden, grad_y, grad_total, grad_x, rule)
-            return
-        if self.order and grad_total is not None:
-            grad_norm = self.output_scale * grad_total
-            self.pairs.library.path_norm_backward(weights, self.order, grad_norm, out, True)
-        if isinstance(rule, Step):  # the sparse passes have found x and grad_y finite
-            stored_step.take(weights, out, rule, only_if_finite=[])
+            self.products.store_gradients(x, weights, hidden, grad_y, grad_activity, grad_x, out)
 
 
 _META = torch.empty(0, dtype=torch.float32, device="meta")

@@ -45,11 +45,11 @@ def edge_shapes(blocks, full):
 @pytest.mark.parametrize("tiling", cpu.TILINGS)
 @pytest.mark.parametrize(("route", "k"), [("mask", 1), ("dense", 10)])
 def test_each_edge_of_each_block(build, route, k, tiling):
-    tiles, fixed = cpu.TILINGS[tiling], build.block_sizes()
+    cache, fixed = cpu.TILINGS[tiling], build.block_sizes()
     blocks = {
-        "samples": [tiles.samples, tiles.rows],
-        "inputs": [tiles.depth, tiles.columns],
-        "neurons": [tiles.rows],
+        "samples": [cache.samples, cache.rows],
+        "inputs": [cache.depth, cache.columns],
+        "neurons": [cache.rows],
     }
     if tiling == "default":
         blocks = {name: sizes + fixed[name] for name, sizes in blocks.items()}
@@ -59,20 +59,20 @@ def test_each_edge_of_each_block(build, route, k, tiling):
             check((*shape, k) if shape[1] < 2000 else (20, shape[1], 20, k))
         if tiling == "default":  # long rows lower a block, here to 320
             for rows in around([320]):
-                check((5, tiles.columns - 1, rows, k))
-            check((321, tiles.columns, 5, k))
+                check((5, cache.columns - 1, rows, k))
+            check((321, cache.columns, 5, k))
 
 
 @pytest.mark.parametrize("k", [1, 10])
 def test_each_edge_where_zeros_are_skipped(build, k):
-    fixed, tiles = build.block_sizes(), cpu.TILINGS["default"]
+    fixed, cache = build.block_sizes(), cpu.TILINGS["default"]
     blocks = {name: [size for size in sizes if 32 <= size < 200] for name, sizes in fixed.items()}
-    blocks["inputs"] += [tiles.rows, 2 * tiles.rows]
-    blocks["neurons"] += [tiles.rows]
+    blocks["inputs"] += [cache.rows, 2 * cache.rows]
+    blocks["neurons"] += [cache.rows]
     with threads(1):
         for shape in edge_shapes(blocks, (128, 191, 224)):
             check((*shape, k), density=0.02)
-        check((70, tiles.columns, 100, k), density=0.02)
+        check((70, cache.columns, 100, k), density=0.02)
 
 
 def test_each_edge_of_the_outputs(build):
@@ -105,12 +105,21 @@ def test_customary_sizes(build, density):
             check((*shape, 1), density)
 
 
+BLOCK = "Buffer<float> room(32 * 64); const Block block = padded(room.get(), 32, 37, 64);"
 OVERRUNS = {
     "a buffer": "Buffer<float> room(20); store(room.get() + (21 - kLanes), Vec{});",
     "a thread's part": "PerThread<float> room(20, 2); room[0][20] = 1;",
     "a member": "struct { Array<float, 16> a, b; } room; room.a[16] = 1;",
     "the start": "Buffer<float> room(20); load(room.get() + -1, 2);",
-    "nothing": "Buffer<float> room(20); store(room.get() + 19, Vec{}, 1);",
+    "a part's rows": f"{BLOCK} block.rows_in({{0, 16}})[16][0] = 1;",
+    "a part's columns": f"{BLOCK} store(block.columns_in({{0, 18}})[0] + 16, Vec{{}});",
+    "a part of a part": f"{BLOCK} block.rows_in({{0, 16}}).rows_in({{12, 6}});",
+    "a row of a matrix": "Buffer<float> room(20); matrix(room.get(), 2, 10)[0][10] = 1;",
+    # A matmul that writes whole tiles of rows, into a part that ends within a tile.
+    "a whole tile": f"{BLOCK} const Block to = block.rows_in({{0, 16}}); Tile<1> tile = {{}};"
+    " for_each_sum(tile, kTileRows, [&](int r, int c, Vec v) { store(to[12 + r] + c, v); });",
+    "nothing": f"{BLOCK} store(room.get() + 2047, Vec{{}}, 1);"
+    " store(block.columns_in({16, 21})[31] + 20, Vec{});",  # the last part owns the padding
 }
 
 
@@ -119,7 +128,7 @@ def test_the_checked_build_traps_an_overrun(tmp_path):
         f"if (count == {i + 1}) {{ {code} }}" for i, code in enumerate(OVERRUNS.values())
     )
     source = (
-        f'#include "simd.h"\nusing namespace pathnet; int main(int count, char**) {{ {cases} }}'
+        f'#include "matmul.h"\nusing namespace pathnet; int main(int count, char**) {{ {cases} }}'
     )
     flags = ["-std=c++17", "-DPATHNET_CHECKED", "-I", ROOT / "csrc/cpu/primitives", "-xc++", "-"]
     subprocess.run(["c++", *flags, "-o", tmp_path / "probe"], input=source, text=True, check=True)

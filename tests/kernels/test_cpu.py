@@ -59,13 +59,15 @@ shapes = st.tuples(
     st.sampled_from([0.25, None]),
     st.sampled_from([1, 1, 0.15, 0.01]),
 )
-def test_any_shape_is_exact_on_integers(build, shape, count, layouts, wanted, grad_norm, density):
+def test_any_shape_is_exact_on_integers(
+    build, shape, count, layouts, needs_grad, grad_norm, density
+):
     tensors, grad_y = integer_problem(*shape)
     tensors[0] *= torch.rand(shape[:2]) < density
     moved = [layout(tensor) for layout, tensor in zip(layouts, tensors, strict=True)]
     with threads(count):
-        ours = run(fused, moved, grad_y, grad_norm, wanted)
-    theirs = run(eager, [t.double() for t in tensors], grad_y, grad_norm, wanted)
+        ours = run(fused, moved, grad_y, grad_norm, needs_grad)
+    theirs = run(eager, [t.double() for t in tensors], grad_y, grad_norm, needs_grad)
     assert_equal(ours, [t if t is None else t.float() for t in theirs])
 
 
@@ -111,13 +113,15 @@ def test_dense_columns_beside_one_hot_columns(build):
 
 @pytest.mark.parametrize("sparse", [True, False])
 @pytest.mark.parametrize("norm", ["l1", "l2"])
-def test_zeros_are_skipped_where_there_are_many(build, sparse, norm):
+def test_zeros_are_skipped_where_there_are_many(build, sparse, norm, monkeypatch):
     tensors, _ = mostly_zeros(10) if sparse else integer_problem(205, 431, 801, 10)
     layer = layer_of(tensors, norm)
-    y, total = layer(tensors[0], return_path_norm=True)
+    statuses, call = [], build.call
+    monkeypatch.setattr(build, "call", lambda *arguments: statuses.append(call(*arguments)))
+    with pathnet.use_route("dense"):
+        y, total = layer(tensors[0], return_path_norm=True)
     y.sum().backward()
-    route = pathnet.plan_for(layer, tensors[0], return_path_norm=True).kernels
-    assert route.skipped_zeros == {"forward": sparse, "backward": sparse}
+    assert statuses == [native.SKIPPED_ZEROS if sparse else native.DONE] * 2
     torch.testing.assert_close(total, eager(*tensors, norm=norm)[1])
 
 
@@ -129,7 +133,7 @@ def test_a_skipped_zero_still_spreads_nan(build, zeros, bad):
         [*tensors, grad_y][spoiled][at] = bad
         with pathnet.use_route("dense"):
             ours, theirs = run(fused, tensors, grad_y), run(eager, tensors, grad_y)
-        for index in (0, 2, 3):  # the three large products
+        for index in (0, 2, 3):  # the three large matmuls
             torch.testing.assert_close(ours[index], theirs[index], rtol=0, atol=0, equal_nan=True)
 
 
@@ -250,14 +254,15 @@ def test_the_registered_operators_check_their_arguments():
     choice = "cpu", "mask", None
     with pytest.raises(ValueError, match="x has shape"):
         torch.ops.pathnet.layer(tensors[0][:, :2], *tensors[1:], 1, [False] * 5, *choice)
-    with pytest.raises(ValueError, match="saved is"):
+    with pytest.raises(ValueError, match="saved has"):
         torch.ops.pathnet.layer_backward(*tensors, grad_y, grad_y, None, 1, [True] * 5, *choice)
 
 
 def assert_serves_more_than_two_to_the_31_activations(device, k):
     """220 copies of 1,000 samples, so that the oracle needs only one copy."""
     tensors, grad_y = integer_problem(1000, 2, 10_000, k, device=device)
-    ours = run(fused, [tensors[0].repeat(220, 1), *tensors[1:]], grad_y.repeat(220, 1), None)
+    with pathnet.use_route("mask" if k == 1 else "dense"):  # with two inputs, the default streams
+        ours = run(fused, [tensors[0].repeat(220, 1), *tensors[1:]], grad_y.repeat(220, 1), None)
     y, norm, grad_x, *gradients = run(eager, tensors, grad_y, None)
     assert_equal(
         ours, [y.repeat(220, 1), norm, grad_x.repeat(220, 1), *(220 * g for g in gradients)]

@@ -68,9 +68,12 @@ def test_biases_are_optional(device, biases, k):
 @pytest.mark.parametrize("used", ["y", "norm", "both"])
 def test_any_subset_may_require_gradients(device, used, k):
     tensors, grad_y = integer_problem(5, 7, 9, k, device=device)
-    seeds = None if used == "norm" else grad_y, None if used == "y" else 0.25
-    for wanted in itertools.product([False, True], repeat=5):
-        assert_equal(run(fused, tensors, *seeds, wanted), run(eager, tensors, *seeds, wanted))
+    grad_outputs = None if used == "norm" else grad_y, None if used == "y" else 0.25
+    for needs_grad in itertools.product([False, True], repeat=5):
+        assert_equal(
+            run(fused, tensors, *grad_outputs, needs_grad),
+            run(eager, tensors, *grad_outputs, needs_grad),
+        )
 
 
 @pytest.mark.parametrize("k", [1, 3, 20])
@@ -173,6 +176,6 @@ def test_autocast(device, k, dtype):
     exact = run(eager, to(tensors, torch.float64), grad_y)
     for name, *results in zip(NAMES, ours, theirs, exact, strict=True):
         assert results[0].dtype == results[1].dtype
-        if name not in ("y", "norm"):  # float32 gradients of low-precision products
+        if name not in ("y", "norm"):  # float32 gradients of low-precision matmuls
             results[:2] = to(results[:2], dtype)
         assert_as_accurate(*results, name)

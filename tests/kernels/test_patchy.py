@@ -91,17 +91,17 @@ def call_and_answer(seed):
     k = 1 if route == "mask" else draw.choice([2, 3, 10, 16, 17, 40])
     tensors, grad_y = patchy_problem(draw, k)
     tiling = draw.choice(list(cpu.TILINGS)) if route != "sparse" and draw.random() < 0.3 else None
-    wanted = [draw.random() < 0.85 for _ in range(5)]
-    exact = run(eager, to(tensors, torch.float64), grad_y, wanted=wanted)
-    return (route, tiling), draw.choice([1, 1, 2, 3]), tensors, grad_y, wanted, exact
+    needs_grad = [draw.random() < 0.85 for _ in range(5)]
+    exact = run(eager, to(tensors, torch.float64), grad_y, wanted=needs_grad)
+    return (route, tiling), draw.choice([1, 1, 2, 3]), tensors, grad_y, needs_grad, exact
 
 
 @pytest.mark.parametrize("seeds", SEEDS)
 def test_each_gradient_is_exact(build, seeds):
     for seed in seeds:
-        choice, thread_count, tensors, grad_y, wanted, exact = call_and_answer(seed)
+        choice, thread_count, tensors, grad_y, needs_grad, exact = call_and_answer(seed)
         with pathnet.use_route(*choice), threads(thread_count):
-            ours = run(fused, tensors, grad_y, wanted=wanted)
+            ours = run(fused, tensors, grad_y, wanted=needs_grad)
         for name, found, right in zip(NAMES, ours, exact, strict=True):
             if name == "norm":  # the only sum that can pass 2²⁴
                 assert_as_accurate(found, right.float(), right, f"seed {seed}: {name}")

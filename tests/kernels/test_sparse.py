@@ -78,8 +78,8 @@ def test_bands_that_widen_for_very_few_pairs(build, on_pairs, active):
 @pytest.mark.parametrize("only", range(5))
 def test_each_gradient_alone(build, on_pairs, only):
     tensors, grad_y = quiet((1100, 9, 140, 130))
-    wanted = [i == only for i in range(5)]
-    assert_equal(*(run(f, tensors, grad_y, wanted=wanted) for f in (fused, eager)))
+    needs_grad = [i == only for i in range(5)]
+    assert_equal(*(run(f, tensors, grad_y, wanted=needs_grad) for f in (fused, eager)))
     assert on_pairs == [True]
 
 
@@ -150,10 +150,10 @@ def test_a_centred_step_on_pairs(on_pairs):
     assert on_pairs == [True] * 3
 
 
-def with_activity(function, tensors, seeds):
+def with_activity(function, tensors, grad_outputs):
     leaves = [tensor.clone().requires_grad_() for tensor in tensors]
     results = function(leaves[0], Weights(*leaves[1:]))
-    return [*results, *torch.autograd.grad(results, leaves, seeds)]
+    return [*results, *torch.autograd.grad(results, leaves, grad_outputs)]
 
 
 def fused_activity(x, weights):
@@ -168,8 +168,10 @@ def plain_activity(x, weights):
 @pytest.mark.parametrize("k", [1, 70])
 def test_activity_and_its_gradient(build, on_pairs, k):
     tensors, grad_y = quiet((130, 37, 131, k))
-    seeds = grad_y, torch.randint(-2, 3, (131,)).float()
-    assert_equal(*(with_activity(f, tensors, seeds) for f in (fused_activity, plain_activity)))
+    grad_outputs = grad_y, torch.randint(-2, 3, (131,)).float()
+    assert_equal(
+        *(with_activity(f, tensors, grad_outputs) for f in (fused_activity, plain_activity))
+    )
     assert on_pairs == [True]
 
 

@@ -22,7 +22,7 @@ from pathnet import TwoLayerReLU
 from pathnet.cli.main import main
 from pathnet.kernels.contract import Request
 from pathnet.kernels.cpu import sparse
-from pathnet.kernels.cpu.backend import CpuRoute
+from pathnet.kernels.cpu.route import CpuRoute
 from pathnet.kernels.planning import plan, tuned
 from pathnet.kernels.planning.overrides import forced
 from pathnet.tuning import problem, timing, tuner

@@ -1,12 +1,14 @@
 // `driver LIBRARY LEVEL` checks a CPU library against float64 through its C interface, with no
 // Python, so that it runs under an emulator. It prints the name of each function that it called.
 // It does nothing with a library whose instruction level this CPU lacks.
+#include <optional>
+
 #include "harness.h"
 
 namespace {
 
 constexpr int kThreads = 3;
-constexpr Tiles kTiles = {192, 400, 768, 4096}, kTinyTiles = {32, 32, 48, 48};
+constexpr CacheBlocks kBlocks = {192, 400, 768, 4096}, kTinyBlocks = {32, 32, 48, 48};
 constexpr float kPull = 0.25f;
 
 void begin(const char* name, const Problem& p) {
@@ -21,8 +23,8 @@ Parameters pointers(Each<float>& arrays) {
 }
 
 struct Forward {
-  Forward(Problem& p, const Tiles& tiles)
-      : spec(p.spec(tiles)),
+  Forward(Problem& p, const CacheBlocks& blocks)
+      : spec(p.spec(blocks)),
         weights(pointers(p.weights)),
         saved(unwritten((p.n + 64) * (p.m + 64))),
         y(unwritten(p.n * p.k)) {
@@ -36,21 +38,28 @@ struct Forward {
   int status;
 };
 
-// `status` is what both passes must return.
-void check_layer(Problem p, const Tiles& tiles, Status status = kDone) {
+// `status` is what both passes must return, unless either way will do.
+void check_layer(Problem p, const CacheBlocks& blocks, std::optional<Status> status = kDone) {
   begin("layer", p);
   const Answer exact(p, kPull);
-  Forward forward(p, tiles);
-  EXPECT(forward.status == status);
+  Forward forward(p, blocks);
+  const auto is_right = [&](int found) {
+    return status ? found == *status : found == kDone || found == kSkippedZeros;
+  };
+  EXPECT(is_right(forward.status));
+  Floats inferred = unwritten(p.n * p.k);
+  EXPECT(is_right(EXPORTED(pathnet_forward)(&forward.spec, &forward.weights, p.x.data(), p.n,
+                                            nullptr, inferred.data(), nullptr, kThreads)));
+  EXPECT_CLOSE(inferred, exact.y);
   EXPECT_CLOSE(forward.y, exact.y);
   EXPECT_CLOSE(forward.norm, Doubles{exact.norm});
 
   Floats grad_x = unwritten(p.n * p.d);
   Each<float> gradients = p.filled(NAN);
   const Gradients out = pointers(gradients);
-  EXPECT(EXPORTED(pathnet_backward)(&forward.spec, &forward.weights, p.x.data(), p.n,
-                                    forward.saved.data(), p.grad_y.data(), &kPull, grad_x.data(),
-                                    &out, kThreads) == status);
+  EXPECT(is_right(EXPORTED(pathnet_backward)(&forward.spec, &forward.weights, p.x.data(), p.n,
+                                             forward.saved.data(), p.grad_y.data(), &kPull,
+                                             grad_x.data(), &out, kThreads)));
   EXPECT_CLOSE(grad_x, exact.grad_x);
   EXPECT_CLOSE(gradients, exact.gradients);
 }
@@ -58,7 +67,47 @@ void check_layer(Problem p, const Tiles& tiles, Status status = kDone) {
 void check_zeros_are_skipped() {
   Problem p(112, 112, 384, 2);
   for (float& value : p.x) value *= uniform() < 0.05;
-  check_layer(p, kTiles, kSkippedZeros);
+  check_layer(p, kBlocks, kSkippedZeros);
+}
+
+struct Span {
+  Index begin, end;
+};
+
+// Keeps about `density` of a matrix's elements in the given rows and columns, and zeros the others.
+void thin(Floats& matrix, Index width, Span rows, Span columns, double density) {
+  for (Index r = rows.begin; r < rows.end; ++r)
+    for (Index c = columns.begin; c < columns.end; ++c)
+      if (uniform() >= density) matrix[r * width + c] = 0;
+}
+
+// The kernels choose their path block by block, from what the data hold. So dense and sparse
+// patches meet here, in x, in the mask and in the output's gradient.
+void check_patchy_inputs() {
+  // The backward cuts the columns into parts of at most 768. One is dense, and ends within a tile.
+  Problem one_hot(40, 2047, 100, 2);
+  thin(one_hot.x, one_hot.d, {0, one_hot.n}, {672, one_hot.d}, 0.001);
+  check_layer(one_hot, kBlocks, std::nullopt);
+
+  for (const Index k : {1, 3}) {
+    for (const Index d : {13, 130}) {
+      for (const bool dense_inside : {true, false}) {
+        Problem p(137, d, 131, k);
+        const auto patch = [&](Floats& matrix, Index width, Span rows, Span columns) {
+          if (!dense_inside) return thin(matrix, width, rows, columns, 0.02);
+          const Floats before = matrix;
+          thin(matrix, width, {0, p.n}, {0, width}, 0.02);
+          for (Index r = rows.begin; r < rows.end; ++r)
+            for (Index c = columns.begin; c < columns.end; ++c)
+              matrix[r * width + c] = before[r * width + c];
+        };
+        patch(p.x, d, {45, 100}, {d / 5, d / 2});
+        patch(p.grad_y, k, {0, 70}, {0, k});
+        for (Index j = 50; j < 120; ++j) p.weights[kBiases][j] += dense_inside ? 4 : -4;
+        check_layer(p, dense_inside ? kBlocks : kTinyBlocks, std::nullopt);
+      }
+    }
+  }
 }
 
 void expect_same_run(const Problem& p, const Optimiser& ours, const Problem& twin,
@@ -74,7 +123,7 @@ void check_step(Problem p, StepKind kind) {
   begin("step", p);
   Problem twin = p;
   Optimiser ours(p, kind), exact = ours;
-  Forward forward(p, kTinyTiles);
+  Forward forward(p, kTinyBlocks);
   const Step step = ours.step();
   for (const float loss : {INFINITY, 1.0f})
     EXPECT(EXPORTED(pathnet_step)(&forward.spec, &forward.weights, p.x.data(), p.n,
@@ -85,8 +134,8 @@ void check_step(Problem p, StepKind kind) {
   expect_same_run(p, ours, twin, exact);
 }
 
-void check_stretch(Problem p, StepKind kind) {
-  begin("stretch", p);
+void check_run_of_steps(Problem p, StepKind kind) {
+  begin("run of steps", p);
   constexpr Index kSteps = 4, kTableRows = 50;
   const Floats table = drawn(kTableRows * p.d, 8), targets = drawn(kTableRows * p.k);
   const Doubles rate_factors = {0.1, 0.05, 0.2, 0.1};
@@ -108,15 +157,15 @@ void check_stretch(Problem p, StepKind kind) {
   }
 
   Floats losses = unwritten(kSteps);
-  Stretch stretch = {};
-  stretch.x = table.data(), stretch.element_size = sizeof(float), stretch.table_rows = kTableRows;
-  stretch.targets = targets.data(), stretch.loss = kSquared, stretch.losses = losses.data();
-  stretch.rows = rows.data(), stretch.steps = kSteps, stretch.n = p.n, stretch.density = 1;
-  stretch.rate_factors = rate_factors.data(), stretch.penalty = kPull;
-  const RouteSpec spec = p.spec(kTiles);
+  StepRun run = {};
+  run.x = table.data(), run.element_size = sizeof(float), run.table_rows = kTableRows;
+  run.targets = targets.data(), run.loss = kSquared, run.losses = losses.data();
+  run.rows = rows.data(), run.steps = kSteps, run.n = p.n, run.density = 1;
+  run.rate_factors = rate_factors.data(), run.penalty = kPull;
+  const RouteSpec spec = p.spec(kBlocks);
   const Parameters weights = pointers(p.weights);
   const Step step = ours.step();
-  EXPECT(EXPORTED(pathnet_run_steps)(&spec, &weights, &step, &stretch, kThreads) == kDone);
+  EXPECT(EXPORTED(pathnet_run_steps)(&spec, &weights, &step, &run, kThreads) == kDone);
   EXPECT_CLOSE(losses, exact_losses);
   expect_same_run(p, ours, twin, exact);
 }
@@ -126,7 +175,7 @@ void check_sparse(Problem p) {
   for (float& bias : p.weights[kBiases]) bias -= 1;
   const Floats grad_activity = drawn(p.m);
   const Answer exact(p, 0, grad_activity);
-  const RouteSpec spec = p.spec(kTiles);
+  const RouteSpec spec = p.spec(kBlocks);
   const Parameters weights = pointers(p.weights);
   const Dropout none = {};
   const Index capacity = p.n * p.m;
@@ -137,6 +186,7 @@ void check_sparse(Problem p) {
   EXPECT_CLOSE(y, exact.y);
   EXPECT_CLOSE(activity, exact.activity);
 
+  for (float& gradient : p.grad_y) gradient *= p.output_scale;
   Each<float> gradients = p.filled(NAN);
   const Gradients out = pointers(gradients);
   EXPECT(EXPORTED(pathnet_sparse_backward)(&spec, &weights, p.x.data(), p.n, &none, saved.data(),
@@ -190,7 +240,7 @@ void check_nan_passes(Index k) {
   Problem p(37, 5, 21, k);
   begin("NaN", p);
   p.x[33 * p.d + 2] = NAN;
-  const Forward forward(p, kTiles);
+  const Forward forward(p, kBlocks);
   for (Index i = 0; i < p.n * k; ++i) EXPECT(std::isnan(forward.y[i]) == (i / k == 33));
 }
 
@@ -200,7 +250,7 @@ void check_denormals_are_flushed() {
   begin("denormals", p);
   p.x.assign(p.x.size(), 1e-30f);
   p.weights = {Floats(p.m * p.d, 1e-10f), Floats(p.m), Floats(p.m, 1e30f), Floats(1)};
-  EXPECT(Forward(p, kTiles).y == Floats(p.n));
+  EXPECT(Forward(p, kBlocks).y == Floats(p.n));
   volatile float tiny = 1e-30f;
   EXPECT(tiny * 1e-10f != 0);  // the caller has its own mode back
 }
@@ -209,7 +259,7 @@ void check_a_failed_allocation_returns() {
   Problem p(192, 1, 1, 1);
   begin("allocation", p);
   p.d = Index{1} << 40;  // the scratch memory is asked for before anything is read
-  EXPECT(Forward(p, kTiles).status == kOutOfMemory);
+  EXPECT(Forward(p, kBlocks).status == kOutOfMemory);
 }
 
 // One short of each size, the size itself, and one over.
@@ -223,13 +273,13 @@ void check_the_edges_of_blocks() {
   BlockSizes sizes;
   EXPECT(EXPORTED(pathnet_block_sizes)(&sizes) == kDone && sizes.samples[0] > 0);
   for (const Index k : {1, 3}) {
-    for (const Index n : edges(sizes.samples)) check_layer({n, 5, 9, k, 1 + n % 2}, kTiles);
-    for (const Index d : edges(sizes.inputs)) check_layer({7, d, 9, k, 1 + d % 2}, kTiles);
-    for (const Index m : edges(sizes.neurons)) check_layer({7, 5, m, k, 1 + m % 2}, kTiles);
+    for (const Index n : edges(sizes.samples)) check_layer({n, 5, 9, k, 1 + n % 2}, kBlocks);
+    for (const Index d : edges(sizes.inputs)) check_layer({7, d, 9, k, 1 + d % 2}, kBlocks);
+    for (const Index m : edges(sizes.neurons)) check_layer({7, 5, m, k, 1 + m % 2}, kBlocks);
   }
   const std::set<Index> outputs = edges(sizes.outputs);
   for (const Index k : outputs) {
-    if (k != *outputs.rbegin()) check_layer({7, 5, 9, k}, kTiles);  // that one is past the limit
+    if (k != *outputs.rbegin()) check_layer({7, 5, 9, k}, kBlocks);  // that one is past the limit
     check_sparse({7, 5, 9, k});
   }
   for (const Index size : edges(sizes.lists))
@@ -250,9 +300,9 @@ Problem scaled(Problem p) {
 // Each has enough work for several threads.
 void check_many_blocks(StepKind kind, Index order) {
   for (const Index k : {1, 10}) {
-    check_layer(scaled({70, 67, 131, k, order}), kTinyTiles);
+    check_layer(scaled({70, 67, 131, k, order}), kTinyBlocks);
     check_step(scaled({50, 67, 131, k, order}), kind);
-    check_stretch(scaled({50, 35, 203, k, order}), kind);
+    check_run_of_steps(scaled({50, 35, 203, k, order}), kind);
     check_nan_passes(k);
   }
   check_sparse(scaled({70, 35, 300, 150}));
@@ -287,6 +337,7 @@ int main(int count, char** arguments) {
   EXPORTED(pathnet_use_threads)(last_to_first);
   check_many_blocks(kSgd, 2);
   check_zeros_are_skipped();
+  check_patchy_inputs();
   check_the_edges_of_blocks();
   for (const std::string& name : called) std::printf("%s\n", name.c_str());
   std::fprintf(stderr, "%s: %ld arrays match float64\n", library_path, comparisons);

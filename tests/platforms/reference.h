@@ -47,8 +47,8 @@ struct Problem {
     return {rows.data(), biases.data(), columns.data(), offsets.data(), d, m, k, order};
   }
 
-  RouteSpec spec(const Tiles& tiles) const {
-    return {k == 1 ? kMask : kDense, tiles, d, m, k, order, output_scale};
+  RouteSpec spec(const CacheBlocks& blocks) const {
+    return {k == 1 ? kMask : kDense, blocks, d, m, k, order, output_scale};
   }
 
   // Pointers to neuron j's weights or gradients: (b, c) on side 0, and a on side 1.
@@ -89,8 +89,8 @@ inline double path_norm(const Problem& p, double pull, Each<double>& gradients) 
       const auto from = p.side(p.weights, j, side);
       const auto to = p.side(gradients, j, side);
       for (std::size_t i = 0; i < from.size(); ++i) {
-        const double w = *from[i], slope = p.order == 2 ? w / size[side] : (w > 0) - (w < 0);
-        *to[i] += pull * size[1 - side] * slope;
+        const double w = *from[i], direction = p.order == 2 ? w / size[side] : (w > 0) - (w < 0);
+        *to[i] += pull * size[1 - side] * direction;
       }
     }
   }
@@ -108,19 +108,19 @@ struct Answer {
       for (Index o = 0; o < p.k; ++o)
         y[i * p.k + o] = offsets[o], gradients[kOffsets][o] += p.grad_y[i * p.k + o];
       for (Index j = 0; j < p.m; ++j) {
-        double z = biases[j], slope = grad_activity.empty() ? 0 : grad_activity[j];
+        double z = biases[j], grad_z = grad_activity.empty() ? 0 : grad_activity[j];
         for (Index c = 0; c < p.d; ++c) z += double{p.x[i * p.d + c]} * rows[j * p.d + c];
         if (z <= 0) continue;
         activity[j] += z;
         for (Index o = 0; o < p.k; ++o) {
           const double a = columns[o * p.m + j], g = p.grad_y[i * p.k + o];
           y[i * p.k + o] += s * a * z, gradients[kColumns][o * p.m + j] += s * g * z;
-          slope += s * a * g;
+          grad_z += s * a * g;
         }
-        gradients[kBiases][j] += slope;
+        gradients[kBiases][j] += grad_z;
         for (Index c = 0; c < p.d; ++c) {
-          gradients[kRows][j * p.d + c] += slope * p.x[i * p.d + c];
-          grad_x[i * p.d + c] += slope * rows[j * p.d + c];
+          gradients[kRows][j * p.d + c] += grad_z * p.x[i * p.d + c];
+          grad_x[i * p.d + c] += grad_z * rows[j * p.d + c];
         }
       }
     }

@@ -1,46 +1,63 @@
-// The hidden gradient (g A) * M, a block at a time.
+// The hidden gradient H = (g A) * M, a block at a time. Each tile of g A is masked in registers.
 #pragma once
 
 #include "../backward.h"
-#include "../primitives/listed_product.h"
+#include "../primitives/listed_matmul.h"
 #include "saved.h"
 
 namespace pathnet::dense {
 
-using Product = ProductOverNonzeros<kMostRows>;
+using Matmul = AdaptiveMatmul<kMostRows>;
 
-class HiddenGradient {
- public:
-  HiddenGradient(Index most_neurons, Index most_samples, Index k, int threads)
-      : packed_(packed_size(most_samples, k), threads),
-        out_(round_up(most_neurons, kTileRows) * stride_for(most_samples), threads),
-        transposed_(most_samples * stride_for(most_neurons), threads) {}
+// A square of this many samples and neurons stays in L1.
+constexpr Index kSquare = kListTerms;
 
-  // A result stands until this thread's next call.
-  Block by_neuron(const Weights& layer, const Saved& saved, In grad_y, Range neurons, Range samples,
-                  int thread) const {
-    const Block out{out_[thread], stride_for(samples.size)};
-    pack_transposed(grad_y + samples.begin * layer.k, samples.size, layer.k, packed_[thread]);
-    multiply({layer.output_weight + neurons.begin, 1, layer.m}, neurons.size,
-             Right::packed(packed_[thread], layer.k), samples.size, layer.k, out, false);
-    for (Index i = 0; i < samples.size; i += kLanes) {
-      const In activations = saved.activations(samples.begin + i, neurons.begin);
-      for (Index r = 0; r < neurons.size; ++r)
-        store(out[r] + i, where_active(load(activations + r * kWord), load(out[r] + i)));
-    }
-    return out;
-  }
+// Room for a square of activations, or of H.
+struct Square {
+  Block view(Index rows, Index columns) { return padded(room.get(), rows, columns, kSquare); }
 
-  Block by_sample(const Weights& layer, const Saved& saved, In grad_y, Range neurons, Range samples,
-                  int thread) const {
-    const Block hidden = by_neuron(layer, saved, grad_y, neurons, samples, thread);
-    const Block out{transposed_[thread], stride_for(neurons.size)};
-    transpose(hidden.data, hidden.stride, neurons.size, samples.size, out);
-    return out;
-  }
-
- private:
-  PerThread<float> packed_, out_, transposed_;
+  Array<float, kSquare * kSquare> room;
 };
+
+// out = left * right, and zero where activations(row, column) is not active.
+template <class Activations>
+PATHNET_INLINE void masked_matmul(Left left, ConstBlock right, Block out, Prefetcher& later,
+                                  Activations activations) {
+  for_each_tile(left, right.columns, later,
+                [&](auto vecs, const Strip& strip, Range rows, Range columns) PATHNET_INLINED {
+                  Tile<vecs> tile = multiply_tile<vecs>(strip, right.columns_in(columns));
+                  const Block to = out.part(rows, columns);
+                  for_each_sum(tile, rows.size, [&](int r, int c, Vec sum) PATHNET_INLINED {
+                    const Vec activation = load(activations(rows.begin + r, columns.begin + c));
+                    store(to[r] + c, where_active(activation, sum));
+                  });
+                });
+}
+
+// Writes H to `out` as (samples, neurons), for at most kSquare neurons. `output_weights` has their
+// columns of A, and `activations` is laid out as `out`, which may overwrite it.
+PATHNET_NOINLINE inline void hidden_by_sample(ConstBlock grad_y, ConstBlock output_weights,
+                                              ConstBlock activations, Block out,
+                                              Prefetcher& later) {
+  Array<float, kMostOutputs * kSquare> room;
+  const Block right = padded(room.get(), output_weights.rows, output_weights.columns, kSquare);
+  copy(output_weights, right);
+  masked_matmul(Left::plain(grad_y), right, out, later,
+                [&](Index r, Index c) PATHNET_INLINED { return activations[r] + c; });
+}
+
+// Writes H to `out` as (neurons, samples), for at most kSquare samples.
+PATHNET_NOINLINE inline void hidden_by_neuron(ConstBlock grad_y, ConstBlock output_weights,
+                                              Saved saved, Range neurons, Range samples,
+                                              Block out) {
+  Array<float, kMostOutputs * kSquare> room;
+  const Block right = padded(room.get(), grad_y.columns, samples.size, kSquare);
+  transpose(grad_y.rows_in(samples), right);
+  Prefetcher nothing;
+  masked_matmul(Left::transposed(output_weights.columns_in(neurons)), right, out, nothing,
+                [&](Index r, Index c) PATHNET_INLINED {
+                  return saved.activations(samples.begin + c, neurons.begin + r);
+                });
+}
 
 }  // namespace pathnet::dense

@@ -1,42 +1,53 @@
 // The dense route, for up to kMostOutputs outputs. Its forward saves the activations, as
-// (ceil(n / 16), m, 16) floats.
+// (ceil(n / 16), m, 16) floats. The places past the last sample may hold anything.
 #pragma once
 
 #include "../operands.h"
-#include "../primitives/product.h"
+#include "../primitives/prefetcher.h"
 
 namespace pathnet::dense {
 
 class Saved {
  public:
   explicit Saved(const Call& call)
-      : values_(bounded(static_cast<float*>(call.saved), floats(call.n, call.layer.m))),
-        m_(call.layer.m) {}
+      : words_(matrix_at(call.saved, ceil_div(call.n, kWord), call.layer.m * kWord)) {}
 
   static Index floats(Index n, Index m) { return round_up(n, kWord) * m; }
 
-  Out activations(Index sample, Index neuron) const {
-    return values_ + (sample / kWord * m_ + neuron) * kWord + sample % kWord;
+  // One neuron's activations, from `sample` up to the end of its word.
+  PATHNET_INLINE Out activations(Index sample, Index neuron) const {
+    return narrowed(words_[word_of(sample)] + neuron * kWord, kWord) + place_in_word(sample);
   }
 
-  // The forward's epilogue: saves relu(z + c), and adds A relu(z + c) to y.
-  void finish_forward(const Weights& layer, Range neurons, Range samples, Block z, Block y) const {
-    for (Index i = 0; i < z.stride; i += kLanes) {
-      const Out kept = values_ ? activations(samples.begin + i, neurons.begin) : values_;
-      for (Index r = 0; r < neurons.size; ++r) {
-        const Vec value = i < samples.size ? load(z[r] + i) + layer.bias(neurons.begin + r) : Vec{};
-        const Vec activation = where_active(value, value);
-        store(z[r] + i, activation);
-        if (kept) store(kept + r * kWord, activation);
-      }
+  // Saves relu(z).
+  template <int Vecs>
+  PATHNET_INLINE void keep(const Vec (&z)[Vecs], Index sample, Index neuron) const {
+#pragma GCC unroll 4
+    for (int v = 0; v < Vecs; ++v) {
+      const Out to = activations(sample + v * kLanes, neuron);
+      if (v * kLanes % kWord == 0) prefetch<2>(to + kNeuronsAhead * kWord);
+      store(to, where_active(z[v], z[v]));
     }
-    multiply({layer.output_weight + neurons.begin, layer.m, 1}, layer.k,
-             Right::plain(z.data, z.stride), samples.size, neurons.size, y, true);
+  }
+
+  // Writes the activations to `to`, as (samples, neurons). The samples start a word.
+  void read_by_sample(Range samples, Range neurons, Block to) const {
+    for (Index i = 0; i < samples.size; i += kWord) {
+      const Range own = at_most(kWord, i, samples.size);
+      const Out word = words_[word_of(samples.begin + i)] + neurons.begin * kWord;
+      transpose(matrix(word, neurons.size, kWord).columns_in({0, own.size}), to.rows_in(own));
+    }
+  }
+
+  Prefetcher prefetcher(Range samples, Range neurons) const {
+    return {activations(samples.begin, neurons.begin), ceil_div(samples.size, kWord),
+            neurons.size * kWord, words_.stride};
   }
 
  private:
-  Out values_;
-  Index m_;
+  static constexpr Index kNeuronsAhead = 12;
+
+  Block words_;
 };
 
 }  // namespace pathnet::dense

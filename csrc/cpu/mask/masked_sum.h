@@ -2,10 +2,11 @@
 //
 // The terms come in groups of four or five. A table holds the subset sums of each group, for one
 // slice of columns, and stays in L1. A row then takes one look-up and one add for each group,
-// where a plain product takes four or five multiply-adds. The loads of the look-ups set the pace.
+// where a plain matmul takes four or five multiply-adds. The loads of the look-ups set the pace.
 #pragma once
 
 #include "../backward.h"
+#include "../primitives/prefetcher.h"
 
 namespace pathnet::mask {
 
@@ -14,66 +15,76 @@ constexpr int kSliceVecs = kSlice / kLanes;
 constexpr int kLookUpRows = 8 / kSliceVecs;  // eight sums in flight hide the latency of an add
 constexpr int kTableEntries = 26 * 1024 / (kSlice * sizeof(float));
 constexpr int kSmallGroup = 4, kLargeGroup = 5;
-constexpr Index kRowsForLargeGroups = 128;  // fewer do not earn back twice the entries
-constexpr Index kSpanGroups = 208;          // whose codes stay in L2
+constexpr Index kRowsForLargeGroups = 128;     // fewer do not earn back twice the entries
+constexpr Index kSpanGroups = 208;             // whose codes stay in L2
+constexpr Index kCodeStride = kMostRows + 64;  // an odd number of cache lines
 static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__);
+
+// A number for each of kWord rows.
+using Words = std::uint16_t __attribute__((vector_size(2 * kWord)));
+using Bytes = std::uint8_t __attribute__((vector_size(kWord)));
 
 constexpr Index table_terms(int group) { return (kTableEntries >> group) * group; }
 
 class alignas(64) MaskedSum {
  public:
-  // A subset is coded as its bits times this: its entry's offset in units of 8 bytes, which an x86
-  // address scales for free.
-  static constexpr int kEncode = kSlice * sizeof(float) / 8;
-  static_assert(((1 << kLargeGroup) - 1) * kEncode <= UINT8_MAX);
-
-  struct Problem {
-    Source source;
+  struct Operands {
+    WithOnes source;
     In scale;
-    Index terms, rows;
+    Index rows;
     Range columns;
     Block out;
   };
 
-  // encode(group of terms, codes) gives each row's subset, for whole words of rows.
-  template <class Encode>
-  void run(const Problem& problem, Encode encode) {
-    problem.rows < kRowsForLargeGroups ? in_groups_of<kSmallGroup>(problem, encode)
-                                       : in_groups_of<kLargeGroup>(problem, encode);
+  // subsets(group of terms, at most kWord rows) returns those rows' bits, as Words. `out` has whole
+  // words of rows.
+  template <class Subsets>
+  void run(const Operands& operands, Subsets subsets) {
+    operands.rows < kRowsForLargeGroups ? in_groups_of<kSmallGroup>(operands, subsets)
+                                        : in_groups_of<kLargeGroup>(operands, subsets);
   }
 
  private:
+  // A subset is coded as its bits times this: its entry's offset in units of 8 bytes, which an x86
+  // address scales for free.
+  static constexpr std::uint16_t kEncode = kSlice * sizeof(float) / 8;
+  static_assert(((1 << kLargeGroup) - 1) * kEncode <= UINT8_MAX);
+
   // The codes are made for a span of the terms at a time, and serve every slice.
-  template <int Group, class Encode>
-  void in_groups_of(const Problem& problem, Encode encode) {
-    const Blocks spans(problem.terms, kSpanGroups * Group, Group);
-    const Index rows = round_up(problem.rows, kLookUpRows);
-    Array<std::uint8_t, kMostRows> codes = {};
+  template <int Group, class Subsets>
+  void in_groups_of(const Operands& operands, Subsets subsets) {
+    const Blocks spans(operands.source.block.rows, kSpanGroups * Group, Group);
     for (Index span = 0; span < spans.count(); ++span) {
       const Range terms = spans[span];
-      const Blocks tables(ceil_div(terms.size, Group), kTableEntries >> Group, 1);
-      for (Index table = 0; table < tables.count(); ++table) {
-        const Range groups = tables[table];
-        for (Index group = 0; group < groups.size; ++group) {
-          const Index first = terms.begin + (groups.begin + group) * Group;
-          encode(Range{first, std::min<Index>(Group, terms.end() - first)}, codes.get());
-          const auto to = codes_.get() + groups.begin * rows + group * kLookUpRows;
-          for (Index r = 0; r < rows; r += kLookUpRows)
-            std::memcpy(reach(to + r * groups.size, kLookUpRows),
-                        reach(codes.get() + r, kLookUpRows), kLookUpRows);
-        }
+      const Index rows = operands.rows, groups = ceil_div(terms.size, Group);
+      const auto all = codes(rows);
+      for (Index group = 0; group < groups; ++group) {
+        const Range own = at_most(Group, terms.begin + group * Group, terms.end());
+        const auto encode = [&](Range some) PATHNET_INLINED {
+          const Bytes bytes = __builtin_convertvector(subsets(own, some) * kEncode, Bytes);
+          std::memcpy(reach(all[group] + some.begin, kWord), &bytes, kWord);
+        };
+        Index r = 0;
+        for (; r + kWord <= rows; r += kWord) encode({r, kWord});
+        if (r < rows) encode({r, rows - r});
       }
-      add_span<Group>(problem, terms, tables);
+      add_span<Group>(operands, terms, Blocks(groups, kTableEntries >> Group, 1));
     }
   }
 
-  // A slice's sums go from table to table in a small, dense array, and reach `out` once.
+  // A row of codes for each group of a span.
+  View<std::uint8_t> codes(Index rows) {
+    return matrix(codes_.get(), kSpanGroups, kCodeStride).columns_in({0, round_up(rows, kWord)});
+  }
+
+  // A slice's sums go from table to table in a small, contiguous array, and reach `out` once.
   template <int Group>
-  __attribute__((noinline)) void add_span(const Problem& problem, Range terms, Blocks tables) {
-    const auto [source, scale, all_terms, row_count, columns, out] = problem;
+  PATHNET_NOINLINE void add_span(const Operands& operands, Range terms, Blocks tables) {
+    const auto [source, scale, row_count, columns, out] = operands;
     const Index rows = round_up(row_count, kLookUpRows);
     for (Index c = 0; c < columns.size; c += kSlice) {
-      const Block result{out.data + c, out.stride}, carried{carried_.get(), kSlice};
+      const Block result = out.columns_in(at_most(kSlice, c, columns.size));
+      const Block carried = matrix(carried_.get(), rows, kSlice);
       const Block before = terms.begin ? result : Block{};
       for (Index table = 0; table < tables.count(); ++table) {
         const Range groups = tables[table];
@@ -85,30 +96,29 @@ class alignas(64) MaskedSum {
         // The next table's terms are fetched meanwhile, up to the end of its slice.
         const Index next = terms.begin + (last ? 0 : groups.end() * Group);
         const Index column = columns.begin + c + (last ? 2 * kSlice : kSlice) - 1;
-        Prefetcher later(source.data + next * source.d + column, groups.size * Group, 1, source.d);
+        Prefetcher later(source.block[next] + column, groups.size * Group, 1, source.block.stride);
         later.spread(rows / kLookUpRows);
         for (Index r = 0; r < rows; r += kLookUpRows) {
           later.advance();
-          look_up<Group>(groups.size, codes_.get() + groups.begin * rows + r * groups.size, r, from,
-                         to);
+          look_up<Group>(codes(rows).rows_in(groups), r, from, to);
         }
       }
     }
   }
 
   template <int Group>
-  static PATHNET_INLINE void fill(Source source, In scale, Index first, Index end, Index column,
+  static PATHNET_INLINE void fill(WithOnes source, In scale, Index first, Index end, Index column,
                                   Out entries) {
-    const bool whole = first + Group <= end && column + kSlice <= source.d;
+    const bool whole = first + Group <= end && column + kSlice <= source.block.columns;
     for (int v = 0; v < kSliceVecs; ++v) {
       const Index at = column + v * kLanes;
       Vec term[Group];
 #pragma GCC unroll 8
       for (int i = 0; i < Group; ++i)
-        term[i] = whole ? scale[first + i] * load(source.data + (first + i) * source.d + at)
+        term[i] = whole             ? scale[first + i] * load(source.block[first + i] + at)
                   : first + i < end ? scale[first + i] * source.at(first + i, at)
                                     : Vec{};
-      // The empty sum is 0 * each term, so that inf and NaN spread as in a plain product.
+      // The empty sum is 0 * each term, so that inf and NaN spread as in a plain matmul.
       Vec none = term[0] * 0;
       for (int i = 1; i < Group; ++i) none += term[i] * 0;
       const Vec low[4] = {none, none + term[0], none + term[1], none + term[0] + term[1]};
@@ -129,14 +139,14 @@ class alignas(64) MaskedSum {
   }
 
   template <int Group>
-  PATHNET_INLINE void look_up(Index groups, Ptr<const std::uint8_t> subsets, Index row, Block from,
+  PATHNET_INLINE void look_up(View<const std::uint8_t> subsets, Index row, Block from,
                               Block to) const {
     Vec sum[kLookUpRows][kSliceVecs] = {};
     In entries = table_.get();
 #pragma GCC unroll 2
-    for (Index group = 0; group < groups; ++group) {
+    for (Index group = 0; group < subsets.rows; ++group) {
       std::uint64_t codes = 0;  // one load for all the rows leaves the load ports to the table
-      std::memcpy(&codes, reach(subsets + group * kLookUpRows, kLookUpRows), kLookUpRows);
+      std::memcpy(&codes, reach(subsets[group] + row, kLookUpRows), kLookUpRows);
 #pragma GCC unroll 8
       for (int r = 0; r < kLookUpRows; ++r) {
         // Left to itself, the compiler takes twice the instructions to form these addresses.
@@ -158,8 +168,7 @@ class alignas(64) MaskedSum {
 
   Array<float, kTableEntries * kSlice> table_;
   Array<float, kMostRows * kSlice> carried_;
-  // For each table: (tiles of rows, groups, rows of a tile)
-  Array<std::uint8_t, kMostRows * kSpanGroups> codes_;
+  Array<std::uint8_t, kSpanGroups * kCodeStride> codes_;
 };
 
 }  // namespace pathnet::mask

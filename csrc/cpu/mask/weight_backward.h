@@ -3,7 +3,7 @@
 //   dW = a G     dc = a h     da = W.G + c h     (ReLU is homogeneous: no activation is needed)
 //
 // A task owns a block of neurons and columns. It sums G over all samples in the cache, and then
-// streams over the weights once. The masked sum does a fifth of a product's work, so skipping
+// streams over the weights once. The masked sum does a fifth of a matmul's work, so skipping
 // zero inputs would gain nothing.
 #pragma once
 
@@ -13,66 +13,68 @@
 
 namespace pathnet::mask {
 
+// For each of at most kWord neurons, the subset of a group of samples at which it is active. The
+// group may lie in two words.
+PATHNET_INLINE Words active_samples(const Saved& saved, Range group, Range neurons) {
+  const auto words_at = [&](Index sample) PATHNET_INLINED {
+    Words words{};
+    std::memcpy(&words, reach(saved.words(sample, neurons.begin), neurons.size),
+                neurons.size * sizeof(std::uint16_t));
+    return words;
+  };
+  prefetch<3>(saved.words(group.begin + 2 * kWord, neurons.begin));
+  const int shift = place_in_word(group.begin);
+  const Words low = words_at(group.begin) >> shift;
+  const Words high = words_at(group.end() - 1) << 1 << (kWord - 1 - shift);
+  return (low | high) & static_cast<std::uint16_t>((1 << group.size) - 1);
+}
+
 template <class Rule>
 class WeightBackward {
  public:
-  WeightBackward(const Call& call, In grad_y, const Update<Rule>& update)
+  WeightBackward(const Call& call, ConstBlock grad_y, const Update<Rule>& update)
       : call_(call),
         saved_(call),
         grad_y_(grad_y),
-        end_(call, update, update.hidden_weight.wanted() || update.output_weight.wanted()),
-        masked_(end_.grid().threads),
-        dots_(end_.grid().columns.count() * call.layer.m) {}
+        epilogue_(call, update,
+                  update.hidden_weight.needs_grad() || update.output_weight.needs_grad()),
+        masked_(epilogue_.grid().threads),
+        dots_(epilogue_.grid().columns.count() * call.layer.m) {}
 
   bool skips_zeros() const { return false; }
 
   void run() const {
-    end_.begin();
-    if (end_.needs_rows() || end_.update().hidden_bias.wanted()) {
-      end_.grid().run([&](Range neurons, Index chunk, Block sums, int thread) {
-        sum(neurons, chunk, sums, masked_[thread]);
-        finish_rows(neurons, chunk, sums);
+    epilogue_.begin();
+    if (epilogue_.needs_rows() || epilogue_.update().hidden_bias.needs_grad()) {
+      epilogue_.grid().run([&](Range neurons, Index column_block, Block sums, int thread) {
+        sum(neurons, column_block, sums, masked_[thread]);
+        epilogue_.finish_rows(neurons, column_block, sums, call_.layer.output_weight,
+                              dots_.get() + column_block * call_.layer.m);
       });
       finish_neurons();
     }
-    end_.finish_output_bias(grad_y_, call_.n);
+    epilogue_.finish_output_bias(grad_y_);
   }
 
  private:
-  void sum(Range neurons, Index chunk, Block sums, MaskedSum& masked) const {
-    masked.run(
-        {{call_.x, call_.layer.d}, grad_y_, call_.n, neurons.size, end_.columns(chunk), sums},
-        [&](Range group, auto codes) { encode(group, neurons, codes); });
-  }
-
-  // A group of samples may lie in two words.
-  void encode(Range group, Range neurons, Ptr<std::uint8_t> codes) const {
-    const auto low = saved_.words(group.begin, neurons.begin);
-    const auto high = saved_.words(group.end() - 1, neurons.begin);
-    const int shift = group.begin % kWord, kept = (1 << group.size) - 1;
-    for (Index r = 0; r < neurons.size; ++r)
-      codes[r] = ((low[r] | std::uint32_t{high[r]} << kWord) >> shift & kept) * MaskedSum::kEncode;
-  }
-
-  void finish_rows(Range neurons, Index chunk, Block sums) const {
-    const Weights& layer = call_.layer;
-    end_.finish_rows(neurons, chunk, sums, [&](Index neuron, In row) {
-      dots_[chunk * layer.m + neuron] =
-          end_.finish_row(neuron, chunk, layer.output_weight[neuron], row);
-    });
+  void sum(Range neurons, Index column_block, Block sums, MaskedSum& masked) const {
+    masked.run({{call_.x}, grad_y_.data, neurons.size, epilogue_.columns(column_block), sums},
+               [saved = saved_, first = neurons.begin](Range samples, Range rows)
+                   PATHNET_INLINED { return active_samples(saved, samples, rows.shifted(first)); });
   }
 
   void finish_neurons() const {
     const Weights& layer = call_.layer;
-    const In h = end_.bias_sums();
-    end_.finish_neurons(
+    const In h = epilogue_.bias_sums();
+    epilogue_.finish_neurons(
         [&](Index at, Index count) {
           return load(layer.output_weight + at, count) * load(h + at, count);
         },
         [&](Index, Index at, Index count) {
           Vec dot{};
-          for (Index chunk = 0; chunk < end_.grid().columns.count(); ++chunk)
-            dot += load(dots_.get() + chunk * layer.m + at, count);
+          for (Index column_block = 0; column_block < epilogue_.grid().columns.count();
+               ++column_block)
+            dot += load(dots_.get() + column_block * layer.m + at, count);
           const Vec bias = layer.hidden_bias ? load(layer.hidden_bias + at, count) : Vec{};
           return dot + bias * load(h + at, count);
         });
@@ -80,8 +82,8 @@ class WeightBackward {
 
   const Call call_;
   const Saved saved_;
-  const In grad_y_;
-  const Epilogue<Rule> end_;
+  const ConstBlock grad_y_;
+  const Epilogue<Rule> epilogue_;
   Buffer<MaskedSum> masked_;  // for each thread
   Buffer<float> dots_;        // (column blocks, m): parts of W.G
 };

@@ -10,7 +10,7 @@ namespace pathnet {
 
 inline int instruction_level() {
 #if defined(__x86_64__)
-  const auto has = [](unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; };
+  const auto has = [](unsigned bits, unsigned required) { return (bits & required) == required; };
   unsigned basic, extended, state, a, b, c, d;
   if (!__get_cpuid(1, &a, &b, &basic, &d) || !has(basic, bit_OSXSAVE | bit_AVX | bit_FMA)) return 0;
   if (!__get_cpuid_count(7, 0, &a, &extended, &c, &d)) return 0;

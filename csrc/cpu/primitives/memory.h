@@ -7,6 +7,7 @@
 // subgradient and the proximal step use plain pointers, since they also compile for CUDA.
 #pragma once
 
+#include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -16,7 +17,9 @@
 
 #include "../../abi.h"
 
-#define PATHNET_INLINE inline __attribute__((always_inline))
+#define PATHNET_INLINED __attribute__((always_inline))  // for a lambda
+#define PATHNET_INLINE inline PATHNET_INLINED
+#define PATHNET_NOINLINE __attribute__((noinline))
 
 namespace pathnet {
 
@@ -51,8 +54,17 @@ PATHNET_INLINE Ptr<T> bounded(T* array, Index size) {
 }
 
 template <class T>
+PATHNET_INLINE Ptr<T> narrowed(Ptr<T> from, Index count) {
+  return {from.array + from.at, from.at < 0 ? 0 : std::min(count, from.size - from.at), 0};
+}
+
+PATHNET_INLINE void check_range(Index first, Index count, Index size) {
+  if (first < 0 || first + count > size) trap(first, count, size);
+}
+
+template <class T>
 PATHNET_INLINE T* reach(Ptr<T> from, Index count) {
-  if (from.at < 0 || from.at + count > from.size) trap(from.at, count, from.size);
+  check_range(from.at, count, from.size);
   return from.array + from.at;
 }
 
@@ -69,6 +81,15 @@ template <class T>
 PATHNET_INLINE Ptr<T> bounded(T* array, Index /*size*/) {
   return array;
 }
+
+// The same place, from which only the next `count` elements may be accessed.
+template <class T>
+PATHNET_INLINE Ptr<T> narrowed(Ptr<T> from, Index /*count*/) {
+  return from;
+}
+
+// States that `count` items from `first` on lie among `size`.
+PATHNET_INLINE void check_range(Index /*first*/, Index /*count*/, Index /*size*/) {}
 
 // A raw pointer, through which `count` elements will be accessed.
 template <class T>

@@ -47,6 +47,9 @@ constexpr int kRegisters = kLanes == 16 ? 32 : 16;
 constexpr int kLine = 16;  // floats in a cache line
 constexpr int kWord = 16;  // samples that the saved layouts keep together
 
+constexpr Index word_of(Index sample) { return static_cast<std::uint64_t>(sample) / kWord; }
+constexpr Index place_in_word(Index sample) { return static_cast<std::uint64_t>(sample) % kWord; }
+
 using Vec = float __attribute__((vector_size(4 * kLanes)));
 using IntVec = std::int32_t __attribute__((vector_size(4 * kLanes)));
 using DoubleVec = double __attribute__((vector_size(4 * kLanes)));
@@ -114,7 +117,7 @@ PATHNET_INLINE Vec mix_quads(Vec a, Vec b, std::index_sequence<Lane...>) {
 
 // columns[c][lane] = row[lane][t + c]. The loads do the moves that cross groups of four lanes.
 PATHNET_INLINE void load_columns(const In (&row)[kLanes], Index t, Vec (&columns)[4]) {
-  const auto quad = [&](int r) __attribute__((always_inline)) { return reach(row[r] + t, 4); };
+  const auto quad = [&](int r) PATHNET_INLINED { return reach(row[r] + t, 4); };
   Vec q[4];
   for (int r = 0; r < 4; ++r) {
 #if defined(PATHNET_AVX512)
@@ -158,7 +161,18 @@ PATHNET_INLINE unsigned active_bits(Vec z) {
 }
 
 // `value` in the lanes where z is active, and zero in the others.
-PATHNET_INLINE Vec where_active(Vec z, Vec value) { return (Vec)((IntVec)value & ~(z <= 0)); }
+// On x86 it shares its comparison with `active_bits`.
+PATHNET_INLINE Vec where_active(Vec z, Vec value) {
+#if defined(PATHNET_AVX512)
+  return _mm512_maskz_mov_ps(active_bits(z), value);
+#elif defined(PATHNET_AVX2)
+  return _mm256_and_ps(_mm256_cmp_ps(z, Vec{}, _CMP_NLE_UQ), value);
+#elif defined(PATHNET_SSE2)
+  return _mm_and_ps(_mm_cmpnle_ps(z, Vec{}), value);
+#else
+  return (Vec)((IntVec)value & ~(z <= 0));
+#endif
+}
 
 // relu(z), which keeps NaN: x86's maximum is its second operand unless the first is greater.
 #if defined(PATHNET_AVX512)
@@ -177,6 +191,9 @@ PATHNET_INLINE V rectified(V z) {
 #endif
 
 PATHNET_INLINE Vec magnitude(Vec v) { return (Vec)((IntVec)v & INT32_MAX); }
+
+// One bit for each lane that is not zero, which includes NaN.
+PATHNET_INLINE unsigned nonzero_bits(Vec v) { return active_bits(magnitude(v)); }
 
 // scale * sign(v), which is 0 for 0 and NaN. It reads the bits, so a denormal keeps its sign.
 PATHNET_INLINE Vec times_sign(Vec scale, Vec v) {

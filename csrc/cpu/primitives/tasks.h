@@ -8,14 +8,9 @@
 #include <chrono>
 #include <vector>
 
-#include "simd.h"
+#include "block.h"
 
 namespace pathnet {
-
-struct Range {
-  Index begin, size;
-  Index end() const { return begin + size; }
-};
 
 // `total` items in blocks of nearly equal size, each at most `most` and starting on a multiple
 // of `unit`. `most` is a multiple of `unit`.

@@ -1,6 +1,7 @@
 // Lists cut by bands of their indices, so that what a band refers to stays in the cache.
 #pragma once
 
+#include "../primitives/tasks.h"
 #include "pairs.h"
 
 namespace pathnet::sparse {
@@ -9,9 +10,9 @@ constexpr int kVecs = 8;
 constexpr Index kColumns = kVecs * kLanes;  // of a slice
 constexpr Index kListBlock = 128;           // lists that are finished together
 constexpr Index kBandRows = 256 * 1024 / (kColumns * sizeof(float));  // a slice of them fits in L2
-constexpr double kLeastStretch = 8;  // entries that earn back visiting a list once for each band
+constexpr double kLeastSegment = 8;  // entries that earn back visiting a list once for each band
 
-// A list has one stretch of entries in each band.
+// A list has one segment of entries in each band.
 class Bands {
  public:
   Bands(const Lists& lists, Index indices, int threads)
@@ -25,16 +26,16 @@ class Bands {
     });
   }
 
-  Range stretch(Index band, Index list) const {
+  Range segment(Index band, Index list) const {
     const Index begin = cuts_[band * lists.count + list];
     return {begin, cuts_[(band + 1) * lists.count + list] - begin};
   }
 
-  // The stretches of one band lie too far apart for the hardware to foresee.
+  // The segments of one band lie too far apart for the hardware to foresee.
   PATHNET_INLINE void fetch(Index band, Index list) const {
     if (list >= lists.count) return;
     constexpr Index kPerLine = kLine * sizeof(float) / sizeof(Entry);
-    const Range entries = stretch(band, list);
+    const Range entries = segment(band, list);
     for (Index at = 0; at < std::min(entries.size, kMostFetched) + kPerLine - 1; at += kPerLine)
       prefetch<3>(lists.entries + entries.begin + at);
   }
@@ -47,7 +48,7 @@ class Bands {
 
   static Index most_rows(const Lists& lists, Index indices) {
     const double fraction = (lists.total() + 1.0) / lists.count / indices;
-    return std::max<Index>(kBandRows, std::min<double>(kLeastStretch / fraction, indices));
+    return std::max<Index>(kBandRows, std::min<double>(kLeastSegment / fraction, indices));
   }
 
   void cut(Index list) const {
@@ -77,12 +78,12 @@ class Flipped {
   void sort(const Bands& from, Index band) const {
     Index before = 0;
     for (Index list = 0; list < from.lists.count; ++list)
-      before += from.stretch(band, list).begin - from.lists.starts[list];
+      before += from.segment(band, list).begin - from.lists.starts[list];
     sort_into(lists(), from.rows[band], before, [&](auto visit) {
       for (Index list = 0; list < from.lists.count; ++list) {
         from.fetch(band, list + 4);
-        const Range stretch = from.stretch(band, list);
-        for (Index at = stretch.begin; at < stretch.end(); ++at) {
+        const Range segment = from.segment(band, list);
+        for (Index at = segment.begin; at < segment.end(); ++at) {
           const Entry entry = from.lists.entries[at];
           visit(entry.index, Entry{static_cast<std::int32_t>(list), entry.value});
         }

@@ -1,11 +1,13 @@
-// The sparse route, for any number of outputs. After the first product it works on the active
+// The sparse route, for any number of outputs. After the first matmul it works on the active
 // (sample, neuron) pairs alone, and its forward saves only those, listed by neuron.
 #pragma once
 
 #include <atomic>
 #include <tuple>
 
-#include "../forward.h"
+#include "../operands.h"
+#include "../primitives/finite.h"
+#include "../primitives/matmul.h"
 
 namespace pathnet::sparse {
 
@@ -53,15 +55,15 @@ class Finder {
   // True if there are too many pairs, or if skipping one could hide a NaN.
   bool failed() const { return failed_; }
 
-  void take(const Weights& layer, Range neurons, Range samples, Block z) {
-    if (failed_) return;
+  void take(const Weights& layer, Range neurons, Range samples, ConstBlock z) {
     Index count = 0;
-    Vec zeros{};
+    FiniteCheck check;
     for_each_vector(layer, neurons, samples, z, [&](Index, Index, Vec value, unsigned bits) {
-      count += __builtin_popcount(bits), zeros += 0 * value;
+      count += __builtin_popcount(bits);
+      check.add(value);
     });
     const Index first = used_.fetch_add(count);
-    if (first + count > capacity_ || sum_lanes(zeros) != 0) return failed_.store(true);
+    if (first + count > capacity_ || !check.passed()) return failed_.store(true);
     Index at = first;
     const float scale = static_cast<float>(1 / (1 - dropout_.probability));
     for_each_vector(
@@ -101,7 +103,7 @@ class Finder {
 
   template <class Visit>
   static PATHNET_INLINE void for_each_vector(const Weights& layer, Range neurons, Range samples,
-                                             Block z, Visit visit) {
+                                             ConstBlock z, Visit visit) {
     for (Index r = 0; r < neurons.size; ++r) {
       const Vec bias = splat(layer.bias(neurons.begin + r));
       for (Index i = 0; i < samples.size; i += kLanes) {
@@ -125,19 +127,6 @@ class Finder {
   const Dropout dropout_;
   std::atomic<Index> used_{0}, block_count_{0};
   std::atomic<bool> failed_{false};
-};
-
-// What `Forward` takes as a saved layout. The call's `saved` is the Finder.
-class Saved {
- public:
-  explicit Saved(const Call& call) : finder_(static_cast<Finder*>(call.saved)) {}
-
-  void finish_forward(const Weights& layer, Range neurons, Range samples, Block z, Block) const {
-    finder_->take(layer, neurons, samples, z);
-  }
-
- private:
-  Finder* finder_;
 };
 
 }  // namespace pathnet::sparse

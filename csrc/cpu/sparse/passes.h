@@ -1,68 +1,74 @@
-// The sparse route's forward and backward. With H the activations and G = s (g A) * M:
+// The sparse route's forward and backward. With H the activations and G = (g A) * M:
 //
-//   y = s H A^T     dA = s g^T H     dW = G^T x     dc = G^T 1     dx = G W
+//   y = s H A^T + output bias     dA = g^T H     dW = G^T x     dc = G^T 1     dx = G W
 //
-// Either returns kNotSparse, with nothing that counts written, where a dense route must serve.
+// Either returns kNotSparse where another route must serve. Its results then mean nothing.
 #pragma once
 
-#include "../route.h"
-#include "products.h"
+#include "../preactivations.h"
+#include "../primitives/huge_pages.h"
+#include "gather.h"
 
 namespace pathnet::sparse {
 
-// `activity`, if it is not null, gets each neuron's sum of activations.
-inline Status forward(const RouteSpec& spec, const Parameters& parameters, const float* x, Index n,
-                      const Dropout& dropout, const Lists& saved, Index capacity, float* y,
-                      float* activity, int threads) {
-  const Weights layer(spec, parameters);
+// Lists the active pairs in `saved`. Returns false if they do not fit, or if z is not finite.
+inline bool find_pairs(const Call& call, const Dropout& dropout, const Lists& saved,
+                       Index capacity) {
+  Finder finder(call.n, call.layer.m, capacity, dropout);
+  Preactivations z(call);
+  z.run([&](Range samples, Index range, int thread) {
+    z.for_each_block(range, [&](Range neurons) {
+      if (!finder.failed())
+        finder.take(call.layer, neurons, samples, z.stored(neurons, samples, thread));
+    });
+  });
+  if (finder.failed()) return false;
+  finder.sort_by_neuron(saved);
+  return true;
+}
+
+// `activity`, unless it is null, gets each neuron's sum of activations.
+inline Status forward(const Call& call, const Dropout& dropout, const Lists& saved, Index capacity,
+                      float* y, float* activity) {
+  const Weights& layer = call.layer;
   if (!all_finite(layer.output_weight, layer.k * layer.m)) return kNotSparse;
-  {
-    RouteSpec hidden = spec;
-    hidden.k = 1, hidden.order = 0;
-    Finder finder(n, layer.m, capacity, dropout);
-    Call call(hidden, parameters, x, n, nullptr, threads);
-    call.saved = &finder;
-    Forward<Saved>(call).run(Buffer<float>(n).get());
-    if (finder.failed()) return kNotSparse;
-    finder.sort_by_neuron(saved);
-  }
+  if (!find_pairs(call, dropout, saved, capacity)) return kNotSparse;
   sum_lists(saved, bounded(activity, layer.m));
-  prefer_huge_pages(y, n * layer.k);
-  gather_flipped(Bands(saved, n, threads), {layer.output_weight, layer.m, layer.k, true},
-                 {bounded(y, n * layer.k), n, layer.k, false},
-                 {layer.output_scale, layer.output_bias}, threads);
+  prefer_huge_pages(y, call.n * layer.k);
+  gather_flipped(Bands(saved, call.n, call.threads), {layer.output_matrix(), true},
+                 {matrix_at(y, call.n, layer.k), false}, {layer.output_scale, layer.output_bias},
+                 call.threads);
   return kDone;
 }
 
-// It leaves the output bias's gradient to the caller.
-inline Status backward(const Weights& layer, In x, Index n, const Dropout& dropout,
-                       const Lists& saved, In grad_y, In grad_activity, float* grad_x,
-                       const Gradients& out, int threads) {
-  const Index d = layer.d, m = layer.m, k = layer.k;
-  if (!all_finite(grad_y, n * k)) return kNotSparse;
+// `grad_y` already includes the output scale. The output bias's gradient is left to the caller.
+inline Status backward(const Call& call, const Dropout& dropout, const Lists& saved,
+                       ConstBlock grad_y, In grad_activity, float* grad_x, const Gradients& out) {
+  const Weights& layer = call.layer;
+  const Index n = call.n, d = layer.d, m = layer.m, k = layer.k;
+  const int threads = call.threads;
+  if (!all_finite(grad_y.data, n * k)) return kNotSparse;
   prefer_huge_pages(out.output_weight, k * m);
   prefer_huge_pages(out.hidden_weight, m * d);
   prefer_huge_pages(grad_x, n * d);
   const Bands active(saved, n, threads);
-  const Matrix<In> g{grad_y, n, k, false};
-  const Out grad_output_weight = bounded(out.output_weight, k * m);
+  const Result grad_output_weight{matrix_at(out.output_weight, k, m), true};
   if (!grad_x && !out.hidden_weight && !out.hidden_bias) {
-    if (grad_output_weight)
-      gather(active, g, {grad_output_weight, m, k, true}, {layer.output_scale}, threads);
+    if (out.output_weight) gather(active, {grad_y, false}, grad_output_weight, {}, threads);
     return kDone;
   }
 
   const Buffer<Entry> entries(saved.total());
-  output_backward(active, layer, g, grad_activity,
+  output_backward(active, layer, grad_y, grad_activity,
                   static_cast<float>(1 / (1 - dropout.probability)), grad_output_weight,
                   entries.get(), threads);
   const Bands hidden({m, saved.starts, entries.get()}, n, threads);
   sum_lists(hidden.lists, bounded(out.hidden_bias, m));
   if (out.hidden_weight)
-    gather(hidden, {x, n, d, false}, {bounded(out.hidden_weight, m * d), m, d, false}, {}, threads);
+    gather(hidden, {call.x, false}, {matrix_at(out.hidden_weight, m, d), false}, {}, threads);
   if (grad_x)
-    gather_flipped(hidden, {layer.hidden_weight, m, d, false},
-                   {bounded(grad_x, n * d), n, d, false}, {}, threads);
+    gather_flipped(hidden, {layer.hidden_matrix(), false}, {matrix_at(grad_x, n, d), false}, {},
+                   threads);
   return kDone;
 }
 

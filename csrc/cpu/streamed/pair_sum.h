@@ -2,10 +2,11 @@
 // in float32 or float64, with no array of all the pairs (i, j).
 //
 // A task owns a panel of rows i, which lie on the vector lanes, and a range of terms j. It forms
-// the pairs of a few dozen terms at a time, which stay in L1 for their product with the values.
+// the pairs of a few dozen terms at a time, which stay in L1 for their matmul with the values.
 #pragma once
 
-#include "../primitives/product.h"
+#include "../primitives/matmul.h"
+#include "../primitives/tasks.h"
 
 namespace pathnet::streamed {
 
@@ -119,7 +120,7 @@ class Pass {
     return Power == 1 ? h : Power == 2 ? square : Power == 3 ? square * h : square * square;
   }
 
-  // The first factor starts the pairs, and each further one multiplies them. Every product is a
+  // The first factor starts the pairs, and each further one multiplies them. Every dot product is a
   // chain from zero in the order of its columns, so it has the same bits with the sides swapped.
   template <int Power>
   void apply(const Factor& factor, From left, Range terms, Ptr<T> pairs) const {
@@ -159,7 +160,7 @@ class Pass {
     const From values = values_ + terms.begin * stride + first;
     constexpr int kChains = std::max(1, kMostChains / Outputs);
     V sum[kChains][Outputs][kTileVecs] = {};
-    const auto add = [&](Index j, int chain) __attribute__((always_inline)) {
+    const auto add = [&](Index j, int chain) PATHNET_INLINED {
 #pragma GCC unroll 6
       for (int o = 0; o < Outputs; ++o) {
 #pragma GCC unroll 4

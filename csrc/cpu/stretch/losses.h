@@ -1,4 +1,4 @@
-// The built-in losses of pathnet/optim/losses.py, with their slopes.
+// The built-in losses of pathnet/optim/losses.py, with their gradients.
 #pragma once
 
 #include "../operands.h"
@@ -6,7 +6,7 @@
 namespace pathnet {
 
 struct Term {
-  float value, slope;
+  float value, gradient;
 };
 
 inline Term elementwise_term(LossKind kind, float parameter, float y, float target) {
@@ -20,14 +20,14 @@ inline Term elementwise_term(LossKind kind, float parameter, float y, float targ
   return {std::max(z, 0.0f) + std::log1p(small), flip * (z > 0 ? 1 : small) / (1 + small)};
 }
 
-// Replaces one sample's k outputs by the slopes of its loss, and returns that loss. `target` has k
-// numbers, or is null for the class `label`.
-inline float sample_loss(const Stretch& stretch, Out y, Index k, In target, Index label) {
+// Replaces one sample's k outputs by the gradient of its loss, and returns that loss. `target` has
+// k numbers, or is null for the class `label`.
+inline float sample_loss(const StepRun& run, Out y, Index k, In target, Index label) {
   float total = 0;
-  if (stretch.loss != kCrossEntropy) {
+  if (run.loss != kCrossEntropy) {
     for (Index j = 0; j < k; ++j) {
-      const Term term = elementwise_term(stretch.loss, stretch.loss_parameter, y[j], target[j]);
-      total += term.value, y[j] = term.slope / k;
+      const Term term = elementwise_term(run.loss, run.loss_parameter, y[j], target[j]);
+      total += term.value, y[j] = term.gradient / k;
     }
     return total / k;
   }

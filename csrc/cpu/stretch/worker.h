@@ -1,4 +1,4 @@
-// One thread's neurons during a stretch of steps, with all the scratch memory that they need.
+// One thread's neurons during a run of steps, with all the scratch memory that they need.
 //
 // A worker has a layer of its own. Its hidden weights stay where they are. Its columns of the
 // output weights, and of their state, are copied in at the start and out at the end.
@@ -10,32 +10,32 @@
 
 namespace pathnet {
 
-// Each of the stretch's batches, as float32 rows.
+// Each of the run's batches, as float32 rows.
 class Batches {
  public:
-  Batches(const Stretch& stretch, Index d) : stretch_(stretch), d_(d) {}
+  Batches(const StepRun& run, Index d) : run_(run), d_(d) {}
 
   Index row(Index step, Index i) const {
-    return bounded(stretch_.rows, stretch_.steps * stretch_.n)[step * stretch_.n + i];
+    return bounded(run_.rows, run_.steps * run_.n)[step * run_.n + i];
   }
 
   void gather(Index step, Out to) const {
-    if (stretch_.element_size == 1) return gather_from<std::uint8_t>(step, to);
-    stretch_.element_size == 4 ? gather_from<float>(step, to) : gather_from<double>(step, to);
+    if (run_.element_size == 1) return gather_from<std::uint8_t>(step, to);
+    run_.element_size == 4 ? gather_from<float>(step, to) : gather_from<double>(step, to);
   }
 
  private:
   template <class T>
   void gather_from(Index step, Out to) const {
-    const auto table = bounded(static_cast<const T*>(stretch_.x), stretch_.table_rows * d_);
-    for (Index i = 0; i < stretch_.n; ++i) {
-      for (Index c = 0; i + 2 < stretch_.n && c < d_; c += 64 / sizeof(T))
+    const auto table = bounded(static_cast<const T*>(run_.x), run_.table_rows * d_);
+    for (Index i = 0; i < run_.n; ++i) {
+      for (Index c = 0; i + 2 < run_.n && c < d_; c += 64 / sizeof(T))
         prefetch<2>(table + row(step, i + 2) * d_ + c);
       std::copy_n(reach(table + row(step, i) * d_, d_), d_, reach(to + i * d_, d_));
     }
   }
 
-  const Stretch& stretch_;
+  const StepRun& run_;
   const Index d_;
 };
 
@@ -45,54 +45,53 @@ class Worker {
   static constexpr bool kCentred = std::is_same_v<Rule, Store>;
 
  public:
-  Worker(const RouteSpec& whole, const Parameters& parameters, const Step& step,
-         const Stretch& stretch, Range neurons)
+  Worker(const RouteSpec& whole, const Parameters& parameters, const Step& step, const StepRun& run,
+         Range neurons)
       : whole_(whole),
         whole_parameters_(parameters),
         whole_step_(step),
-        stretch_(stretch),
+        run_(run),
         neurons_(neurons),
         columns_(3 * whole.k * neurons.size),
-        x_(stretch.n * whole.d),
-        grad_y_(stretch.n * whole.k),
-        saved_(round_up(neurons.size, kLine) + Route::Saved::floats(stretch.n, neurons.size)),
-        stored_(kCentred * gradient_floats(whole.d, neurons.size, whole.k)),
+        x_(run.n * whole.d),
+        grad_y_(run.n * whole.k),
+        saved_(round_up(neurons.size, kLine) + Route::Saved::floats(run.n, neurons.size)),
+        stored_(kCentred ? gradient_floats(whole.d, neurons.size, whole.k) : 0),
         step_(own_step()),
-        call_(own_spec(), own_parameters(), reach(x_.get(), 0), stretch.n, reach(saved_.get(), 0),
-              1, stretch.density),
+        call_(own_spec(), own_parameters(), reach(x_.get(), 0), run.n, reach(saved_.get(), 0), 1,
+              run.density),
         update_(rules(0)),
         forward_(call_),
-        backward_(call_, grad_y_.get(), update_) {
+        backward_(call_, matrix(grad_y_.get(), run.n, whole.k), update_) {
     copy_columns(true);
   }
 
   // This worker's part of the outputs, and then of the norm.
   void forward(Index step, Out to) {
-    Batches(stretch_, whole_.d).gather(step, x_.get());
-    to[stretch_.n * whole_.k] = forward_.run(to);
+    Batches(run_, whole_.d).gather(step, x_.get());
+    to[run_.n * whole_.k] = forward_.run(to);
   }
 
   // Every worker sums the parts in the same order, and so comes to the same decisions.
   void finish(Index step, In parts, Index count, Index stride) {
-    const Index size = stretch_.n * whole_.k;
+    const Index size = run_.n * whole_.k;
     float norm = 0;
     zero(grad_y_.get(), size);
     for (Index part = 0; part < count; ++part) {
       for (Index i = 0; i < size; ++i) grad_y_[i] += parts[part * stride + i];
       norm += parts[part * stride + size];
     }
-    const float loss = loss_and_slopes(step);
-    const bool finite =
-        std::isfinite(loss) && std::isfinite(norm) && all_finite(grad_y_.get(), size);
-    if (is_first()) bounded(stretch_.losses, stretch_.steps)[step] = loss;
+    const float loss = loss_and_gradient(step);
+    const bool finite = is_finite(loss) && is_finite(norm) && all_finite(grad_y_.get(), size);
+    if (is_first()) bounded(run_.losses, run_.steps)[step] = loss;
     if (!finite) {
       if (is_first()) ++*whole_step_.skipped;
       return;
     }
     for (int p = 0; p < 4; ++p)
       if (const Settings* given = state(whole_step_, p).settings)
-        settings_[p].lr = given->lr * bounded(stretch_.rate_factors, stretch_.steps)[step];
-    update_ = rules(norm > stretch_.allowance ? static_cast<float>(stretch_.penalty) : 0);
+        settings_[p].lr = given->lr * bounded(run_.rate_factors, run_.steps)[step];
+    update_ = rules(norm > run_.allowance ? static_cast<float>(run_.penalty) : 0);
     backward_.run();
     if constexpr (kCentred)
       centred_step(call_.layer, bounded(step_.centre, whole_.d),
@@ -172,18 +171,16 @@ class Worker {
   }
 
   // Replaces the outputs in grad_y_ by the mean loss's gradient.
-  float loss_and_slopes(Index step) {
-    const Index n = stretch_.n, k = whole_.k, rows = stretch_.table_rows;
-    const In targets = bounded(stretch_.targets, rows * k),
-             weights = bounded(stretch_.weights, rows);
+  float loss_and_gradient(Index step) {
+    const Index n = run_.n, k = whole_.k, rows = run_.table_rows;
+    const In targets = bounded(run_.targets, rows * k), weights = bounded(run_.weights, rows);
     double total = 0;
     for (Index i = 0; i < n; ++i) {
-      const Index row = Batches(stretch_, whole_.d).row(step, i);
+      const Index row = Batches(run_, whole_.d).row(step, i);
       const Out y = grad_y_.get() + i * k;
       const float weight = weights ? weights[row] : 1;
-      total += weight *
-               (targets ? sample_loss(stretch_, y, k, targets + row * k, 0)
-                        : sample_loss(stretch_, y, k, In{}, bounded(stretch_.labels, rows)[row]));
+      total += weight * (targets ? sample_loss(run_, y, k, targets + row * k, 0)
+                                 : sample_loss(run_, y, k, In{}, bounded(run_.labels, rows)[row]));
       for (Index j = 0; j < k; ++j) y[j] *= weight / n;
     }
     return static_cast<float>(total / n);
@@ -192,7 +189,7 @@ class Worker {
   const RouteSpec& whole_;
   const Parameters& whole_parameters_;
   const Step& whole_step_;
-  const Stretch& stretch_;
+  const StepRun& run_;
   const Range neurons_;
   Buffer<float> columns_;  // (3, k, neurons): the output weights, their mean and their square
   Buffer<float> x_, grad_y_, saved_, stored_;
