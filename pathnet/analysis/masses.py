@@ -98,6 +98,8 @@ def plot_masses(
     neurons, features = neuron_masses(layer), feature_masses(layer)
     if (units := getattr(layer, "feature_units", None)) is not None:
         features = features * features.new_tensor(units)
+    if not isinstance(feature_names, Iterable | None):
+        raise TypeError(f"feature_names is {feature_names!r}; pass a list of names")
     names = range(len(features)) if feature_names is None else list(feature_names)
     if len(names) != len(features):
         raise ValueError(

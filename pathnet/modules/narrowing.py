@@ -90,7 +90,8 @@ def prune_on_data(
         output on the batches. Unlike the tolerance of `prune`, it does not bound other inputs.
 
     Raises:
-        TypeError: if a layer has its own `forward`, or weights that a mask or a hook computes.
+        TypeError: if a layer has its own `forward`, or weights that a mask or a hook computes, or
+            if the model does not take the batches.
         ValueError: if no block can be narrowed, a block's weights are tied to others, a layer has a
             power above 1, or the batches give a block no rows or non-finite activations.
 
@@ -105,6 +106,8 @@ def prune_on_data(
         raise ValueError(f"keep is {keep}; it must be a fraction above 0, up to 1")
     if isinstance(batches, Tensor | Mapping):
         raise ValueError(f"batches is a single {type(batches).__name__}; pass a list of batches")
+    if not isinstance(batches, Iterable) and not hasattr(batches, "__getitem__"):
+        raise TypeError(f"batches is {batches!r}; pass a list of batches")
     if not (batches := list(batches)):
         raise ValueError(
             "batches is empty; pass one or more tensors, or dicts of keyword arguments"
@@ -233,7 +236,22 @@ def _run(
             stack.enter_context(site.watch(functools.partial(seen, name)))
         model.eval()
         for batch in batches:
-            model(**batch) if isinstance(batch, Mapping) else model(batch)
+            _call(model, batch)
+
+
+def _call(model: nn.Module, batch: Any) -> None:
+    if isinstance(batch, Mapping):
+        model(**batch)
+        return
+    try:
+        model(batch)
+    except TypeError as error:
+        if isinstance(batch, Tensor):
+            raise
+        raise TypeError(
+            f"batches holds a {type(batch).__name__}, which the model does not take; pass the "
+            "inputs alone, as in `[x for x, _ in batches]`"
+        ) from error
 
 
 def _record_widths(model: nn.Module) -> None:

@@ -16,9 +16,10 @@ from pathnet.layer import TwoLayerReLU
 
 CHUNK_ELEMENTS = 2**21
 FLOAT64 = torch.empty(0, dtype=torch.float64, device="cpu")
+NO_DATA = object()
 
 
-def weights(layer: TwoLayerReLU, user: str, x: Any = None) -> Weights:
+def weights(layer: TwoLayerReLU, user: str, x: Any = NO_DATA) -> Weights:
     """Return `layer.function_weights` in float64. Without x, forward hooks are refused.
 
     `user` is the public function's name, for error messages.
@@ -31,11 +32,14 @@ def weights_ignoring_hooks(layer: TwoLayerReLU, user: str) -> Weights:
     return scaled(hooks.stored_weights(layer, user), layer.output_scale)
 
 
-def stored_weights(layer: TwoLayerReLU, user: str, x: Any = None) -> Weights:
+def stored_weights(layer: TwoLayerReLU, user: str, x: Any = NO_DATA) -> Weights:
     """Return the stored weights that a call on x would use, in float64."""
 
+    if x is None:
+        raise TypeError("x is None; pass the inputs, as (n, in_features)")
+
     def batches() -> Iterator[Tensor]:
-        if x is not None:
+        if x is not NO_DATA:
             yield from (chunk for _, chunk in chunks(x, layer.in_features, layer.width, FLOAT64))
 
     return widened(hooks.weights_that_run(layer, user, batches(), stored=True))

@@ -171,3 +171,10 @@ def test_the_function_that_is_suggested_for_a_power_takes_it(refusing, arguments
     for name in names:
         getattr(pathnet, name)(layer, *arguments[name])
     assert_close(layer(X, True), expected)
+
+
+def test_leaving_the_labels_out_of_the_batches_as_suggested():
+    model, batches = mlp().eval(), [(X, X[:, 0])]
+    inputs = eval(suggested("`(.*)`", pathnet.prune_on_data, model, batches))
+    whole = pathnet.prune_on_data(model, inputs, keep=1)
+    assert_close(*((each(X), pathnet.total_path_norm(each)) for each in (whole, model)))
