@@ -60,7 +60,7 @@ def checks_its_arguments(public):
     function = function if inspect.isclass(public) else public
     if not hasattr(function, "__code__") or function.__code__.co_filename.startswith("<"):
         return False  # a record's generated constructor
-    return bool(re.search(r"\braise \w|\bchecks?[._]\w+\(", inspect.getsource(function)))
+    return bool(re.search(r"\braise \w|(?<!def )\bchecks?[._]\w+\(", inspect.getsource(function)))
 
 
 @pytest.mark.parametrize("name", [*TOP_LEVEL, *METHODS])

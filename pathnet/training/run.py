@@ -371,6 +371,10 @@ class Run:
         for name, value in ours.items():
             if theirs[name] != value:
                 raise Mismatch.of(_IN_WORDS.get(name, name), theirs[name], value)
+        if tensors["hidden_weight"].dtype == torch.float16:
+            # Up to 0.3, the proximal method rounded such a layer's data, so the checksums differ.
+            tensors = {name: tensor.float() for name, tensor in tensors.items()}
+            theirs |= {"data": None, "checksums": None}
         kinds = [self._layer_kind(w) for w in (Neurons(tensors).weights, self.original.weights)]
         if kinds[0] != kinds[1]:
             raise Mismatch.of("layer's (in_features, out_features, dtypes)", *kinds)

@@ -268,6 +268,18 @@ def test_format_1_still_resumes(tmp_path):
     assert result.history.step == [50, 100, 150, 200]
 
 
+@pytest.mark.parametrize("kind", ["table", "loader"])
+def test_a_float16_proximal_run_of_0_3_resumes(kind, tmp_path):
+    path = tmp_path / "run"
+    path.write_bytes((FIXTURES / f"format_1_float16_{kind}.safetensors").read_bytes())
+    data = [X, Y] if kind == "table" else [DataLoader(TensorDataset(X, Y), 100), None]
+    layer, halfway = pathnet.TwoLayerReLU(64, 4).half(), pathnet.load_layer(path).float()
+    result = fit(layer, *data, method="proximal", lr=0.01, checkpoint=path, resume=True)
+    assert result.history.step == [50, 100, 150, 200]
+    assert result.layer.hidden_weight.dtype == torch.float16
+    assert objective(result.layer.float()) < objective(halfway)
+
+
 def spoiled(tensor, value):
     tensor = tensor.clone()
     tensor[7] = value

@@ -319,6 +319,8 @@ class TableSource:
         return {"data": self._checksum}
 
     def resume(self, step: int, record: dict[str, Any]) -> bool:
+        if record["data"] is None:
+            return False
         if record["data"] != self.record()["data"]:
             raise Mismatch("its data is not this x, y and sample_weight")
         return True

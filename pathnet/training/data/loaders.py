@@ -255,7 +255,7 @@ class LoaderSource:
                 kept.append(batch)
         read = self._tally.batches
         if "loader" in record:
-            verified = self._compare(tuple(record["checksums"]))
+            verified = record["checksums"] is not None and self._compare(tuple(record["checksums"]))
         elif not (verified := record["data"] == self._tally.rows):  # 0.1 kept only the rows' number
             raise Mismatch("its data is a table, or a DataLoader with another number of rows")
         if "epochs" in record:
