@@ -184,8 +184,8 @@ class _Work:
             self.once("kernel step" if is_step else "kernel backward")
         self.parallel("neuron", m, 2**10)
         if any(request.needs_grad[1:]):
-            fraction = min(1, self.skipping_zeros(d, n) / 0.7) if dense else 1
-            self.parallel(kind, n * m * padded(d + 1, 16) * fraction, MATMUL_GRAIN)
+            terms = self.dense_backward_terms() if dense else padded(d + 1, 16)
+            self.parallel(kind, n * m * terms, MATMUL_GRAIN)
             self.passes("weight updated" if is_step else "gradient written", m * (d + k))
         self.parallel("pair", n * m)
         if dense:
@@ -195,6 +195,13 @@ class _Work:
             self.parallel(kind, n * m * padded(d, 16), MATMUL_GRAIN)
             self.parallel("pair", n * m, times=2)
             self.passes("weight read", m * d)
+
+    def dense_backward_terms(self) -> float:
+        """Return each pair's multiply-adds by the fastest method of dense/weight_backward.h."""
+        n, d, _, _ = self.sizes
+        over_active_pairs = 0.7 * padded(d + 1, 16) + 12
+        over_nonzero_inputs = d * self.skipping_zeros(d, n) + 12
+        return min(over_active_pairs, over_nonzero_inputs, padded(d + 1, 6) * (1 + 8 / n))
 
     def streamed(self) -> None:
         (n, d, m, k), request = self.sizes, self.request
