@@ -9,7 +9,7 @@ from torch import Tensor
 from pathnet.dispatch import checks
 from pathnet.dispatch.derivatives import engine, masked, pair_sums, stored
 from pathnet.kernels import internals, passes, reference, streamed
-from pathnet.kernels.contract import NeuronKernels, Weights
+from pathnet.kernels.contract import NeuronKernels, Store, Weights
 from pathnet.kernels.planning import plan as planner
 
 ASKING_WORK = 2**26
@@ -25,8 +25,12 @@ class Layer(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Any, x: Tensor, *weights: Any) -> tuple[Tensor | None, ...]:
         """Return the output, the total (the norm or the activity), and `stored.link_for`."""
-        plan = call.plan
-        y, total, kept = passes.forward(plan.kernels, plan.most_kept, x, checks.as_weights(weights))
+        plan, route, request = call.plan, call.plan.kernels, call.plan.request
+        if call.in_chunks:
+            y, total, kept = passes.forward(route, plan.most_kept, x, Weights(*weights))
+        else:
+            kept = route.layout.empty(x, x.shape[0], request.m)
+            y, total = route.forward(x, checks.as_weights(weights), kept)
         ctx.call = call  # the backward may run on another thread, outside use_backend
         ctx.kept_shape = kept.shape  # which depends on the values, on the sparse route
         link = stored.link_for(plan, x)
@@ -34,12 +38,12 @@ class Layer(torch.autograd.Function):
         if not call.saved_metadata:
             call.saved_metadata = engine.metadata((kept, x, *weights))
         ctx.set_materialize_grads(False)
-        needs_grad = plan.request.needs_grad
+        needs_grad = request.needs_grad
         if not needs_grad[1]:
             # The link and the activity depend on x, W and c, and the norm on W, c and A.
             sources = (
                 (link, needs_grad[:3]),
-                (total, needs_grad[:3] if plan.request.activity else needs_grad[1:4]),
+                (total, needs_grad[:3] if request.activity else needs_grad[1:4]),
             )
             ctx.mark_non_differentiable(*(t for t, on in sources if t is not None and not any(on)))
         return y, total, link
@@ -83,7 +87,14 @@ class Layer(torch.autograd.Function):
             if grad_y is None:
                 grad_y = x.new_zeros(len(x), request.k)
             batch = x, weights, kept, grad_y, grad_total
-            return None, *passes.backward(route, plan.most_kept, *batch, needs_grad)
+            if call.in_chunks:
+                return None, *passes.backward(route, plan.most_kept, *batch, needs_grad)
+            gradients: list[Tensor | None] = [None] * 5
+            for index, needed in enumerate(needs_grad):
+                if needed:
+                    gradients[index] = torch.empty_like(saved[index + 1])
+            route.backward(*batch, gradients[0], Store(gradients[1:]))
+            return None, *gradients
 
 
 class PathNorm(torch.autograd.Function):

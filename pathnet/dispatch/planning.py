@@ -131,16 +131,18 @@ class Call:
         plan: How they run.
         converts_input, copies_weights: As in their `Signature`.
         on_gpu: Whether the tensors must also be aligned, which only each call's addresses show.
+        in_chunks: Whether the activations are too many to save, so that some are recomputed.
         saved_metadata: The shapes, dtypes and devices of what the first forward saved.
         backward_guards: A guard for the tensors of the last backward that was checked, and whether
             they need copies. The key is whether the norm or the activity has no gradient.
     """
 
     def __init__(self, plan: Plan, signature: Signature | None = None) -> None:
-        self.plan = plan
+        self.plan, rows = plan, 0 if plan.request is None else plan.request.n or 0
         self.converts_input = signature is None or signature.converts_input
         self.copies_weights = signature is None or signature.copies_weights
         self.on_gpu = plan.request is not None and plan.request.device.type == "cuda"
+        self.in_chunks = plan.most_kept is not None and rows > plan.most_kept
         self.saved_metadata: list[Any] = []
         self.backward_guards: dict[bool, tuple[internals.TensorGuard, bool]] = {}
 
@@ -157,7 +159,7 @@ def eager_call(x: Tensor, weights: Weights, settings: Settings) -> Call:
         settings = *settings[:3], checks.power_of(settings[3]), checks.output_scale_of(settings[4])
 
     key: Hashable = None
-    hidden_weight, hidden_bias, _, output_bias = weights
+    choice, (hidden_weight, hidden_bias, _, output_bias) = forced.choice, weights
     if type(x) in PLAIN and type(hidden_weight) in PLAIN:
         key = (
             settings,
@@ -165,8 +167,8 @@ def eager_call(x: Tensor, weights: Weights, settings: Settings) -> Call:
             hidden_bias is None,
             output_bias is None,
             torch.is_grad_enabled(),
-            checks.autocast_dtype(x),
-            internals.allows_tf32(),
+            internals.any_autocast() and checks.autocast_dtype(x),
+            (not x.is_cpu or choice.backend == "triton") and internals.allows_tf32(),
         )
     for signature in _signatures.get(key, ()):
         if signature.guard.matches((x, *weights)) and (size := x.numel()):
@@ -176,10 +178,10 @@ def eager_call(x: Tensor, weights: Weights, settings: Settings) -> Call:
             return Call(Plan("reference", "formula", reason, lasting=False))
         signature, size = _new_signature(key, x, weights, settings), x.numel()
 
-    key = signature, size, forced.choice, torch.get_num_threads(), planner.generation
+    key = signature, size, choice, torch.get_num_threads(), planner.generation
     if (call := _calls.get(key)) is None:
         checks.check_rows(n := size // signature.request.d)
-        plan = planner.make(signature.request._replace(n=n), forced.choice)
+        plan = planner.make(signature.request._replace(n=n), choice)
         call = _new_call(signature, plan, key)
     if call.plan.for_input is None:
         return call
@@ -201,6 +203,8 @@ def _check(x: Tensor, weights: Weights, settings: Settings) -> str | None:
 def _new_signature(key: Hashable, x: Tensor, weights: Weights, settings: Settings) -> Signature:
     order, dropout, activity, power, output_scale = settings
     request = request_for(x, weights, order, needs_grad(x, weights), "store", power, output_scale)
+    if x.is_cpu and forced.choice.backend != "triton":  # only its interpreter has TF32 on a CPU
+        request = request._replace(tf32=False)
     signature = Signature(x, weights, request._replace(dropout=dropout, activity=activity))
     _remember(_signatures, key, [signature, *_signatures.get(key, ())][:MAX_SIGNATURES_PER_KEY])
     return signature
