@@ -136,11 +136,12 @@ def fit(rows: Sequence[measure.Row]) -> dict[str, float]:
     """Find the rates by robust least squares on the logarithms of the times.
 
     Routes near the best count most. An error that all of a case's routes share counts less, since
-    it changes no choice, and since the machine's speed drifts.
+    it changes no choice, and since the machine's speed drifts. A kind of work that never occurred
+    gets no rate.
     """
     from scipy.optimize import least_squares, nnls  # type: ignore[import-untyped]
 
-    counter, timed_routes = costs.Costs("avx512"), []
+    counter, timed_routes = costs.Costs("avx2"), []
     for index, row in enumerate(rows):
         request, times = case_of(row).request(), times_of(row)
         for route in times.keys() - {"sparse"}:
@@ -148,7 +149,7 @@ def fit(rows: Sequence[measure.Row]) -> dict[str, float]:
             timed_routes.append(
                 (index, work, 1e6 * times[route], min(times.values()) / times[route])
             )
-    kinds = list(costs.RATES)
+    kinds = [kind for kind in costs.RATES if any(entry[1][kind] for entry in timed_routes)]
     owners, weights = (np.array([entry[i] for entry in timed_routes]) for i in (0, 3))
     fractions = np.array([[work[kind] / ns for kind in kinds] for _, work, ns, _ in timed_routes])
     units = fractions.max(0).clip(1e-12)

@@ -18,37 +18,41 @@ DENSE_OUTPUTS = 128
 """The most that the dense route serves."""
 
 RATES = {
-    "operator": 9_910,
-    "kernel call": 35_700,
-    "kernel backward": 250_000,
-    "kernel step": 137_000,
-    "pair sum call": 147_000,
-    "products call": 24_400,
-    "products backward": 384_000,
-    "formula call": 11_700,
-    "formula backward": 214_000,
-    "stored step": 152_000,
-    "multiply-add": 0.0263,
-    "backward multiply-add": 0.024,
-    "masked add": 0.0115,
-    "output multiply-add": 0.0704,
-    "packed input": 2.54,
-    "pair": 0.392,
-    "neuron": 35.7,
-    "saved activation": 3.0,
-    "weight read": 0.193,
-    "gradient written": 1.56,
-    "weight updated": 7.74,
-    "torch multiply-add": 0.0533,
+    "operator": 7_400,
+    "kernel call": 25_600,
+    "kernel backward": 220_000,
+    "kernel step": 143_000,
+    "pair sum call": 102_000,
+    "products call": 30_300,
+    "products backward": 299_000,
+    "formula call": 17_100,
+    "formula backward": 204_000,
+    "stored step": 85_900,
+    "multiply-add": 0.023,
+    "backward multiply-add": 0.0308,
+    "masked add": 0.00941,
+    "output multiply-add": 0.0482,
+    "packed input": 1.23,
+    "pair": 0.191,
+    "neuron": 6.86,
+    "saved activation": 0.53,
+    "weight read": 0.2,
+    "gradient written": 1.17,
+    "weight updated": 1.96,
+    "torch multiply-add": 0.0303,
     "torch 16-bit multiply-add": 0.0096,
-    "torch vector multiply-add": 0.685,
-    "torch operand": 0.664,
-    "torch result": 1.91,
-    "element": 0.23,
-    "copied element": 1.5,
-    "cache miss": 0.0873,
+    "torch vector multiply-add": 0.25,
+    "torch operand": 0.616,
+    "torch result": 0.367,
+    "torch gradient written": 0.466,
+    "element": 0.274,
+    "copied element": 0.688,
+    "cache miss": 0.0821,
 }
-"""Nanoseconds for each unit of work on one thread, from an AMD EPYC (Zen 4, AVX-512)."""
+"""Nanoseconds for each unit of work on one thread, from an AMD EPYC (Zen 3, AVX2).
+
+That CPU has no 16-bit multiply-add, whose rate is from a Zen 4.
+"""
 
 KERNEL_MATMULS = ("multiply-add", "backward multiply-add", "masked add", "output multiply-add")
 
@@ -68,9 +72,10 @@ MATMUL_GRAIN = 2**17
 def rates(build: str, features: Mapping[str, Any], system: str) -> dict[str, float]:
     """Return the rates for a build of the kernels, on a CPU with these features."""
     found = dict(RATES)
-    # MKL reaches half of the peak on AMD's AVX-512 cores. Elsewhere PyTorch's matmuls are near it.
-    if not (features.get("sse4a") and features.get("avx512_f")):
+    if not features.get("sse4a"):  # only on AMD's CPUs do PyTorch's matmuls fall short of the peak
         found["torch multiply-add"] = RATES["multiply-add"]
+    elif features.get("avx512_f"):  # on a Zen 4 they reach half of it
+        found["torch multiply-add"] = 2 * RATES["multiply-add"]
     if system == "darwin":  # Accelerate runs on Apple's matrix unit, which the kernels cannot use
         found["torch multiply-add"] /= 4
     # PyTorch has the same vectors as the kernels, unless these were held to the portable build.
@@ -238,6 +243,7 @@ class _Work:
         if any(request.needs_grad[1:]):
             self.matmul(k, n, m)
             self.matmul(m, n, d)
+            self.passes("torch gradient written", m * d)
         if request.needs_grad[0]:
             self.matmul(n, m, d)
         if request.power > 1:
