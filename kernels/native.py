@@ -3,11 +3,11 @@
 import ctypes
 import os
 import struct
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from ctypes import POINTER, Structure, c_double, c_int64, c_uint64, c_void_p
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -116,16 +116,21 @@ def load(name: str, signatures: Signatures) -> ctypes.CDLL:
     return library
 
 
-def address(tensor: Tensor | None) -> int:
-    """Return the address of a tensor's data, or 0 for None."""
-    if tensor is None:
-        return 0
-    if pointer := tensor.data_ptr():
-        return pointer
+def _refuse_freed(tensor: Tensor) -> NoReturn:
     raise RuntimeError(
         f"a tensor of shape {tuple(tensor.shape)} has no storage. If it was freed, as FSDP does "
         "between calls, gather it before the call."
     )
+
+
+def address(tensor: Tensor | None) -> int:
+    """Return the address of a tensor's data, or 0 for None."""
+    return 0 if tensor is None else tensor.data_ptr() or _refuse_freed(tensor)
+
+
+def addresses(tensors: Iterable[Tensor | None]) -> list[int]:
+    """Return `address` of each tensor, without the cost of a Python call for each."""
+    return [0 if t is None else t.data_ptr() or _refuse_freed(t) for t in tensors]
 
 
 def route_spec(route: str, request: contract.Request, blocks: CacheBlocks) -> RouteSpec:
@@ -136,7 +141,7 @@ def route_spec(route: str, request: contract.Request, blocks: CacheBlocks) -> Ro
 
 def parameters(tensors: contract.Gradients) -> bytes:
     """Return the `Parameters` of csrc/abi.h."""
-    return _PARAMETERS.pack(*map(address, tensors))
+    return _PARAMETERS.pack(*addresses(tensors))
 
 
 def layer(weights: Weights, order: int) -> Layer:
@@ -156,7 +161,7 @@ def step(rule: contract.Step) -> bytes:
         if state is None:
             pointers += (0, 0, 0, 0)
         else:
-            pointers += (*map(address, state), table + index * _SETTINGS_BYTES)
+            pointers += (*addresses(state), table + index * _SETTINGS_BYTES)
     kind = ADAM if rule.name == "adam" else SGD
     return _STEP.pack(kind, *pointers, address(rule.skipped), address(rule.centre))
 

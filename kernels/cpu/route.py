@@ -17,7 +17,7 @@ from pathnet.kernels.contract import (
     Weights,
     cast,
 )
-from pathnet.kernels.native import address, as_float32
+from pathnet.kernels.native import address, addresses, as_float32
 
 LAYOUTS = {"mask": Packed(bits=1, group=16), "dense": Packed(bits=32, group=16)}
 
@@ -60,8 +60,9 @@ class CpuRoute:
     ) -> tuple[Tensor, Tensor | None]:
         n = x.shape[0]
         y, norm = x.new_empty(n, self.k), x.new_empty(()) if self.order else None
-        batch = self.spec, native.parameters(weights), address(x), n, address(saved)
-        self.library.call("pathnet_forward", *batch, address(y), address(norm))
+        x_address, *outputs = addresses((x, saved, y, norm))
+        parameters = native.parameters(weights)
+        self.library.call("pathnet_forward", self.spec, parameters, x_address, n, *outputs)
         return y, norm
 
     def backward(
@@ -74,15 +75,14 @@ class CpuRoute:
         grad_x: Tensor | None,
         rule: UpdateRule,
     ) -> None:
-        batch = self.spec, native.parameters(weights), address(x), x.shape[0], address(saved)
-        gradients = address(grad_y), address(grad_norm), address(grad_x)
+        x_address, *others = addresses((x, saved, grad_y, grad_norm, grad_x))
+        batch = self.spec, native.parameters(weights), x_address, x.shape[0], *others
         if isinstance(rule, Store):
-            out = native.parameters(rule.gradients)
-            self.library.call("pathnet_backward", *batch, *gradients, out)
+            self.library.call("pathnet_backward", *batch, native.parameters(rule.gradients))
         elif _steps_natively(weights, rule):
             loss = as_float32(rule.loss)
             step = native.step(rule), address(loss), address(rule.norm)
-            self.library.call("pathnet_step", *batch, *gradients, *step)
+            self.library.call("pathnet_step", *batch, *step)
         else:
             stored_step.backward_then_step(self, x, weights, saved, grad_y, grad_norm, grad_x, rule)
 
