@@ -20,7 +20,7 @@ from pathnet.kernels.contract import Weights
 from pathnet.kernels.cpu import backend as cpu
 from tests.kernels.test_layer import offset, sliced, transposed
 from tests.kernels.test_prox import assert_optimal
-from tests.kernels.test_steps import assert_matches_adam
+from tests.kernels.test_steps import assert_matches_adam, assert_matches_centred_adam
 from tests.oracle import (
     assert_equal,
     assert_exact_in_layer_and_step,
@@ -84,6 +84,12 @@ def test_adam_and_prox_over_many_blocks(build, shape):
     with threads(3):
         assert_matches_adam(layer_of(tensors), tensors[0], target)
         assert_optimal(layer_of(tensors), 0.01)
+
+
+@pytest.mark.parametrize("k", [1, 3])
+def test_a_centred_step_on_rows_that_end_within_a_vector(build, k):
+    tensors, target = problem(40, 21, 50, k)
+    assert_matches_centred_adam(layer_of(tensors), tensors[0], target)
 
 
 def mostly_zeros(k):

@@ -91,10 +91,11 @@ def test_a_known_value(device):
 
 @pytest.mark.parametrize("k", [1, 3])
 @pytest.mark.parametrize("bad", [math.nan, math.inf])
-def test_a_neuron_that_is_not_finite_stays(device, bad, k):
+@pytest.mark.parametrize("norm", ["l1", "l2"])
+def test_a_neuron_that_is_not_finite_stays(device, norm, bad, k):
     tensors, _ = problem(1, 5, 4, k, device=device)
     tensors[1][0, 2] = tensors[3][0, 1] = bad
-    layer = layer_of(tensors)
+    layer = layer_of(tensors, norm)
     before = sides(layer)
     for old, new in zip(before, sides(pathnet.prox_(layer, 0.05)), strict=True):
         torch.testing.assert_close(new[:2], old[:2], rtol=0, atol=0, equal_nan=True)
@@ -127,3 +128,13 @@ def test_under_l2_no_point_does_better(device, d, k, t):
     nearby = (side + 0.01 * torch.randn(500, *side.shape) for side in (v, w))
     best = torch.cat([cost(scales[:, 0] * x, scales[:, 1] * y), cost(*nearby)]).amin(0)
     assert (cost(v, w) <= best * (1 + 1e-6) + 1e-12).all()
+
+
+def test_under_l2_no_bias_is_a_zero_bias(device):
+    tensors, _ = problem(1, 9, 20, 3, device=device)
+    zeroed, absent = (
+        pathnet.prox_(layer_of([*tensors[:2], bias, *tensors[3:]], "l2"), 0.05)
+        for bias in (0 * tensors[2], None)
+    )
+    torch.testing.assert_close(absent.hidden_weight, zeroed.hidden_weight)
+    torch.testing.assert_close(absent.output_weight, zeroed.output_weight)

@@ -215,3 +215,11 @@ def test_dropout_keeps_its_distribution_and_its_gradient(on_pairs):
     torch.manual_seed(1)
     assert_equal(functional.evaluate(x, weights, 0, 0.25)[:1], [y])
     assert all(on_pairs)
+
+
+def test_inputs_that_are_mostly_zeros(build, on_pairs):
+    tensors, grad_y = integer_problem(130, 431, 230, 20)
+    tensors[0] *= torch.rand(130, 431) < 0.02
+    tensors[2] -= 8
+    assert_exact_in_layer_and_step(tensors, grad_y)
+    assert all(on_pairs)
