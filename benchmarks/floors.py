@@ -12,6 +12,7 @@ from typing import NamedTuple
 import torch
 
 from benchmarks.measure import Row, seconds
+from tests import simulated_gpu
 
 TRIES = 8
 TURNS = 5_000_000
@@ -37,9 +38,10 @@ def _cpu_loop() -> Callable[[int], float]:
 def peak(device: torch.device, dtype: torch.dtype) -> float:
     """Return the multiply-adds per second. On a GPU that is the rate of a large PyTorch matmul."""
     if device.type == "cuda":
-        square = torch.randn(8192, 8192, device=device, dtype=dtype)
+        side = 256 if simulated_gpu.GPUS else 8192  # a rehearsal's timings mean nothing
+        square = torch.randn(side, side, device=device, dtype=dtype)
         matmul = functools.partial(torch.mm, square, square.T, out=torch.empty_like(square))
-        return 8192**3 / min(seconds(matmul, device) for _ in range(TRIES))
+        return side**3 / min(seconds(matmul, device) for _ in range(TRIES))
     loop, threads = _cpu_loop(), torch.get_num_threads()
     with ThreadPoolExecutor(threads) as pool:
         times = [
