@@ -60,11 +60,10 @@ PATHNET_INLINE View<T> matrix_at(T* data, Index rows, Index columns) {
   return matrix(bounded(data, rows * columns), rows, columns);
 }
 
-// Scratch memory whose rows are padded to whole cache lines, so that it takes whole vectors.
+// Scratch memory whose rows take whole vectors, and whole cache lines if `stride` allows.
 PATHNET_INLINE Block padded(Out data, Index rows, Index columns, Index stride) {
-  const Index room = round_up(columns, kLine);
-  check_range(0, room, stride);
-  return {data, rows, columns, stride, room};
+  check_range(0, round_up(columns, kLanes), stride);
+  return {data, rows, columns, stride, std::min(round_up(columns, kLine), stride)};
 }
 
 PATHNET_INLINE Block padded(Out data, Index rows, Index columns) {
