@@ -19,7 +19,7 @@ import pathnet
 from benchmarks import measure
 from benchmarks.machine_code import disassemble, resources
 from pathnet.kernels import passes
-from pathnet.kernels.contract import Request, Weights
+from pathnet.kernels.contract import Request, RuleName, Weights
 from pathnet.kernels.triton import launch
 from pathnet.kernels.triton.backend import BACKEND
 from tests import simulated_gpu
@@ -28,7 +28,12 @@ from tests.emulator import traffic
 D, M, SHORT_BATCH, LONG_BATCH = 784, 10_000, 100, 8192
 ARCHITECTURE = 90
 MATMULS = "forward_kernel", "weight_backward_kernel", "input_backward_kernel"
-DTYPES = {"float32": torch.float32, "tf32": torch.float32, "bfloat16": torch.bfloat16}
+DTYPES = {  # those of x and of the weights, in each precision
+    "float32": (torch.float32, torch.float32),
+    "tf32": (torch.float32, torch.float32),
+    "bfloat16": (torch.bfloat16, torch.bfloat16),
+    "autocast": (torch.bfloat16, torch.float32),
+}
 PLAIN_MATMUL = launch.Config(128, 128, 64, 8, 3)
 
 # What one multiprocessor of an H100 has, and keeps of shared memory for each resident block.
@@ -43,49 +48,60 @@ class Call(NamedTuple):
     d: int = D
     m: int = M
     k: int = 1
+    rule: RuleName = "store"  # whose tiles it takes. It always stores its gradients.
 
     def __str__(self) -> str:
         return f"{self.precision}, n={self.n}, d={self.d}, m={self.m}, k={self.k}"
 
     def request(self) -> Request:
-        device, dtype = torch.device("cuda", torch.cuda.current_device()), DTYPES[self.precision]
-        sizes = self.n, self.d, self.m, self.k
-        return Request(
-            device, dtype, (dtype,) * 4, *sizes, 1, (True,) * 5, tf32=self.precision == "tf32"
-        )
+        dtype, weight_dtype = DTYPES[self.precision]
+        device = torch.device("cuda", torch.cuda.current_device())
+        sizes, tf32 = (self.n, self.d, self.m, self.k), self.precision == "tf32"
+        return Request(device, dtype, (weight_dtype,) * 4, *sizes, 1, (True,) * 5, self.rule, tf32)
 
     def tiling(self) -> Any:
         return self._route().tilings(self.request())["default"]
 
-    def run(self, n: int, d: int, m: int) -> None:
+    def run(self, n: int, d: int, m: int, backward: bool = True) -> None:
         """Run this call's kernels on tensors of these sizes."""
-        request, k = self.request(), self.k
-        route = self._route().make(request, self.tiling())
-        shapes = (n, d), (n, k), (m, d), (m,), (k, m), (k,)
-        x, grad_y, *rest = (torch.ones(s, dtype=request.dtype, device="cuda") for s in shapes)
-        weights = Weights._make(rest)
+        (dtype, weight_dtype), k = DTYPES[self.precision], self.k
+        route = self._route().make(self.request(), self.tiling())
+        x, grad_y = (torch.ones(n, size, dtype=dtype, device="cuda") for size in (d, k))
+        shapes = (m, d), (m,), (k, m), (k,)
+        weights = Weights._make(torch.ones(s, dtype=weight_dtype, device="cuda") for s in shapes)
         _, norm, saved = passes.forward(route, None, x, weights)
-        passes.backward(route, None, x, weights, saved, grad_y, norm, (True,) * 5)
+        if backward:
+            passes.backward(route, None, x, weights, saved, grad_y, norm, (True,) * 5)
 
     def _route(self) -> Any:
         return BACKEND.routes["mask" if self.k == 1 else "dense"]
 
 
-def launches_of(call: Call) -> dict[str, Any]:
+def launches_of(call: Call, backward: bool = True) -> dict[str, Any]:
     """Return the simulated GPU's record of each launch, by its kernel's name."""
     with simulated_gpu.compiling(ARCHITECTURE), simulated_gpu.counting() as counts:
-        call.run(call.n, call.d, call.m)
+        call.run(call.n, call.d, call.m, backward)
     return {each.name: each for each in counts.launches}
 
 
 def traffic_of(call: Call, architecture: int = ARCHITECTURE) -> dict[str, traffic.Traffic]:
     """Return the accesses of each main loop, on small tensors whose rows are aligned alike.
 
-    Each loop is longer than its pipeline, or all of its copies would start before it.
+    Each kernel is counted in a run that makes its own loop longer than its pipeline. Otherwise all
+    of its copies would start before the loop.
     """
-    with simulated_gpu.emulated(architecture), traffic.counting() as found:
-        call.run(256, 384 + call.d % 16, 256 + call.m % 16)
-    return dict(found)
+    d, m = (size % 16 or 16 for size in (call.d, call.m))
+    runs = {
+        ("forward_kernel",): (64, 368 + d, 48 + m),
+        ("weight_backward_kernel", "hidden_backward_kernel"): (256, 48 + d, 48 + m),
+        ("input_backward_kernel",): (64, 48 + d, 240 + m),
+    }
+    found = {}
+    for kernels, sizes in runs.items():
+        with simulated_gpu.emulated(architecture), traffic.counting() as counted:
+            call.run(*sizes, backward="forward_kernel" not in kernels)
+        found |= {kernel: counted[kernel] for kernel in kernels if kernel in counted}
+    return found
 
 
 def executed(compiled: Any, depth: int) -> Counter[str]:
@@ -161,12 +177,13 @@ def of_the_machine_code() -> Iterator[tuple[str, float]]:
             yield f"{name} {kernel}: registers", used.registers
             yield f"{name} {kernel}: bytes spilled", used.stack_bytes
             yield f"{name} {kernel}: resident blocks", resident_blocks(launches[kernel].compiled)
-        short = launches_of(Call(name, SHORT_BATCH))["forward_kernel"]
+        short = launches_of(Call(name, SHORT_BATCH), backward=False)["forward_kernel"]
         yield f"{name} forward: programs at n={SHORT_BATCH}", short.blocks
 
 
 def of_the_main_loops(quick: bool) -> Iterator[tuple[str, float]]:
-    calls = [Call(name, k=k) for name in DTYPES for k in (1, 10)] + [Call("bfloat16", d=1000)]
+    calls = [Call(name, k=k) for name in ("float32", "tf32", "bfloat16") for k in (1, 10)]
+    calls.append(Call("bfloat16", d=1000))
     for call in calls[-1:] if quick else calls:
         for kernel, found in traffic_of(call).items():
             what = f"{call}, {kernel}"

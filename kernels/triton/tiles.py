@@ -64,12 +64,17 @@ def tilings(request: Request, dense: bool) -> dict[str, Tiling]:
             forward = forward._replace(depth=depth, stages=3)
         if ragged and request.rule == "adam":  # whose moments need addresses too
             weights = weights._replace(columns=32, warps=8)
+        inputs = SMALL if stays_small or ragged else large
+        if precision == "split":
+            forward = for_split_rows(forward, request.d)
+        if precision == "split" and dense:
+            weights, inputs = for_split_rows(weights, request.m), for_split_rows(inputs, request.m)
         few = 2 * _programs(weights, request.m, request.d) <= gpu.multiprocessors
         return Tiling(
             precision,
             forward,
             weights,
-            SMALL if stays_small or ragged else large,
+            inputs,
             few and n >= LONG_BATCH,
             "stacked" if precision == "split" and roomy and forward.rows == large.rows else "plain",
             precision == "split" or (short_batch and not dense),
@@ -94,6 +99,14 @@ def tilings(request: Request, dense: bool) -> dict[str, Tiling]:
     found["small"] = tiling(SMALL, SMALL)._replace(input_backward=SMALL)
     found["large"] = tiling(large, large_weights)
     return found
+
+
+def for_split_rows(config: Config, length: int) -> Config:
+    """Return the configuration for a loop that splits float32 rows of this length into parts.
+
+    Triton would pipeline rows of an odd length through shared memory with 16-way bank conflicts.
+    """
+    return config._replace(stages=1) if length % 2 else config
 
 
 def _programs(config: Config, rows: int, columns: int) -> int:

@@ -5,13 +5,16 @@ A program owns a block of neurons and a range of samples, and leaves one part fo
 16-bit hidden gradient underflow.
 """
 
+import torch
+
 import triton.language as tl
 from pathnet.kernels.triton import arithmetic as ar
-from pathnet.kernels.triton import launch, neuron_backward
+from pathnet.kernels.triton import launch, neuron_backward, tiles
 from pathnet.kernels.triton.call import Backward, Parts
 from pathnet.kernels.triton.launch import Pointer
 
-CONFIG = launch.Config(32, 16, 1, 4, 3)  # samples by neurons
+# Samples by neurons. Both take 64 bytes of a row, since 32 unaligned ones would touch two sectors.
+FLOAT32_CONFIG, HALF_CONFIG = launch.Config(32, 16, 1, 4, 3), launch.Config(32, 32, 1, 4, 3)
 
 
 @launch.Kernel
@@ -65,7 +68,9 @@ def hidden_backward_kernel(
 def hidden_backward(call: Backward, needs_hidden: bool) -> tuple[Pointer | None, Parts]:
     """Add the launch. Return the hidden gradient and the sums, where they are needed."""
     launches, (n, _, m, k) = call.launches, call.sizes
-    programs, all_iterations = launch.blocks(m, CONFIG.columns), launch.blocks(n, CONFIG.rows)
+    is_float32 = call.grad_y.dtype == torch.float32
+    config = tiles.for_split_rows(FLOAT32_CONFIG, m) if is_float32 else HALF_CONFIG
+    programs, all_iterations = launch.blocks(m, config.columns), launch.blocks(n, config.rows)
     iterations = launch.iterations_for_each(all_iterations, programs, launches.gpu)
     parts = launch.blocks(all_iterations, iterations)
     grad_hidden = launches.empty("grad_hidden", n * m, call.grad_y.dtype) if needs_hidden else None
@@ -73,11 +78,11 @@ def hidden_backward(call: Backward, needs_hidden: bool) -> tuple[Pointer | None,
     launches.add(
         hidden_backward_kernel,
         programs * parts,
-        CONFIG,
+        config,
         *(call.layer.saved, call.layer.output_weight, call.grad_y, grad_hidden, sums.data),
         *(n, m, k, iterations),
         M_ALIGN=launch.alignment(m),
-        SAMPLES=CONFIG.rows,
-        NEURONS=CONFIG.columns,
+        SAMPLES=config.rows,
+        NEURONS=config.columns,
     )
     return grad_hidden, sums
