@@ -1,5 +1,4 @@
-"""What a back end provides, and the three things that its routes are given: a request to plan for,
-a saved layout and an update rule.
+"""The interface of a back end, and of what its routes take: requests, layouts and update rules.
 
 n samples, d inputs, m neurons, k outputs. Callers have checked shapes, dtypes and devices; every
 tensor is contiguous and none is empty. The matmuls run in x's dtype or wider. The weights have
@@ -24,6 +23,8 @@ POWERS = (1, 2, 3, 4)
 
 
 class Weights(NamedTuple):
+    """A layer's four parameters. A bias that the layer lacks is None."""
+
     hidden_weight: Tensor  # (m, d)
     hidden_bias: Tensor | None  # (m,)
     output_weight: Tensor  # (k, m)
@@ -35,6 +36,7 @@ class Weights(NamedTuple):
         return Weights(self.hidden_weight[indices], bias, self.output_weight[:, indices], None)
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Weights":
+        """Apply the function to each tensor that is present."""
         return Weights._make([None if w is None else function(w) for w in self])
 
 
@@ -45,7 +47,7 @@ RuleName = Literal["store", "adam", "sgd", "momentum"]
 
 
 class Request(NamedTuple):
-    """All that a plan may depend on."""
+    """A description of one kind of call. A plan may depend on nothing else."""
 
     device: torch.device
     dtype: torch.dtype  # of x, and so of the matmuls
@@ -160,9 +162,11 @@ class BatchLoss(NamedTuple):
 
 
 class SavedLayout(Protocol):
+    """The form in which a forward saves what its backward needs."""
+
     @property
     def is_small(self) -> bool:
-        """Whether it is always kept whole. Otherwise some samples' part may be recomputed."""
+        """Whether every sample is always saved. Otherwise the backward may recompute some."""
 
     def empty(self, x: Tensor, rows: int, m: int) -> Tensor:
         """Allocate what the forward saves about `rows` samples."""
@@ -171,8 +175,8 @@ class SavedLayout(Protocol):
 class Packed(NamedTuple):
     """A fused route's layout: each neuron's incoming norm, then `bits` for each activation.
 
-    The tensor has gaps that nothing reads. It is flat, or torch.compile would recompile when a
-    leading size of 1 became 2.
+    The tensor has gaps that nothing reads. It is flat, since torch.compile would otherwise
+    recompile when a leading size of 1 became 2.
     """
 
     bits: int
@@ -199,7 +203,7 @@ class Packed(NamedTuple):
 
 
 class Matrix:
-    """The (rows, m) activations, in x's dtype."""
+    """The layout that holds the (rows, m) activations, in x's dtype."""
 
     is_small = False
 
@@ -220,7 +224,7 @@ class Nothing:
 
 
 class Route(Protocol):
-    """One algorithm, made for one request and one tiling. It may get fewer rows than requested."""
+    """An algorithm, made for one request and one tiling. A call may have another batch size."""
 
     @property
     def layout(self) -> SavedLayout: ...
@@ -324,6 +328,8 @@ class Streaming(NamedTuple):
 
 
 class FusedRoute(NamedTuple):
+    """A back end's entry for one route: which requests it serves, and how to make it."""
+
     most_outputs: int
     tilings: Callable[[Request], Mapping[str, Any]]  # by name, with the default first
     make: Callable[[Request, Any], Route]
@@ -352,6 +358,8 @@ class Costs(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class Backend:
+    """A set of kernels for one kind of device."""
+
     name: str
     neurons: NeuronKernels
     routes: Mapping[str, FusedRoute]
@@ -400,10 +408,12 @@ class Plan:
 
 
 def norm_dtype(dtype: torch.dtype) -> torch.dtype:
+    """Return the dtype of the path norm of weights of this dtype."""
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
 def padded(rows: int, unit: int) -> int:
+    """Round up to a multiple of `unit`."""
     return (rows + (unit - 1)) // unit * unit
 
 
@@ -415,6 +425,7 @@ def cast(weights: Weights, dtype: torch.dtype) -> Weights:
 
 
 def empty_gradients(weights: Weights, needs_grad: Sequence[bool]) -> list[Tensor | None]:
+    """Allocate the gradient of each weight that is present and needs one."""
     return [
         torch.empty_like(w, memory_format=torch.contiguous_format)
         if needs and w is not None

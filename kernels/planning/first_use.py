@@ -42,8 +42,10 @@ Solver = Callable[[], Results]
 
 
 class Fault(NamedTuple):
+    """The reason why some kernels failed their check."""
+
     message: str
-    lasting: bool
+    lasting: bool  # False while they have attempts left
 
 
 faults: dict[Hashable, Fault | None] = {}
@@ -69,10 +71,13 @@ def _key(request: Request, plan: Plan) -> Hashable:
 
 
 def must_wait(request: Request, plan: Plan) -> bool:
+    """Return whether the kernels are unchecked, and a graph capture prevents the check."""
     return _key(request, plan) not in faults and is_capturing(request.device)
 
 
 def fault_in_route(request: Request, plan: Plan, route: FusedRoute) -> Fault | None:
+    """Check the plan's kernels, unless that has been done. Return None if they are right."""
+
     def solvers() -> Iterator[tuple[Solver, Solver]]:
         plain = LibraryProducts(reference, request.order, output_scale=probes.OUTPUT_SCALE)
         recomputes = _recomputes(request, plan)

@@ -29,12 +29,14 @@ class Case(NamedTuple):
 
 
 def cases(request: Request) -> list[Case]:
-    found = [Case("update", shape=SHAPES[0]), Case("update", allowance=1.25)]
+    found = [Case("update", allowance=1.25)]
     found += [Case("gradient", loss) for loss in range(5)]
     found += [Case("skip", not_finite="x"), Case("skip", not_finite="norm")]
     # A huge target spoils only the squared loss's value, and only the truncated one's gradient.
     found += [Case("skip", loss, not_finite="target") for loss in (SQUARED, TRUNCATED_SQUARED)]
-    return [*found, Case("labels", CROSS_ENTROPY)] if request.k > 1 else found
+    if request.k > 1:
+        found.append(Case("labels", CROSS_ENTROPY))
+    return [*found, Case("update", shape=SHAPES[0])]
 
 
 def solver(
