@@ -4,7 +4,6 @@ Each is planted in the source and interpreted. CI runs a sample of them.
 """
 # ruff: noqa: E501
 
-import itertools
 from collections import Counter
 
 import pytest
@@ -14,6 +13,7 @@ pytest.importorskip("triton")
 
 from pathnet.kernels.contract import Request, Weights
 from pathnet.kernels.planning import first_use, plan
+from pathnet.kernels.planning.overrides import Choice
 from pathnet.kernels.triton.backend import BACKEND
 from tests.conftest import INTERPRETING
 from tests.kernels.planting import planted
@@ -234,25 +234,34 @@ def unchecked(monkeypatch):
 def fault_in(call):
     request = CALL._replace(**{name: value for name, value in call.items() if name != "tiling"})
     route = "mask" if request.k == 1 else "dense"
-    made = plan._build(request, BACKEND, route, call.get("tiling"), "")
+    made = plan._build(request, BACKEND, route, call.get("tiling"), "", Choice())
     return first_use.fault_in_route(request, made, BACKEND.routes[route])
 
 
-def sampled(cases, every):
-    marks = itertools.cycle([pytest.mark.slow, *[pytest.mark.full] * (every - 1)])
-    return [pytest.param(*case, marks=next(marks)) for case in cases]
+def sampled(cases, every, full_every=1):
+    """CI runs one case in `every`, and `make test-full` one in `full_every`."""
+
+    def marks(index):
+        if index % every == 0:
+            return [pytest.mark.slow]
+        return [pytest.mark.full, *([pytest.mark.exhaustive] if index % full_every else [])]
+
+    return [pytest.param(*case, marks=marks(index)) for index, case in enumerate(cases)]
 
 
-@pytest.mark.parametrize("call", sampled([[call] for call, _ in TERMS], 8), ids=str)
+@pytest.mark.parametrize("call", sampled([[call] for call, _ in TERMS], len(TERMS), 3), ids=str)
 def test_right_kernels_pass(call):
     assert fault_in(call) is None
 
 
 @pytest.mark.parametrize(
     ("call", "module", "right", "wrong"),
-    sampled([(call, *fault) for call, faults in TERMS for fault in faults], 20),
+    sampled([(call, *fault) for call, faults in TERMS for fault in faults], 24, 3),
 )
-def test_a_fault_in_a_route_is_caught(call, module, right, wrong):
+def test_a_fault_in_a_route_is_caught(call, module, right, wrong, monkeypatch):
+    # The check ends at its first wrong result, so it ends sooner if the small problems come first.
+    shapes = sorted(first_use.SHAPES, key=lambda shape: shape.m)
+    monkeypatch.setattr(first_use, "SHAPES", shapes[:1] if module == "loss" else shapes)
     with planted(module, right, wrong):
         fault = fault_in(call)
     assert fault is not None

@@ -1,6 +1,5 @@
 """What the Triton kernels compile to, for each GPU that they must fit."""
 
-import itertools
 import re
 
 import pytest
@@ -10,6 +9,7 @@ pytest.importorskip("triton")
 
 from benchmarks.machine_code import disassemble, resources
 from pathnet.kernels.triton import path_norm
+from tests.combinations import cases
 from tests.emulator.races import races
 from tests.emulator.unwritten import unwritten_reads
 from tests.kernels.offline import SHARED_BYTES, compiling, launch_all
@@ -63,35 +63,48 @@ def test_a_backward_that_is_split_over_samples_fits(k):
 
 
 LAYERS = [(784, 10_000), (100, 10_004), (784, 10_001), (53, 10_001), (784, 128), (53, 201), (1, 1)]
+PRECISIONS = {  # the dtypes of x and of the weights
+    "float32": (F32, F32),
+    "tf32": (F32, F32),
+    "float16": (F16, F16),
+    "bfloat16": (BF16, BF16),
+    "autocast": (BF16, F32),
+}
 
 
-@pytest.mark.full
-@pytest.mark.parametrize("architecture", SHARED_BYTES)
-@pytest.mark.parametrize(("layer", "k"), list(itertools.product(LAYERS, (1, 10))), ids=str)
-def test_every_configuration_fits(architecture, layer, k):
-    for dtypes in [(F32, F32), (F16, F16), (BF16, BF16), (BF16, F32)]:
-        assert_fits(architecture, *layer, k, *dtypes, n=1000, tf32=dtypes[0] == F32)
-    assert_fits(architecture, *layer, k, F32, n=1000)
+@pytest.mark.parametrize(
+    ("architecture", "layer", "k", "precision"),
+    cases(SHARED_BYTES, LAYERS, (1, 10), PRECISIONS, sample=[]),
+    ids=str,
+)
+def test_every_configuration_fits(architecture, layer, k, precision):
+    assert_fits(architecture, *layer, k, *PRECISIONS[precision], n=1000, tf32=precision == "tf32")
 
 
-@pytest.mark.full
-@pytest.mark.parametrize("architecture", SHARED_BYTES)
-@pytest.mark.parametrize("k", [1, 10])
-def test_every_candidate_and_rule_fits(architecture, k):
-    assert_fits(architecture, 784, 10_000, k, F32, tilings=None)
-    assert_fits(architecture, 784, 10_000, k, F32, order=2, rules=["store", "sgd", "momentum"])
-    assert_fits(architecture, 784, 10_000, k, F32, rules=["store", "centred"])
-    for dtype in (F32, BF16):  # at the paper's batch
-        assert_fits(architecture, 784, 10_000, k, dtype, tf32=dtype == F32)
+VARIANTS = {  # at the paper's batch
+    "candidates": (F32, {"tilings": None}),
+    "sgd": (F32, {"order": 2, "rules": ["store", "sgd", "momentum"]}),
+    "centred": (F32, {"rules": ["store", "centred"]}),
+    "tf32": (F32, {"tf32": True}),
+    "bfloat16": (BF16, {}),
+}
 
 
-@pytest.mark.full
-@pytest.mark.parametrize("k", [1, 10])
-@pytest.mark.parametrize("order", [0, 1])
-@pytest.mark.parametrize("only", range(5))
+@pytest.mark.parametrize(
+    ("architecture", "k", "variant"), cases(SHARED_BYTES, (1, 10), VARIANTS, sample=[])
+)
+def test_every_candidate_and_rule_fits(architecture, k, variant):
+    dtype, options = VARIANTS[variant]
+    assert_fits(architecture, 784, 10_000, k, dtype, **options)
+
+
+@pytest.mark.parametrize(("only", "order", "k"), cases(range(5), (0, 1), (1, 10), sample=[]))
 def test_each_gradient_compiles_alone(only, order, k):
+    rules = ["store", "adam"] if order else ["store"]  # a step always has its norm
     with compiling(86) as kernels:
-        launch_all(100, 784, 10_000, k, F32, None, [i == only for i in range(5)], order)
+        launch_all(
+            100, 784, 10_000, k, F32, None, [i == only for i in range(5)], order, rules=rules
+        )
     assert all(kernel.metadata.shared <= SHARED_BYTES[86] for kernel in kernels)
 
 
@@ -109,7 +122,7 @@ def matmul_launches(n, d, k, dtype, **options):
     with compiling(90) as kernels:
         launch_all(n, d, 10_000, k, dtype, rules=["store"], **options)
     return {
-        each.code.code.compiled.name: each
+        each.code.compiled.name: each
         for each in kernels.launches
         if each.code.compiled.name in MATMULS
     }

@@ -12,6 +12,7 @@ pytest.importorskip("triton")
 import triton
 
 import pathnet
+from benchmarks.counts import graph_nodes
 from pathnet.kernels.contract import Weights
 from pathnet.kernels.triton import launch, path_norm
 from tests import simulated_gpu
@@ -59,6 +60,14 @@ def test_the_launches_of_a_step_with_a_built_in_loss(precision, k, expected):
     for n in 7, 9000:  # the second splits the backward over the samples
         names = launches_of_a_step((n, 8, 32, k), loss, precision, weighted=n > 7)
         assert len(names) == expected, names
+
+
+@pytest.mark.parametrize(
+    ("k", "loss", "expected"), [(1, "squared", 5), (1, "logistic", 5), (10, "cross_entropy", 6)]
+)
+def test_fit_captures_no_other_launch(k, loss, expected):
+    nodes = graph_nodes(k, loss)
+    assert len(nodes) == expected, nodes
 
 
 def test_a_callable_loss_runs_in_pytorch_between_the_kernels():
