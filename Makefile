@@ -40,7 +40,11 @@ test-compiled: setup
 	$(PYTEST) -m '$(MARKS)'
 
 test-simulated: setup
+ifeq ($(shell command -v nvcc),)
+	@echo "There is no nvcc, so the tests on the simulated GPU did not run."
+else
 	$(SIMULATED) -m '(gpu or simulated) and $(MARKS)'
+endif
 
 test-interpreted: setup
 	TRITON_INTERPRET=1 $(PYTEST) -m '$(MARKS)' $(PER_BACKEND) $(INTERPRETED)
@@ -68,6 +72,7 @@ test-long: setup
 test-exhaustive: setup
 	$(PYTEST) -m exhaustive
 	$(SIMULATED) -m '(gpu or simulated) and exhaustive'
+	TRITON_INTERPRET=1 $(PYTEST) -m exhaustive $(INTERPRETED)
 
 # One call for each stage, since a call leaves out a stage for which it has too little time left.
 rehearse: setup

@@ -11,10 +11,13 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 SOURCES = Path(__file__).resolve().with_name("cuda")
 RUNTIME, DRIVER = "libcudart.so.13", "libcuda.so.1"
+NEEDS = "the simulated GPU needs Linux, Triton, and a PyTorch that was built for CUDA 13"
 
 
 def _folder_of(package):
-    return Path(next(iter(importlib.util.find_spec(package).submodule_search_locations)))
+    if (found := importlib.util.find_spec(package)) is None:
+        raise SystemExit(NEEDS)
+    return Path(next(iter(found.submodule_search_locations)))
 
 
 def _built(name, sources, build):
@@ -40,7 +43,7 @@ def runtime():
     """The folder with the stand-ins for CUDA's runtime and driver."""
     toolkit = _folder_of("nvidia") / "cu13"
     if not (toolkit / "lib" / RUNTIME).exists():
-        raise SystemExit("the simulated GPU needs a PyTorch that was built for CUDA 13")
+        raise SystemExit(NEEDS)
 
     def build(folder):
         exported = _run(folder, "nm", "-D", "--defined-only", toolkit / "lib" / RUNTIME)
