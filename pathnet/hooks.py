@@ -21,10 +21,18 @@ _REMEDY = (
 )
 
 
+def not_a_layer(layer: object, user: str) -> TypeError:
+    """Return the error for something that is no `TwoLayerReLU`. `user` names the caller."""
+    return TypeError(
+        f"{user} takes a TwoLayerReLU, not a {type(layer).__name__}; "
+        "TwoLayerReLU.from_sequential makes one from Linear, ReLU and Linear"
+    )
+
+
 def check_own_forward(layer: TwoLayerReLU, user: str) -> None:
     """Refuse anything but a `TwoLayerReLU` with its usual forward. `user` names the caller."""
     if not isinstance(layer, TwoLayerReLU):
-        raise TypeError(f"{user} takes a TwoLayerReLU, not a {type(layer).__name__}")
+        raise not_a_layer(layer, user)
     if inspection.has_own_forward(layer, TwoLayerReLU):
         raise TypeError(
             f"{user} reads the weights, and cannot follow {type(layer).__name__}'s own forward; "

@@ -4,6 +4,7 @@ import torch
 from torch import nn
 from torch.autograd.graph import increment_version
 
+from pathnet import hooks
 from pathnet.dispatch import checks, inspection
 from pathnet.kernels import internals
 from pathnet.kernels.contract import Weights
@@ -19,7 +20,7 @@ def writable_weights(layer: nn.Module, user: str) -> Weights:
             "penalty * path norm to the loss and use a torch.optim optimiser"
         )
     if not isinstance(layer, TwoLayerReLU):
-        raise TypeError(f"{user} takes a TwoLayerReLU, not a {type(layer).__name__}")
+        raise hooks.not_a_layer(layer, user)
     weights = layer.weights
     checks.check_weights(weights)
     for name, weight in weights._asdict().items():

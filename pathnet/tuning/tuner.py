@@ -10,6 +10,7 @@ import torch
 from filelock import FileLock
 from torch import Tensor
 
+from pathnet import hooks
 from pathnet.dispatch import checks, planning
 from pathnet.io.files import write_atomically
 from pathnet.kernels import backends
@@ -110,10 +111,7 @@ def tune(
     from tqdm.auto import tqdm
 
     if not isinstance(layer, TwoLayerReLU):
-        raise TypeError(
-            f"layer is a {type(layer).__name__}, and tune takes a TwoLayerReLU; "
-            "make one with TwoLayerReLU.from_sequential"
-        )
+        raise hooks.not_a_layer(layer, "tune")
     if not (isinstance(modes, Collection) and modes and all(mode in MODES for mode in modes)):
         raise ValueError(f"modes is {modes!r}; pass a list of some of {', '.join(MODES)}")
     checks.check_positive("seconds", seconds)

@@ -170,7 +170,7 @@ def test_the_output_scale_is_tuned_with_and_shares_the_choice():
         ({"modes": [["step"]]}, ValueError, "modes is"),
         ({"seconds": "1"}, TypeError, "seconds"),
         ({"x": torch.full((2, 3), torch.nan)}, ValueError, "x holds inf or NaN"),
-        ({"layer": torch.nn.Linear(3, 4)}, TypeError, "layer is a Linear"),
+        ({"layer": torch.nn.Linear(3, 4)}, TypeError, "tune takes a TwoLayerReLU, not a Linear"),
     ],
 )
 def test_bad_arguments_are_named(options, error, message):
