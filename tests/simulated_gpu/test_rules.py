@@ -15,6 +15,7 @@ import triton.language as tl
 
 import pathnet
 from pathnet.kernels import cuda
+from pathnet.optim.graph import leave_failed_capture
 from tests import simulated_gpu as sim
 from tests.simulated_gpu import runtime
 from tests.simulated_gpu.operators import own_kernel
@@ -182,9 +183,19 @@ def test_a_triton_launch_on_the_wrong_stream_is_a_race(compiled):
 
 
 def captured(work, **options):
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    with torch.cuda.stream(stream), torch.cuda.graph(graph, stream=stream, **options):
-        result = work()
+    graph, stream, pool = (
+        torch.cuda.CUDAGraph(),
+        torch.cuda.Stream(),
+        torch.cuda.graph_pool_handle(),
+    )
+    try:
+        with torch.cuda.stream(stream), torch.cuda.graph(graph, pool, stream, **options):
+            result = work()
+    except RuntimeError:
+        graph.reset()
+        leave_failed_capture(pool)
+        raise
+    by_an_event(stream)  # before it captures, torch 2.11 writes the generator's seed on that stream
     return graph, result
 
 
