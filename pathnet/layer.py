@@ -72,6 +72,7 @@ class TwoLayerReLU(nn.Module):
     bias_scale: float = 0.0
     power: int = 1
     output_scale: float = 1.0
+    _given_scale: float = 1.0
 
     is_share = False  # the name under which pickles hold `is_shard`
     gives_scores = False  # whether classes split at 0; `fit` sets it for logistic and hinge losses
@@ -108,7 +109,7 @@ class TwoLayerReLU(nn.Module):
             )
         self.init_scale, self.bias_scale, self.norm = init_scale, bias_scale, norm
         self.power = checks.power_of(power)
-        self.output_scale = checks.output_scale_of(output_scale)
+        self._set_scale(output_scale)
 
         def parameter(*shape: int) -> nn.Parameter:
             return nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
@@ -145,6 +146,31 @@ class TwoLayerReLU(nn.Module):
         return self.is_share
 
     @property
+    def applied_scale(self) -> float:
+        """The scale that the layer applies, which is normally `output_scale`.
+
+        A subclass with its own `forward` may have an attribute of that name which it applies
+        itself, as programs from before 0.4 do. It gets the scale that the constructor was given.
+        """
+        if type(self).forward is TwoLayerReLU.forward:
+            return self.output_scale
+        return self._given_scale
+
+    def _set_scale(self, output_scale: float) -> None:
+        if (scale := checks.output_scale_of(output_scale)) != self.applied_scale:
+            self.__dict__.update(output_scale=scale, _given_scale=scale)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "output_scale" and type(self).forward is not TwoLayerReLU.forward:
+            warnings.warn(
+                f"{type(self).__name__} has its own forward, so the layer leaves it to that code "
+                f"to apply output_scale={value!r}. Give the attribute another name, or pass "
+                "output_scale= to TwoLayerReLU.__init__ to have the layer apply it.",
+                stacklevel=2,
+            )
+        super().__setattr__(name, value)
+
+    @property
     def weights(self) -> Weights:
         """The four stored parameters as a named tuple, with None for a bias that is absent."""
         own: dict[str, Any] = self._parameters  # three times as fast as four attributes
@@ -161,7 +187,7 @@ class TwoLayerReLU(nn.Module):
         differentiable. At a scale of 1 they are the parameters themselves. At any other, 16-bit
         weights are widened to float32, since the scaled ones could underflow.
         """
-        if (scale := checks.output_scale_of(self.output_scale)) == 1:
+        if (scale := checks.output_scale_of(self.applied_scale)) == 1:
             return self.weights
         weights = self.weights.map(lambda w: w.to(norm_dtype(w.dtype)))
         return weights._replace(output_weight=scale * weights.output_weight)
@@ -218,7 +244,7 @@ class TwoLayerReLU(nn.Module):
             return_path_norm = False
         order = checks.order_of(self.norm) if return_path_norm else 0
         y, norm = functional.evaluate(
-            x, self.weights, order, 0.0, False, self.power, self.output_scale
+            x, self.weights, order, 0.0, False, self.power, self.applied_scale
         )
         return y if norm is None else (y, norm)
 
@@ -244,7 +270,7 @@ class TwoLayerReLU(nn.Module):
                 "would bypass; remove it, or call the layer and compute the activations yourself"
             )
         y, activity = functional.evaluate(
-            x, self.weights, 0, 0.0, True, self.power, self.output_scale
+            x, self.weights, 0, 0.0, True, self.power, self.applied_scale
         )
         assert activity is not None
         return y, activity
@@ -268,7 +294,7 @@ class TwoLayerReLU(nn.Module):
         if self._forward_pre_hooks:
             inspection.refresh_weights(self)
         order = checks.order_of(self.norm)
-        return functional.norm_of(self.weights, order, self.power, self.output_scale)
+        return functional.norm_of(self.weights, order, self.power, self.applied_scale)
 
     @classmethod
     def from_weights(
@@ -311,7 +337,7 @@ class TwoLayerReLU(nn.Module):
         checks.order_of(norm)
         layer = cls(1, 1, device="meta")
         layer.norm, layer.power = norm, checks.power_of(power)
-        layer.output_scale = checks.output_scale_of(output_scale)
+        layer._set_scale(output_scale)
         for name, weight in weights._asdict().items():
             layer.register_parameter(name, _as_parameter(name, weight))
         return layer
@@ -353,7 +379,7 @@ class TwoLayerReLU(nn.Module):
         checks.check_power_one(
             self.power, "to_sequential", "nn.ReLU has no power, so keep the layer"
         )
-        if self.output_scale != 1:
+        if self.applied_scale != 1:
             raise ValueError(
                 f"output_scale is {self.output_scale}, which a Sequential that shares these "
                 "parameters cannot hold; for a copy with the scale multiplied in, use "
@@ -371,14 +397,14 @@ class TwoLayerReLU(nn.Module):
         state = super().__getstate__()
         if self.power != 1:
             state["power"] = _StoredPower(self.power)
-        if self.output_scale != 1:
-            state["output_scale"] = _StoredScale(self.output_scale)
+        if self.applied_scale != 1:
+            state["_given_scale"] = _StoredScale(self.applied_scale)
         return state
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, *rest: Any) -> None:
         super()._save_to_state_dict(destination, prefix, *rest)
-        if self.output_scale != 1:  # a key that releases without scales refuse
-            scale = checks.output_scale_of(self.output_scale)
+        if self.applied_scale != 1:  # a key that releases without scales refuse
+            scale = checks.output_scale_of(self.applied_scale)
             destination[prefix + "output_scale"] = torch.tensor(
                 scale, dtype=torch.float64, device="cpu"
             )
@@ -387,7 +413,7 @@ class TwoLayerReLU(nn.Module):
         sequentials.rename_keys(state_dict, prefix, sequentials.KEYS)
         if (scale := state_dict.pop(prefix + "output_scale", None)) is not None:
             checks.check_number(prefix + "output_scale", scale)
-            self.output_scale = checks.output_scale_of(float(scale))
+            self._set_scale(float(scale))
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def extra_repr(self) -> str:

@@ -49,7 +49,7 @@ def tangent_kernel(layer: TwoLayerReLU, x: Tensor, other: Tensor | None = None) 
     dtype = norm_dtype(weights.hidden_weight.dtype)
     with torch.no_grad(), internals.no_autocast():
         sides = [side.to(dtype) for side in sides]
-        found = _gram(cast(weights, dtype), sides, power, float(layer.output_scale), trained)
+        found = _gram(cast(weights, dtype), sides, power, float(layer.applied_scale), trained)
     return found[:, 0, :, 0] if layer.out_features == 1 else found.permute(0, 2, 1, 3)
 
 

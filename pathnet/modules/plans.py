@@ -53,7 +53,7 @@ def plan_for(
         kinds = "a TwoLayerReLU" if return_path_norm or step else "a TwoLayerReLU or a fused model"
         raise TypeError(f"plan_for takes {kinds}, not a {type(layer).__name__}")
     weights, order = layer.weights, checks.order_of(layer.norm) if return_path_norm or step else 0
-    settings = checks.power_of(layer.power), checks.output_scale_of(layer.output_scale)
+    settings = checks.power_of(layer.power), checks.output_scale_of(layer.applied_scale)
     if step:
         checks.check_call(x, weights)
         needs_grad = [False, *(w is not None and w.requires_grad for w in weights)]

@@ -214,7 +214,7 @@ class FusedOptimizer(LayerOptimizer):
     def _update_key(self, weights: Weights) -> Hashable:
         """Return all that an `Update` depends on."""
         layer = self.layer
-        key: list[Any] = [layer.norm, layer.power, layer.output_scale, self._rule(), self._device]
+        key: list[Any] = [layer.norm, layer.power, layer.applied_scale, self._rule(), self._device]
         key += self._by_parameter
         for weight in weights:
             if weight is not None:

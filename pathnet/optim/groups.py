@@ -175,5 +175,5 @@ class LayerOptimizer(torch.optim.Optimizer):
             self._device_settings(weights),
             None,  # only fit's solver centres the inputs
             checks.power_of(layer.power),
-            checks.output_scale_of(layer.output_scale),
+            checks.output_scale_of(layer.applied_scale),
         )

@@ -39,7 +39,7 @@ def prox_(layer: TwoLayerReLU, step: float) -> TwoLayerReLU:
     weights = _movable_weights(layer, step, "prox_")
     if step > 0:
         written = checks.contiguous_weights(weights.map(torch.detach))
-        prox_weights_(written, checks.order_of(layer.norm), float(step) * layer.output_scale)
+        prox_weights_(written, checks.order_of(layer.norm), float(step) * layer.applied_scale)
         write_back(weights, written)
     return layer
 
@@ -58,7 +58,7 @@ def _movable_weights(layer: TwoLayerReLU, step: float, user: str) -> Weights:
     checks.check_power_one(layer.power, user, "the exact proximal step is known for no other")
     if step:
         checks.order_of(layer.norm)
-        checks.output_scale_of(layer.output_scale)
+        checks.output_scale_of(layer.applied_scale)
         check_plain_norm(layer, user)
         for name, weight in zip(Weights._fields[:3], weights, strict=False):
             if weight is not None and not weight.requires_grad:

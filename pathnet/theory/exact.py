@@ -24,12 +24,12 @@ def weights(layer: TwoLayerReLU, user: str, x: Any = NO_DATA) -> Weights:
 
     `user` is the public function's name, for error messages.
     """
-    return scaled(stored_weights(layer, user, x), layer.output_scale)
+    return scaled(stored_weights(layer, user, x), layer.applied_scale)
 
 
 def weights_ignoring_hooks(layer: TwoLayerReLU, user: str) -> Weights:
     """Return `layer.function_weights` in float64, whatever hooks do to the input or the output."""
-    return scaled(hooks.stored_weights(layer, user), layer.output_scale)
+    return scaled(hooks.stored_weights(layer, user), layer.applied_scale)
 
 
 def stored_weights(layer: TwoLayerReLU, user: str, x: Any = NO_DATA) -> Weights:
@@ -104,9 +104,11 @@ def outputs_both_ways(
     """
     own = stored.map(lambda weight: weight.to(layer.hidden_weight))
     x = x if isinstance(x, Tensor) else as_numbers("x", x)
-    for rows, output in outputs(scaled(stored, layer.output_scale), x, power=layer.power):
+    for rows, output in outputs(scaled(stored, layer.applied_scale), x, power=layer.power):
         chunk = as_finite_tensor("x", x[rows], own.hidden_weight, first_row=rows.start)
-        rounded = functional.evaluate(chunk, own, 0, 0.0, False, layer.power, layer.output_scale)[0]
+        rounded = functional.evaluate(chunk, own, 0, 0.0, False, layer.power, layer.applied_scale)[
+            0
+        ]
         rounded = as_finite_tensor("the output", rounded, FLOAT64, first_row=rows.start)
         yield rows, torch.stack([output, rounded])
 

@@ -165,7 +165,7 @@ def fit(
             width=sum(ranks.from_each(layer.width)) if ranks and layer.is_shard else layer.width,
             norm=layer.norm,
             power=checks.power_of(layer.power),
-            output_scale=checks.output_scale_of(layer.output_scale),
+            output_scale=checks.output_scale_of(layer.applied_scale),
             frozen=_frozen_names(layer, ranks),
             schedule=schedule,
             momentum=as_number("momentum", momentum),

@@ -21,7 +21,7 @@ ONE_KINK = (
 def was_chosen(layer: TwoLayerReLU, width: int) -> bool:
     """Return whether the layer differs from a default initialisation at this total width."""
     hidden_weight, hidden_bias, output_weight, output_bias = layer.weights
-    if layer.init_scale != 1 or layer.output_scale != 1:
+    if layer.init_scale != 1 or layer.applied_scale != 1:
         return True
     if any(bias is not None and bias.any() for bias in (hidden_bias, output_bias)):
         return True

@@ -37,7 +37,7 @@ class Problem:
     def __init__(self, layer: TwoLayerReLU, x: Tensor) -> None:
         self.original, self.norm, self.weights = x, layer.norm, layer.weights.map(_copy)
         self.power = checks.power_of(layer.power)
-        self.output_scale = checks.output_scale_of(layer.output_scale)
+        self.output_scale = checks.output_scale_of(layer.applied_scale)
         rows, (k, m) = functional.as_rows(x.detach()), layer.output_weight.shape
         if x.is_cpu:
             rows = rows[: max(256, int(CPU_WORK / (m * (rows.shape[1] + k))))]

@@ -380,3 +380,36 @@ def test_a_public_name(name, tmp_path, monkeypatch):
     else:
         with pytest.raises(ValueError, match="output_scale"):
             REFUSED[name](scaled_layer())
+
+
+class ScalesItself(TwoLayerReLU):
+    """A subclass as it was written before the layer had an output scale."""
+
+    def __init__(self):
+        super().__init__(X.shape[1], 6)
+        self.output_scale = 0.25
+
+    def forward(self, x):
+        return self.output_scale * super().forward(x)
+
+
+def test_a_subclass_that_applies_its_own_output_scale_is_not_scaled_twice():
+    with pytest.warns(UserWarning, match="ScalesItself has its own forward"):
+        layer = ScalesItself().to(X.dtype)
+    plain = TwoLayerReLU.from_weights(*layer.weights)
+    for each in layer, pickle.loads(pickle.dumps(layer)):
+        assert_close(each(X), 0.25 * plain(X))
+        assert_close(each.path_norm(), plain.path_norm())
+    assert list(layer.state_dict()) == list(plain.state_dict())
+
+
+def test_a_subclass_with_its_own_forward_gets_the_scale_that_it_passes_on():
+    class Shifted(TwoLayerReLU):
+        def forward(self, x):
+            return super().forward(x) + 1
+
+    layer, other = (Shifted(X.shape[1], 6, output_scale=s, dtype=X.dtype) for s in (0.25, 1.0))
+    other.load_state_dict(layer.state_dict())
+    for each in layer, other:
+        assert each.output_scale == each.applied_scale == 0.25
+        assert_close(each(X), 0.25 * TwoLayerReLU.from_weights(*layer.weights)(X) + 1)
