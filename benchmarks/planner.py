@@ -79,7 +79,7 @@ def cases(seed: int, wide: bool) -> Iterator[Case]:
                 dtype = "float64" if mode == "step" else draw.choice(["float64", "bfloat16"])
             case = case._replace(
                 n=size(1, 4096),
-                m=size(128, 16384),
+                m=size(4, 16384),
                 k=draw.choice([1, size(2, 128)]),
                 mode=mode,
                 input_gradient=int(mode in ("training", "penalised") and draw.random() < 0.6),

@@ -18,36 +18,37 @@ DENSE_OUTPUTS = 128
 """The most that the dense route serves."""
 
 RATES = {
-    "operator": 7_400,
-    "kernel call": 25_600,
-    "kernel backward": 220_000,
-    "kernel step": 143_000,
-    "pair sum call": 102_000,
-    "products call": 30_300,
-    "products backward": 299_000,
+    "operator": 6_830,
+    "kernel call": 23_300,
+    "kernel backward": 223_000,
+    "kernel step": 165_000,
+    "pair sum call": 99_900,
+    "products call": 29_600,
+    "products backward": 301_000,
     "formula call": 17_100,
-    "formula backward": 204_000,
-    "stored step": 85_900,
-    "multiply-add": 0.023,
-    "backward multiply-add": 0.0308,
-    "masked add": 0.00941,
-    "output multiply-add": 0.0482,
-    "packed input": 1.23,
-    "pair": 0.191,
-    "neuron": 6.86,
-    "saved activation": 0.53,
-    "weight read": 0.2,
-    "gradient written": 1.17,
-    "weight updated": 1.96,
-    "torch multiply-add": 0.0303,
+    "formula backward": 210_000,
+    "stored step": 184_000,
+    "multiply-add": 0.0226,
+    "backward multiply-add": 0.0244,
+    "masked add": 0.00881,
+    "output multiply-add": 0.0413,
+    "packed input": 1.04,
+    "output written": 4.21,
+    "pair": 0.204,
+    "neuron": 7.03,
+    "saved activation": 0.853,
+    "weight read": 0.28,
+    "gradient written": 1.23,
+    "weight updated": 2.08,
+    "torch multiply-add": 0.0273,
     "torch 16-bit multiply-add": 0.0096,
-    "torch vector multiply-add": 0.25,
-    "torch operand": 0.616,
-    "torch result": 0.367,
-    "torch gradient written": 0.466,
-    "element": 0.274,
-    "copied element": 0.688,
-    "cache miss": 0.0821,
+    "torch vector multiply-add": 0.294,
+    "torch operand": 0.699,
+    "torch result": 0.446,
+    "torch gradient written": 0.69,
+    "element": 0.316,
+    "copied element": 0.899,
+    "cache miss": 2.75e-13,
 }
 """Nanoseconds for each unit of work on one thread, from an AMD EPYC (Zen 3, AVX2).
 
@@ -90,7 +91,7 @@ def rates(build: str, features: Mapping[str, Any], system: str) -> dict[str, flo
 class Costs:
     """The estimates for one build of the kernels, on this CPU unless another is described."""
 
-    margin = 1.03
+    margin = 1.07  # in a near tie, the call stays on the code that the layer replaces
     source = "estimated"
 
     def __init__(
@@ -167,6 +168,7 @@ class _Work:
             self.once("kernel call")
         self.parallel("multiply-add", multiplied * m * d, MATMUL_GRAIN)
         self.parallel("packed input", n * d)
+        self.parallel("output written", n * k)
         self.parallel("pair", rows * m)
         self.passes("weight read", m * d)
         if dense:

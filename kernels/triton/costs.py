@@ -45,6 +45,9 @@ STORED_STEP = 20 * OPERATOR
 PAIR_OPERATIONS = 30
 """What a fused kernel spends on each activation beside the matmul, in float32 operations."""
 
+UNALIGNED = 2
+"""How many times as long a fused matmul takes if its rows are not aligned to 16 bytes."""
+
 margin = 1.25
 source = "estimated from a data sheet, and not measured"
 
@@ -100,10 +103,12 @@ def _fused(request: Request, gpu: Gpu, dense: bool) -> _Time:
         matmuls = 6 + backwards * (6 if dense else 3)
     pairs = padded(n, 16) * m
     arithmetic = 2 * matmuls * pairs * padded(d, 16) / (1e12 * gpu.reached * gpu.half)
+    if d * request.dtype.itemsize % 16 or (dense and m * request.dtype.itemsize % 16):
+        arithmetic *= UNALIGNED
     arithmetic += PAIR_OPERATIONS * pairs / (1e12 * gpu.float32)
     weight_passes = 7 if request.rule != "store" else 3 if request.training else 1
     device = max(arithmetic, _passes(weight_passes * m * d + (1 + backwards) * n * d, request, gpu))
-    launches = 2 + 2 * backwards
+    launches = 3 + (3 if request.training else 0) + (2 if request.needs_grad[0] else 0)
     if dense and request.training:  # the activations and their gradient go through memory
         launches += 1
         device += _passes((3 + backwards) * pairs, request, gpu)
