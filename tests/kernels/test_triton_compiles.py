@@ -163,8 +163,8 @@ def test_large_tiles_copy_aligned_rows_16_bytes_at_a_time(d, k, dtype, tf32):
         loop = main_loop(each.code.compiled)
         narrow = [i for i in loop if i.name in ("LDG", "LDGSTS") and ".128" not in i.opcode]
         assert each.config[:2] == (128, 128), name
-        # The mask route also loads the mask, and either g with its bits or a.
-        assert len(narrow) <= (0 if k > 1 or name == "forward_kernel" else 3), name
+        # The mask route also loads g with its bits or a, and up to four words of the mask.
+        assert len(narrow) <= (0 if k > 1 or name == "forward_kernel" else 5), name
 
 
 @pytest.mark.parametrize("dtype", [F32, pytest.param(BF16, marks=pytest.mark.slow)], ids=str)
