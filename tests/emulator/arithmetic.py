@@ -18,6 +18,14 @@ def _apply(each, program, function, *kinds):
     return lambda block, on: write(block, function(*[read(block) for read in reads]), on)
 
 
+def _add(a, b):
+    """A GPU has one float32 NaN. A CPU passes an operand's on, so a + b and b + a would differ."""
+    total = a + b
+    if total.dtype != np.float32:
+        return total
+    return np.where(np.isnan(total), np.uint32(0x7FFF_FFFF).view(np.float32), total)
+
+
 def _divide(a, b):
     return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b  # toward zero
 
@@ -35,7 +43,7 @@ def _permute(a, b, selectors):
 
 
 ELEMENTWISE = {
-    "add": operator.add,
+    "add": _add,
     "sub": operator.sub,
     "fma": _multiply_add,
     "div": _divide,
