@@ -174,7 +174,6 @@ TERMS = [
         ("loss", "terms * weight[:, None]", "terms"),
         ("loss", "derivatives * weight[:, None]", "derivatives"),
         ("loss", "g_checks += 0 * g.to(tl.float32)", "pass"),
-        ("loss", "x_checks += 0 * rows", "pass"),
         ("loss", "rows * g,", "rows,"),
         ("loss", "tl.where(group == 0, tl.sum(losses), 0.0)", "tl.sum(losses)"),
         ("loss", "error * error, 2 * error", "error * error, error"),
@@ -206,6 +205,7 @@ TERMS = [
         ("loss", "labels[:, None] == outputs", "labels[:, None] >= outputs"),
     ]),
     ({**ADAM, "tf32": True}, [
+        ("loss", "x_checks += 0 * rows", "pass"),  # in float32, splitting an infinity gives NaN anyway
         ("loss", "put_table(table, tl.reshape(g,", "put_table(table, tl.reshape(2 * g,"),
         ("loss", "operand.put(x_out, rows, ", "operand.put(x_out, rows * g, "),
     ]),
