@@ -96,7 +96,7 @@ def traffic_of(call: Call, architecture: int = ARCHITECTURE) -> dict[str, traffi
         ("weight_backward_kernel", "hidden_backward_kernel"): (256, 48 + d, 48 + m),
         ("input_backward_kernel",): (64, 48 + d, 240 + m),
     }
-    found = {}
+    found: dict[str, traffic.Traffic] = {}
     for kernels, sizes in runs.items():
         with simulated_gpu.emulated(architecture), traffic.counting() as counted:
             call.run(*sizes, backward="forward_kernel" not in kernels)
