@@ -87,7 +87,7 @@ def run_layer(
     def both_passes(
         forward: Callable[[Tensor], Sequence[Tensor]], module: nn.Module
     ) -> Sequence[Tensor]:
-        leaves = list(module.parameters())
+        leaves: list[Tensor] = list(module.parameters())
         own_x, grad_outputs = x.to(leaves[0].dtype).detach(), [grad_y.to(leaves[0].dtype)]
         if with_norm:
             grad_outputs.append(grad_outputs[0][0, 0])

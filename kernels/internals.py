@@ -54,7 +54,8 @@ class TensorGuard:
     def __init__(self, tensors: Sequence[Tensor | None], any_batch: bool = False) -> None:
         self._present = itemgetter(*[i for i, t in enumerate(tensors) if t is not None])
         present = self._present(tensors)
-        sizes, strides = [list(t.shape) for t in present], [list(t.stride()) for t in present]
+        sizes: list[Any] = [list(t.shape) for t in present]
+        strides: list[Any] = [list(t.stride()) for t in present]
         if any_batch:
             strides[0] = [None] * len(sizes[0])
             sizes[0][:-1] = strides[0][:-1]

@@ -50,10 +50,6 @@ PLACES = (
 )
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "exhaustive: run only by `make test-exhaustive`")
-
-
 def pytest_report_header():
     if not torch.cuda.is_available():
         return "no GPU: `python -m tests.simulated_gpu -m pytest` runs the tests that need one"
