@@ -255,16 +255,6 @@ def check_generator(generator: torch.Generator | None) -> None:
         )
 
 
-def seed_of(seed: int | None) -> int:
-    """Check a seed. In place of None, draw one from PyTorch's global generator."""
-    if seed is None:
-        return int(torch.randint(2**31, (), device="cpu"))
-    if not isinstance(seed, Integral) or seed < 0:
-        error = ValueError if isinstance(seed, Integral) else TypeError
-        raise error(f"seed is {reprlib.repr(seed)}; it must be None or an integer from 0 up")
-    return int(seed)
-
-
 def check_number(name: str, value: float) -> None:
     """Raise TypeError unless the argument is a real number, or a tensor or array that holds one."""
     try:

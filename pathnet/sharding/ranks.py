@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from pathnet import hooks
+from pathnet.dispatch import seeds
 from pathnet.kernels.contract import Weights
 from pathnet.layer import TwoLayerReLU
 from pathnet.sharding.state import set_place
@@ -149,7 +150,7 @@ def shard(layer: TwoLayerReLU, group: "dist.ProcessGroup", *, device: Any = None
         tensors = views.map(lambda w: w.detach().to(device, copy=True).contiguous())
     result = hooks.copy_with(layer, tensors, "shard")
     if is_meta:
-        seed = ranks.from_each(int(torch.randint(2**31, (), device="cpu")))[0] + ranks.rank
+        seed = ranks.from_each(seeds.drawn())[0] + ranks.rank
         result.reset_parameters(torch.Generator(result.hidden_weight.device).manual_seed(seed))
         result.output_weight.data *= math.sqrt(len(own) / layer.width)  # the whole layer's fan-in
     return set_place(result, own, layer.width)

@@ -20,7 +20,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pathnet import functional
-from pathnet.dispatch import checks
+from pathnet.dispatch import checks, seeds
 from pathnet.dispatch.checks import as_finite_tensor
 from pathnet.kernels import internals
 from pathnet.layer import TwoLayerReLU
@@ -91,7 +91,7 @@ def fit_for_certificate(
     rho = bounds.rademacher_bound(1, len(inputs), inputs.shape[1], input_bound)
     exact.check_bounded(inputs, input_bound)
     threshold, signs = (negative_label(labels) + 1) / 2, labels.flatten().gt(0) * 2.0 - 1
-    seed = checks.seed_of(seed)
+    seed = seeds.checked(seed)
 
     # Past the last level, the complexity term alone is worse than a coin.
     levels = sorted(

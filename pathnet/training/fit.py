@@ -13,7 +13,7 @@ from torch.distributed import ProcessGroup
 from torch.utils.data import DataLoader
 
 from pathnet import hooks
-from pathnet.dispatch import checks, inspection
+from pathnet.dispatch import checks, inspection, seeds
 from pathnet.layer import TwoLayerReLU
 from pathnet.optim import losses
 from pathnet.optim.inplace import check_plain_norm, writable_weights
@@ -238,7 +238,7 @@ def _check_layer(layer: TwoLayerReLU, ranks: Ranks | None, method: Method) -> No
 
 
 def _default_seed(saved: storage.Content | None, ranks: Ranks | None) -> int:
-    seed = saved[1]["settings"]["seed"] if saved else int(torch.randint(2**31, (), device="cpu"))
+    seed = saved[1]["settings"]["seed"] if saved else seeds.drawn()
     return ranks.from_each(seed)[0] if ranks else seed
 
 

@@ -426,7 +426,7 @@ def test_what_is_drawn_during_a_fit_is_not_drawn_again(form):
 
 
 def test_loaders_in_two_threads_that_wait_for_each_other_do_not_deadlock(monkeypatch):
-    monkeypatch.setattr(loaders, "LOCK_SECONDS", 0.05)
+    monkeypatch.setattr("pathnet.dispatch.seeds.LOCK_SECONDS", 0.05)
     both = threading.Barrier(2, timeout=60)
 
     class Paired(IterableDataset):

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pathnet.dispatch import checks
+from pathnet.dispatch import checks, seeds
 from pathnet.kernels import internals
 from pathnet.layer import TwoLayerReLU
 from pathnet.theory import binomial, bounds, exact, targets
@@ -261,7 +261,7 @@ def fit_short_code(
     classes = targets.as_classes(labels, outputs).to(like.device)
     steps = min(60_000, max(3000, len(labels))) if steps is None else steps
     checks.check_count("steps", steps)
-    seed = checks.seed_of(seed)
+    seed = seeds.checked(seed)
 
     maps, recipes = _maps(d, image_shape), _recipes(outputs)
     short = max(min(steps, SHORT_RUN), steps // 24)

@@ -1,7 +1,6 @@
 """Training data from a DataLoader, checked as it comes."""
 
 import itertools
-import threading
 import time
 import warnings
 from collections import deque
@@ -12,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import DataLoader
 
+from pathnet.dispatch import seeds
 from pathnet.layer import TwoLayerReLU
 from pathnet.optim.losses import LossFunction
 from pathnet.training.data.batches import (
@@ -31,10 +31,6 @@ from pathnet.training.settings import EVAL_STEPS, RESPONSE_SECONDS
 
 COLUMNS = ("inputs", "targets", "sample weights")
 
-LOCK_SECONDS = 10
-_reading = threading.RLock()
-"""Held while the global generator has a loader's state. Fits in other threads wait their turn."""
-
 
 class _RandomState:
     """The state of the generators that a loader draws on, kept apart from the caller's.
@@ -51,7 +47,7 @@ class _RandomState:
     @contextmanager
     def swapped_in(self) -> Iterator[None]:
         # Without the timeout, two loaders that are fed by one producer could deadlock.
-        if self._states and not _reading.acquire(timeout=LOCK_SECONDS):
+        if self._states and not seeds.global_generator.acquire(timeout=seeds.LOCK_SECONDS):
             self._states = {}
             warnings.warn(
                 "a DataLoader in another thread's fit is taking long to yield a batch, so seed "
@@ -71,7 +67,7 @@ class _RandomState:
             for generator, state in callers.items():
                 self._states[generator] = generator.get_state()
                 generator.set_state(state)
-            _reading.release()
+            seeds.global_generator.release()
 
 
 def read_epoch(
