@@ -58,7 +58,7 @@ def convert(model: nn.Module, *, norm: NormName = "l1") -> nn.Module:
         found = conversion.obstacles or [
             "no Sequential holds Linear, ReLU, Linear in a row; pathnet.fuse finds other blocks"
         ]
-        warnings.warn(f"convert replaced nothing: {found[0]}", stacklevel=2)
+        warnings.warn(f"convert replaced nothing: {'; '.join(dict.fromkeys(found))}", stacklevel=2)
     return result
 
 

@@ -83,7 +83,7 @@ def test_the_report_the_plan_and_convert_name_the_patch():
     with bent(F, "linear"):
         assert pathnet.fuse(Own()).skipped == {"up": "F.linear has been patched"}
         assert pathnet.plan_for(model, torch.ones(2, 8)).reason == "F.linear has been patched"
-        with pytest.warns(UserWarning, match="replaced nothing: F.linear has been patched"):
+        with pytest.warns(UserWarning, match="replaced nothing: .*F.linear has been patched"):
             pathnet.convert(mlp())
 
 
