@@ -18,37 +18,37 @@ DENSE_OUTPUTS = 128
 """The most that the dense route serves."""
 
 RATES = {
-    "operator": 6_830,
-    "kernel call": 23_300,
-    "kernel backward": 223_000,
+    "operator": 6_790,
+    "kernel call": 23_500,
+    "kernel backward": 222_000,
     "kernel step": 165_000,
-    "pair sum call": 99_900,
-    "products call": 29_600,
-    "products backward": 301_000,
-    "formula call": 17_100,
-    "formula backward": 210_000,
-    "stored step": 184_000,
+    "pair sum call": 104_000,
+    "products call": 30_000,
+    "products backward": 282_000,
+    "formula call": 17_500,
+    "formula backward": 189_000,
+    "stored step": 185_000,
     "multiply-add": 0.0226,
     "backward multiply-add": 0.0244,
-    "masked add": 0.00881,
-    "output multiply-add": 0.0413,
+    "masked add": 0.00878,
+    "output multiply-add": 0.0414,
     "packed input": 1.04,
-    "output written": 4.21,
-    "pair": 0.204,
-    "neuron": 7.03,
-    "saved activation": 0.853,
-    "weight read": 0.28,
+    "output written": 4.26,
+    "pair": 0.205,
+    "neuron": 7.13,
+    "saved activation": 0.85,
+    "weight read": 0.278,
     "gradient written": 1.23,
     "weight updated": 2.08,
     "torch multiply-add": 0.0273,
     "torch 16-bit multiply-add": 0.0096,
-    "torch vector multiply-add": 0.294,
-    "torch operand": 0.699,
-    "torch result": 0.446,
-    "torch gradient written": 0.69,
-    "element": 0.316,
-    "copied element": 0.899,
-    "cache miss": 2.75e-13,
+    "torch vector multiply-add": 0.292,
+    "torch operand": 0.695,
+    "torch result": 0.458,
+    "torch gradient written": 0.673,
+    "element": 0.315,
+    "copied element": 0.904,
+    "cache miss": 4.47e-13,
 }
 """Nanoseconds for each unit of work on one thread, from an AMD EPYC (Zen 3, AVX2).
 
@@ -91,7 +91,7 @@ def rates(build: str, features: Mapping[str, Any], system: str) -> dict[str, flo
 class Costs:
     """The estimates for one build of the kernels, on this CPU unless another is described."""
 
-    margin = 1.07  # in a near tie, the call stays on the code that the layer replaces
+    margin = 1.03  # in a near tie, the call stays on the code that the layer replaces
     source = "estimated"
 
     def __init__(
@@ -242,6 +242,8 @@ class _Work:
             passes += 2
             self.once(f"{route} backward")
             self.matmul(n, k, m)
+        if request.needs_grad[4]:  # a sum, and its way back through autograd
+            self.once("operator", 3)
         if any(request.needs_grad[1:]):
             self.matmul(k, n, m)
             self.matmul(m, n, d)

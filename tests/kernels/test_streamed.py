@@ -67,7 +67,7 @@ def test_it_runs_in_a_compiled_graph():
 @pytest.mark.parametrize(
     ("options", "route"),
     [
-        ({"needs_grad": (True,) * 5}, "streamed"),
+        ({"needs_grad": (True,) * 5}, "mask"),
         ({"d": 100}, "mask"),
         ({"d": 10, "n": 2048}, "mask"),
         ({"m": 256, "k": 3}, "streamed"),
