@@ -118,12 +118,11 @@ class Costs:
     def seconds(self, route: str, request: Request) -> float:
         if route == "sparse":
             return self._sparse(request)
-        work = self.work(route, request, torch.get_num_threads())
-        time = sum(self.rates[kind] * count for kind, count in work.items())
+        time = self._seconds_of(self.work(route, request, torch.get_num_threads()))
         assert request.n is not None
         if route == "formula" and request.n * request.m >= 2**23:  # two arrays more than `products`
-            time += 2 * PAGE_FAULT * request.n * request.m / torch.get_num_threads()
-        return 1e-9 * time
+            time += 2e-9 * PAGE_FAULT * request.n * request.m / torch.get_num_threads()
+        return time
 
     def _sparse(self, request: Request) -> float:
         """Looking for active pairs costs every call, and spares some all but the first matmul."""
@@ -134,8 +133,14 @@ class Costs:
         if spared <= 0:
             return math.inf
         first = self.seconds("mask", request._replace(k=1, needs_grad=(False,) * 5))
-        look = 1e-9 * self.rates["operator"] * (50 if request.training else 15)
-        return behind + look - CHANCE_OF_FEW_PAIRS * spared * max(0.0, behind - first)
+        look, traffic = (_Work(request, torch.get_num_threads(), True) for _ in range(2))
+        look.sampling()
+        traffic.on_few_pairs()
+        saved = max(0.0, behind - first - self._seconds_of(traffic.counts))
+        return behind + self._seconds_of(look.counts) - CHANCE_OF_FEW_PAIRS * spared * saved
+
+    def _seconds_of(self, work: Mapping[str, float]) -> float:
+        return 1e-9 * sum(self.rates[kind] * count for kind, count in work.items())
 
 
 class _Work:
@@ -209,6 +214,19 @@ class _Work:
         over_active_pairs = 0.7 * padded(d + 1, 16) + 12
         over_nonzero_inputs = d * self.skipping_zeros(d, n) + 12
         return min(over_active_pairs, over_nonzero_inputs, padded(d + 1, 6) * (1 + 8 / n))
+
+    def sampling(self) -> None:
+        """Count what the sparse route spends on finding out whether few pairs are active."""
+        self.once("operator", 50 if self.request.training else 15)
+        self.matmul(16, self.sizes[1], 256)
+
+    def on_few_pairs(self) -> None:
+        """Count the sparse route's passes over the weights, x and y, which no sparsity spares."""
+        n, d, m, k = self.sizes
+        self.passes("copied element", m * k, 3 if self.request.training else 1)
+        self.parallel("output written", n * k, times=3 if self.request.training else 1)
+        if self.request.training:
+            self.passes("gradient written", (n + m) * d)
 
     def streamed(self) -> None:
         (n, d, m, k), request = self.sizes, self.request
