@@ -47,7 +47,11 @@ def words(line: str) -> list[str]:
 
 
 def run(arguments: Sequence[str | Path]) -> subprocess.CompletedProcess[str]:
-    return subprocess.run(arguments, input="", capture_output=True, text=True, errors="replace")
+    # Under `make -j`, ninja would look for a job server whose pipes Python does not pass on.
+    environment = os.environ | {"MAKEFLAGS": ""}
+    return subprocess.run(
+        arguments, input="", capture_output=True, text=True, errors="replace", env=environment
+    )
 
 
 def macros_of(compiler: list[str]) -> set[str]:

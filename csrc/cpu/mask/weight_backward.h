@@ -26,7 +26,8 @@ PATHNET_INLINE Words active_samples(const Saved& saved, Range group, Range neuro
   const int shift = place_in_word(group.begin);
   const Words low = words_at(group.begin) >> shift;
   const Words high = words_at(group.end() - 1) << 1 << (kWord - 1 - shift);
-  return (low | high) & static_cast<std::uint16_t>((1 << group.size) - 1);
+  const std::uint16_t in_group = (1 << group.size) - 1;
+  return (low | high) & in_group;
 }
 
 template <class Rule>
