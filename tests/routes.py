@@ -39,8 +39,10 @@ def planning_for(costs, thread_count=2):
 
     with mock.patch.object(backends, "select", selected), threads(thread_count):
         plan.forget()
-        yield
-    plan.forget()
+        try:
+            yield
+        finally:
+            plan.forget()
 
 
 def prefer(monkeypatch, *routes):

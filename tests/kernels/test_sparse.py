@@ -26,6 +26,7 @@ from tests.oracle import (
     run,
     threads,
 )
+from tests.routes import ZEN_3, planning_for
 
 
 @pytest.fixture
@@ -108,6 +109,7 @@ def test_a_skipped_pair_hides_no_nan(on_pairs, bad, k):
 
 
 @pytest.mark.parametrize("k", [100, 300])
+@planning_for(ZEN_3)
 def test_the_default_follows_the_fraction_of_active_pairs(k, monkeypatch):
     monkeypatch.setattr(forced, "choice", Choice())  # which `build` may still hold
     tensors, grad_y = integer_problem(512, 300, 2048, k)
