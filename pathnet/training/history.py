@@ -36,7 +36,8 @@ class History:
         width: the number of neurons at that step.
         validation_loss: the loss on the validation data at that step, or NaN if not measured.
 
-    >>> x, y = torch.rand(200, 8), torch.rand(200)
+    >>> x = torch.randn(200, 8)
+    >>> y = x[:, 0].abs()
     >>> fit(TwoLayerReLU(8, 20), x, y, penalty=0, steps=30, record=[0, 10]).history.step
     [0, 10, 30]
     """
@@ -76,7 +77,8 @@ class History:
         Raises:
             ImportError: if matplotlib is not installed.
 
-        >>> x, y = torch.rand(200, 8), torch.rand(200)
+        >>> x = torch.randn(200, 8)
+        >>> y = x[:, 0].abs()
         >>> result = fit(TwoLayerReLU(8, 20), x, y, penalty=1e-3, steps=200)
         >>> result.history.plot().savefig("history.png")
         """

@@ -141,7 +141,8 @@ def load_layer(path: str | Path) -> TwoLayerReLU:
         FileNotFoundError: if the file, or one of its shards, is missing.
         ValueError: if the file is damaged, is no checkpoint, or needs a newer pathnet.
 
-    >>> x, y = torch.rand(200, 8), torch.rand(200)
+    >>> x = torch.randn(200, 8)
+    >>> y = x[:, 0].abs()
     >>> _ = fit(TwoLayerReLU(8, 20), x, y, penalty=1e-3, steps=50, checkpoint="run.safetensors")
     >>> load_layer("run.safetensors").in_features
     8
