@@ -208,5 +208,5 @@ def _recorded_norm(
 def _gathered(weights: Weights) -> Weights:
     """Return the norm's weights, with each DTensor gathered. FSDP gets the gradient it expects."""
     return weights._replace(output_bias=None).map(
-        lambda w: w.full_tensor() if hasattr(type(w), "full_tensor") else w  # type: ignore[attr-defined]
+        lambda w: w.full_tensor() if hasattr(w, "full_tensor") else w
     )

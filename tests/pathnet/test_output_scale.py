@@ -69,7 +69,8 @@ def test_the_kernels_get_the_stored_weights():
     """A scaled copy of the output weights would cost a pass, and a node in the graph."""
     layer = scaled_layer()
     with pathnet.use_route("mask"):
-        nodes = [node for node, _ in layer(X).grad_fn.next_functions if node is not None]
+        y = layer(X)
+    nodes = [node for node, _ in y.grad_fn.next_functions if node is not None]
     assert [id(node.variable) for node in nodes] == [id(p) for p in layer.parameters()]
 
 
