@@ -110,6 +110,13 @@ def test_each_gradient_is_exact(build, seeds):
                 assert is_right, f"seed {seed}, {choice}: {name}"
 
 
+def stepped_by_pytorch(tensors, target, lr):
+    weights = [weight.detach().requires_grad_() for weight in tensors[1:]]
+    y, norm = eager(tensors[0], *weights)
+    (F.mse_loss(y, target.to(y.dtype)) + norm / lr).backward()
+    return [(weight - 1.75 * lr * weight.grad).detach() for weight in weights]
+
+
 @pytest.mark.parametrize("seeds", SEEDS)
 def test_the_native_loop_steps_on_the_right_gradients(build, seeds):
     """Only the third step moves the weights, by a momentum of 1.75 times the gradient."""
@@ -118,11 +125,7 @@ def test_the_native_loop_steps_on_the_right_gradients(build, seeds):
         tensors, residual = patchy_problem(draw, draw.choice([1, 1, 2, 10, 16]))
         x, exact = tensors[0], to(tensors, torch.float64)
         target = (eager(*exact)[0] - residual).float()
-        weights = [weight.requires_grad_() for weight in exact[1:]]
-        y, norm = eager(exact[0], *weights)
         lr = residual.numel() / 2  # so that the step is a sum of integers
-        (F.mse_loss(y, target.double()) + norm / lr).backward()
-
         options = {"method": "sgd", "momentum": 0.5, "schedule": lambda step: step == 2, "lr": lr}
         options |= {"steps": 3, "batch_size": None, "shrink": False, "progress": False}
         with (
@@ -132,7 +135,9 @@ def test_the_native_loop_steps_on_the_right_gradients(build, seeds):
         ):
             trained = pathnet.fit(layer_of(tensors), x, target, penalty=1 / lr, **options).layer
         assert "pathnet_run_steps" in {call.args[0] for call in calls.call_args_list}
-        for name, found, weight in zip(NAMES[3:], trained.weights, weights, strict=True):
-            right = (weight - 1.75 * lr * weight.grad).detach()
-            error = (found - right).abs().max()
-            assert error <= 2e-6 * right.abs().max(), f"seed {seed}: {name}"
+        theirs, right = (stepped_by_pytorch(start, target, lr) for start in (tensors, exact))
+        # An output weight's gradient sums activations times residuals, which may cancel.
+        terms = residual.double().abs().T @ F.relu(F.linear(*exact[:3]))
+        for name, *results in zip(NAMES[3:], trained.weights, theirs, right, strict=True):
+            scale = terms.max().item() if name == "output_weight" else 0.0
+            assert_as_accurate(*results, f"seed {seed}: {name}", scale)
