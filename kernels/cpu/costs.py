@@ -75,6 +75,8 @@ def rates(build: str, features: Mapping[str, Any], system: str) -> dict[str, flo
     found = dict(RATES)
     if not features.get("sse4a"):  # only on AMD's CPUs do PyTorch's matmuls fall short of the peak
         found["torch multiply-add"] = RATES["multiply-add"]
+        if features.get("avx512_f"):  # as measured on an Ice Lake
+            found["gradient written"] = 1.8
     elif features.get("avx512_f"):  # on a Zen 4 they reach half of it
         found["torch multiply-add"] = 2 * RATES["multiply-add"]
     if system == "darwin":  # Accelerate runs on Apple's matrix unit, which the kernels cannot use

@@ -45,6 +45,13 @@ def test_the_benchmarks_shapes_stay_on_their_kernels(cpu, thread_count):
         assert route(n=2, d=256, m=2048, k=256, **INFERENCE) == "formula"
 
 
+def test_a_xeon_leaves_a_very_short_batch_without_the_norm_to_pytorch():
+    """The kernels' backward reads the weights again, and eager's only writes their gradient."""
+    with planning_for(XEON):
+        assert route(**PAPER | {"n": 8}, order=0) == "formula"
+        assert route(**PAPER | {"n": 8}) == route(**PAPER, order=0) == "mask"
+
+
 def test_the_reason_gives_the_two_cheapest_estimates():
     with planning_for(ZEN_4):
         found = plan.make(request(**PAPER), Choice())
